@@ -1,0 +1,1 @@
+"""How a vision tower is split and run fast. Needs torch only and knows nothing of vLLM."""

@@ -1,0 +1,42 @@
+"""Triton code, imported only on a GPU. kernels.py has the PyTorch equivalent."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import nn
+
+from .kernels import Pair, Vector
+
+
+@triton.jit
+def _add_norm(  # type: ignore[no-untyped-def]  # Triton reads annotations as its own types
+    x, y, scale, carry, weight, bias, residual, normed, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    branch = tl.load(y + at, inside, 0.0).to(tl.float32)
+    if scale is not None:
+        branch *= tl.load(scale + column, inside, 0.0).to(tl.float32)
+    total = tl.load(x + at, inside, 0.0).to(tl.float32) + branch
+    centred = tl.where(inside, total - tl.sum(total, 0) / WIDTH, 0.0)
+    out = centred / tl.sqrt(tl.sum(centred * centred, 0) / WIDTH + eps)
+    if weight is not None:
+        out *= tl.load(weight + column, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        out += tl.load(bias + column, inside, 0.0).to(tl.float32)
+    if carry is not None:
+        total += tl.load(carry + column, inside, 0.0).to(tl.float32)
+    tl.store(residual + at, total, inside)
+    tl.store(normed + at, out, inside)
+
+
+def add_norm_triton(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: Vector, carry: Vector) -> Pair:
+    width = x.shape[-1]
+    residual, normed = torch.empty_like(x), torch.empty_like(x)
+    block = triton.next_power_of_2(width)
+    _add_norm[(x.numel() // width,)](
+        x, y, scale, carry, norm.weight, norm.bias, residual, normed, norm.eps, width, block,
+        num_warps=4 if block <= 2048 else 8,
+    )  # fmt: skip
+    return residual, normed
