@@ -17,7 +17,6 @@ from . import blocks, data, weights
 from .graphs import Graphs
 from .ranks import Ranks
 
-MODES = ("auto", "data", "weights")
 ENTRY_POINTS = ("forward", "forward_features", "forward_intermediates", "get_intermediate_layers")
 AUTO_SHARE = 0.1  # of a device's memory, above which `auto` splits the weights
 GRAPHED_ITEMS = 10
@@ -30,8 +29,7 @@ class SplitError(RuntimeError):
 class Tower:
     """A split tower. All ranks create it together, and then call the model with the same input.
 
-    `device` is where the model will run, if it is not there yet. With `entry_points=()` the
-    caller shares out the work itself, through `share`.
+    `device` is where the model will run, if it is not there yet.
     """
 
     def __init__(
@@ -43,12 +41,11 @@ class Tower:
         name: str = "",
         device: torch.device | None = None,
         graphed_items: int = GRAPHED_ITEMS,
-        entry_points: Sequence[str] = ENTRY_POINTS,
     ) -> None:
         self.model, self.ranks, self.name = model, ranks, name or type(model).__name__
         self.graphs = Graphs(model, graphed_items)
         self.busy = False  # inside a call that is already shared
-        self.divisible = True
+        self.indivisible: set[str] = set()  # calls whose output could not be put together
         self.whole_bytes = _bytes(model)
         if mode == "auto":
             tight = self.whole_bytes > AUTO_SHARE * _memory(device or self.device)
@@ -60,7 +57,7 @@ class Tower:
             if mode == "weights" and ranks.size > 1:
                 self.sharding = weights.plan(model, ranks, name)
             changes = self.sharding.changes + blocks.plan(model)
-            changes += [(model, key, _Entry(self, key)) for key in entry_points if hasattr(model, key)]
+            changes += [(model, key, _Entry(self, key)) for key in ENTRY_POINTS if hasattr(model, key)]
         except Exception as error:
             failure = error
         self._agree(failure)
@@ -88,7 +85,7 @@ class Tower:
     @property
     def sharing(self) -> bool:
         """Whether a call made now would be shared out among the ranks."""
-        return self.mode == "data" and self.ranks.size > 1 and self.divisible and not self.busy
+        return self.mode == "data" and self.ranks.size > 1 and not self.busy
 
     def describe(self) -> str:
         text = (
@@ -105,14 +102,13 @@ class Tower:
 
     def share(self, costs: Sequence[int], encode: Callable[[list[int]], Any]) -> list[torch.Tensor]:
         """One tensor for each item, from `encode(item numbers)`, which may run more than the tower."""
-        sharing = self.sharing and len(costs) > 1
-        with self.working():
-            if sharing:
+        if self.sharing and len(costs) > 1 and "items" not in self.indivisible:
+            with self.working():
                 try:
                     return data.share_items(self.ranks, costs, encode, self.device)
                 except data.Indivisible as reason:
-                    self._stop_sharing(reason)
-            return list(encode(list(range(len(costs)))))
+                    self._stop_sharing("items", reason)
+        return list(encode(list(range(len(costs)))))
 
     def run(self, method: str, call: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
         if self.sharding.split and arguments.get("output_attentions"):
@@ -121,7 +117,7 @@ class Tower:
         def local(share: dict[str, Any]) -> Any:
             return self.graphs.run(method, call, share)
 
-        sharing = self.sharing and not any(norm.training for norm in self.batch_norms)
+        sharing = self.sharing and method not in self.indivisible and not any(norm.training for norm in self.batch_norms)
         with self.working():
             self.graphs.prepare(method, call, arguments)
             batch = data.Batch.of(arguments) if sharing else None
@@ -129,7 +125,7 @@ class Tower:
                 try:
                     return batch.run(self.ranks, local, self.device)
                 except data.Indivisible as reason:
-                    self._stop_sharing(reason)
+                    self._stop_sharing(method, reason)
             return local(arguments)
 
     @contextmanager
@@ -146,9 +142,9 @@ class Tower:
         finally:
             self.busy = nested
 
-    def _stop_sharing(self, reason: Exception) -> None:
-        self.divisible = False
-        logging.getLogger("vlm_tp_patch").warning("%s now runs whole on every rank: %s", self.name, reason)
+    def _stop_sharing(self, call: str, reason: Exception) -> None:
+        self.indivisible.add(call)
+        logging.getLogger("vlm_tp_patch").warning("%s: %s can't be shared among ranks: %s", self.name, call, reason)
 
 
 class _Entry:

@@ -1,0 +1,64 @@
+"""Tensor-parallel fixes for vision-language models in stock vLLM. Importing this package switches them on."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from .hooks import settings as _settings
+from .hooks.patch import Status
+from .hooks.registry import registry as _registry
+from .patches import PATCHES as _PATCHES
+
+__version__ = "0.1.0"
+__all__ = ["Status", "install", "parallelize", "register_plan", "status", "uninstall"]
+
+
+def install() -> None:
+    """Apply each patch once its target is imported. Does nothing while VLM_TP_PATCH=0."""
+    _registry.install()
+
+
+def uninstall() -> None:
+    """Put every patched attribute back. Models that are already built stay as they are."""
+    _registry.uninstall()
+
+
+def status() -> list[Status]:
+    """A record for each patch, as it stands in this process."""
+    return _registry.status()
+
+
+def parallelize(model: Any, group: Any = None, mode: str = "auto") -> Any:
+    """Split a loaded timm or Transformers vision model in place, for inference, and return it.
+
+    Every rank of `group` (torch.distributed's default group if None) makes this call, and then
+    calls the model with the same input. `mode` is "auto", "data" or "weights".
+    """
+    from .patches.standalone import parallelize
+
+    return parallelize(model, group, mode)
+
+
+def register_plan(
+    class_name: str, *, tower: str | None = None, heads: str | None = None, widths: tuple[str, ...] = ()
+) -> None:
+    """Describe a module class that is not part of timm or transformers. Call it before the model is built.
+
+    For a model, `tower` is the path of its vision tower. For an attention or MLP layer, registering
+    lets weights mode try it; `heads` and `widths` name the attributes that hold its head count and
+    its inner width.
+    """
+    from .parallel.plans import PLANS, Plan
+
+    if not isinstance(class_name, str) or isinstance(widths, str):
+        raise TypeError("register_plan() takes the name of a class, and widths as a tuple of names")
+    PLANS[class_name] = Plan(tower, heads, tuple(widths))
+
+
+_registry.declare(_PATCHES)
+try:
+    install()
+except _settings.SettingError:
+    if sys.argv[:1] != ["-m"]:  # `python -m vlm_tp_patch` reports it without a traceback
+        raise

@@ -1,0 +1,36 @@
+"""A patch's declaration, and what can become of it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+PENDING, APPLIED, NOT_NEEDED = "pending", "applied", "not-needed"
+SKIPPED, UNSUPPORTED, FAILED = "skipped", "unsupported", "failed"
+
+
+class Patch(NamedTuple):
+    name: str
+    targets: tuple[str, ...]  # where releases keep the code; the first module that exists is patched
+    fix: str  # "module:function", called with the target and an Edits; may raise NotNeeded or Unsupported
+    fault: str
+    remedy: str
+    needed_if: str
+    absent: str = ""  # why it is not needed when no target exists; without this, that is `unsupported`
+
+
+class Status(NamedTuple):
+    name: str
+    state: str
+    reason: str
+
+
+class NotNeeded(Exception):
+    """The installed code does not have the fault."""
+
+
+class Unsupported(Exception):
+    """The installed code is not what the patch knows."""
+
+
+class StrictError(RuntimeError):
+    """A patch could not be applied, and VLM_TP_PATCH_STRICT is on."""

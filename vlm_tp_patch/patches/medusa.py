@@ -1,0 +1,61 @@
+"""Medusa's logits, token map and draft ranks."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from ..hooks.edits import Edits, need
+from ..hooks.patch import NotNeeded
+from ..hooks.registry import registry
+from . import missing_logits
+from .vllm_api import lookup
+
+DRIVER_ONLY_DRAFTS = ("medusa", "mlp_speculator")
+
+
+def logits(module: ModuleType, edits: Edits) -> None:
+    medusa = need(module, "Medusa")
+    bare = SimpleNamespace(logits_processor=lambda *_, **__: None, lm_heads=[None], token_map=[0], orig_vocab_size=1)
+    in_logits = missing_logits.crashes(need(medusa, "compute_logits"), bare, hidden_states=[None])
+    in_sample = hasattr(medusa, "sample") and missing_logits.crashes(medusa.sample, bare, logits=[])
+    if not (in_logits or in_sample):
+        raise NotNeeded("Medusa already allows for ranks without logits")
+
+    def sample(original: Callable[..., Any], model: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(model, logits, *args, **kwargs) if len(logits) else []
+
+    if in_logits:
+        missing_logits.tolerate(edits, medusa, list)
+    if in_sample:
+        edits.wrap(medusa, "sample", sample)
+
+
+def token_map(module: ModuleType, edits: Edits) -> None:
+    medusa = need(module, "Medusa")
+    if not re.search(r"^\s*self\.token_map\.to\(", inspect.getsource(need(medusa, "load_weights")), re.MULTILINE):
+        raise NotNeeded("the loader keeps the moved token_map")
+
+    def move(model: Any) -> None:
+        if model.token_map is not None:
+            moved = model.token_map.data.to(next(model.blocks.parameters()).device)
+            model.token_map = type(model.token_map)(moved, requires_grad=False)
+
+    edits.after(medusa, "load_weights", move)
+
+
+def draft_tp(module: ModuleType, edits: Edits) -> None:
+    def create(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        speculative = lookup(SimpleNamespace(**kwargs), "speculative_config", "vllm_config.speculative_config")
+        kind = lookup(speculative, "draft_model_config.hf_config.model_type")
+        if kind in DRIVER_ONLY_DRAFTS and speculative.draft_parallel_config.tensor_parallel_size > 1:
+            draft = speculative.draft_parallel_config
+            draft.world_size //= draft.tensor_parallel_size
+            draft.tensor_parallel_size = 1
+            registry.note("medusa-draft-tp", f"the {kind} draft runs on one rank: on more, the V0 engine deadlocks")
+        return original(*args, **kwargs)
+
+    edits.wrap(module, "create_spec_worker", create)
