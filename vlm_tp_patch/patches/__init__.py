@@ -9,7 +9,7 @@ _HERE = __name__
 _MODELS = "vllm.model_executor.models"
 _LOADER = "vllm.model_executor.model_loader"
 _NO_CHAMELEON = "this vLLM has no Chameleon; 0.28 is the last release that has it"
-_NO_MEDUSA = "this vLLM has no Medusa; LASTMEDUSA is the last release that has it"
+_NO_MEDUSA = "this vLLM has no Medusa; 0.32 is the last release that has it"
 _NO_BACKEND = "this vLLM has no Transformers backend"
 
 PATCHES = (

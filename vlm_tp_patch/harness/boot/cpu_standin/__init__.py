@@ -1,0 +1,12 @@
+"""Runs vLLM's CUDA wheels on a CPU, by putting plain PyTorch in place of their compiled kernels.
+
+Engine, scheduler, workers, loaders, models and collectives are all vLLM's own. Decoding is greedy and eager.
+"""
+
+from importlib import import_module, metadata
+
+import wrapt
+
+_old = metadata.version("vllm").startswith("0.5.")
+for _target, _function in import_module(".v0_5" if _old else ".later", __name__).HOOKS.items():
+    wrapt.register_post_import_hook(_function, f"vllm.{_target}")

@@ -1,0 +1,67 @@
+"""vLLM 0.8 and later: the wheel's own CPU platform, without its C++ extension."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+ACTIVATIONS = ("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick")
+
+sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]  # needs libcuda; vLLM allows for its absence
+
+
+def _choose_platform(platforms: Any) -> None:
+    platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cpu.CpuPlatform"
+
+
+def _platform(cpu: Any) -> None:
+    platform = cpu.CpuPlatform
+    stock = platform.check_and_update_config
+
+    def check_and_update_config(config: Any) -> None:
+        import vllm.triton_utils as triton
+
+        method, has_triton = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn"), triton.HAS_TRITON
+        triton.HAS_TRITON = True  # asked for on x86, though the standalone runner does not use it
+        stock(config)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"], triton.HAS_TRITON = method, has_triton  # it insists on spawn
+
+    platform.check_and_update_config = staticmethod(check_and_update_config)
+    platform.import_kernels = staticmethod(lambda: None)
+    platform.uses_standalone_cpu_model_runner = staticmethod(lambda: True)
+
+
+def _custom_op(module: Any) -> None:
+    import torch
+
+    module.CustomOp.dispatch_forward = lambda op, *_, **__: op.forward_native
+    for name in (*ACTIVATIONS, "init_cpu_memory_env"):  # looked up, but never needed
+        setattr(torch.ops._C, name, lambda *_: None)
+
+
+def _ops(module: Any) -> None:
+    from . import kernels, runner_ops
+
+    for name, function in {**vars(kernels), **vars(runner_ops)}.items():
+        if (name.startswith("cpu_") or name.endswith("_cpu")) and hasattr(module, name):
+            setattr(module, name, function)
+    module.cpu_attn_get_scheduler_metadata = lambda **_: None
+
+
+def _sdpa_backend(module: Any) -> None:
+    from .kernels import sdpa_backend_forward
+
+    if hasattr(module, "TorchSDPABackendImpl"):
+        module.TorchSDPABackendImpl.forward = sdpa_backend_forward
+
+
+HOOKS = {
+    "platforms": _choose_platform,
+    "platforms.cpu": _platform,
+    "model_executor.custom_op": _custom_op,
+    "_custom_ops": _ops,
+    "_cpu_ops": _ops,
+    "attention.backends.torch_sdpa": _sdpa_backend,
+    "v1.attention.backends.cpu_attn": _sdpa_backend,
+}

@@ -1,0 +1,63 @@
+"""The bookkeeping kernels of vLLM's standalone CPU model runner. `rows` maps a batch to request slots."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def _requests(rows: Any, starts: Any) -> Iterator[tuple[int, int, slice]]:
+    bounds = starts.tolist()
+    for index, row in enumerate(rows.tolist()):
+        yield index, row, slice(bounds[index], bounds[index + 1])
+
+
+def gather_block_table_cpu(table: Any, out: Any, rows: Any, counts: Any, *_: Any) -> None:
+    for index, row in enumerate(rows.tolist()):
+        out[index, : counts[row]] = table[row, : counts[row]]
+
+
+def compute_slot_mapping_cpu(table: Any, slots: Any, rows: Any, starts: Any, positions: Any, size: int, on: bool, pad: int) -> None:
+    slots[:] = pad
+    for _, row, span in _requests(rows, starts) if on else ():
+        slots[span] = table[row, positions[span] // size] * size + positions[span] % size
+
+
+def prepare_prefill_inputs_cpu(ids: Any, _: Any, rows: Any, starts: Any, history: Any, prompt: Any, done: Any) -> None:
+    for _, row, span in _requests(rows, starts):
+        if done[row] < prompt[row]:
+            ids[span] = history[row, done[row] :][: span.stop - span.start]
+
+
+def prepare_pos_seq_lens_cpu(rows: Any, starts: Any, done: Any, positions: Any, lengths: Any) -> None:
+    lengths[:] = 0
+    for index, row, span in _requests(rows, starts):
+        lengths[index] = done[row] + span.stop - span.start
+        positions[span] = torch.arange(done[row], lengths[index])
+
+
+def combine_sampled_and_draft_tokens_cpu(ids: Any, rows: Any, last: Any, starts: Any, lengths: Any, prompt: Any, *_: Any) -> Any:
+    ends = starts[1 : len(rows) + 1].long() - 1
+    decoding = lengths[: len(rows)] > prompt[rows]
+    ids[ends[decoding]] = last[rows[decoding], 0].to(ids.dtype)
+    return ends
+
+
+def post_update_cpu(
+    rows: Any, done: Any, last: Any, seen: Any, sampled: Any, kept: Any, rejected: Any, starts: Any, history: Any, total: Any
+) -> None:
+    for index, row, span in _requests(rows, starts):
+        done[row] += span.stop - span.start - rejected[index]
+        for token in sampled[index, : kept[index]].tolist():
+            history[row, total[row]] = last[row] = token
+            total[row] += 1
+            if seen is not None:
+                seen[row, token] += 1
+
+
+def gumbel_sample_cpu(logits: Any, rows: Any, temperature: Any, *_: Any) -> Any:
+    if temperature[rows].any():
+        raise NotImplementedError("the CPU stand-in decodes greedily: use temperature 0")
+    return logits.argmax(-1)

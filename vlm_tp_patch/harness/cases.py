@@ -1,0 +1,146 @@
+"""The built-in cases: a tiny model, what to ask it, and what its answers are held against."""
+
+from __future__ import annotations
+
+import importlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..hooks.registry import registry, source_path, target_of
+from . import environment, process
+from .answers import Prompt
+from .images import pattern
+
+TOWER_MODES = ("data", "weights")
+SMALL_SIGLIP = {"embed_dim": 48, "depth": 3, "num_heads": 3, "mlp_ratio": 2.25}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    patches: tuple[str, ...]  # it applies if the first one's target exists
+    builder: str  # "module:function" in checkpoints/
+    options: dict[str, Any] = field(default_factory=dict)
+    modes: tuple[str, ...] = ("auto",)
+    reference: str = "Hugging Face"
+    timm: dict[str, Any] = field(default_factory=dict)
+    since: tuple[int, ...] = ()
+    lacking: tuple[tuple[int, ...], tuple[int, ...], str] | None = None  # from, before, why it can't run there
+
+    @property
+    def family(self) -> str:
+        return self.builder.partition(":")[2]
+
+    @property
+    def on_backend(self) -> bool:
+        return self.patches[0].startswith("transformers")
+
+    @property
+    def in_engine(self) -> bool:
+        return self.family != "minicpm_v"
+
+    def obstacle(self) -> str | None:
+        """Why it does not apply to the installed packages."""
+        patch, release = registry.patches[self.patches[0]], environment.release()
+        if target_of(patch) is None or release < self.since:
+            return patch.absent
+        if self.timm and source_path("timm") is None:
+            return "timm is not installed"
+        if self.on_backend and environment.release("transformers") < (4, 53):
+            return "it needs transformers 4.53"
+        if self.lacking and self.lacking[0] <= release < self.lacking[1]:
+            return self.lacking[2]
+        return None
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {"VLM_TP_HARNESS_TINY": json.dumps(self.timm), "HF_HUB_OFFLINE": "1"}
+
+    def checkpoint(self) -> str:
+        folder = environment.scratch() / "checkpoints" / self.name
+        if not folder.exists():
+            process.call(_build, self.builder, folder, self.options, env=self.env)
+        return str(folder)
+
+    def engine_args(self) -> dict[str, Any]:
+        folder, release = self.checkpoint(), environment.release()
+        args: dict[str, Any] = {"model": folder, "dtype": "float32", "max_model_len": 2048, "max_num_seqs": 8}
+        if self.family == "medusa":
+            draft = f"{folder}/draft"
+            if release < (0, 8):
+                return {**args, "speculative_model": draft, "num_speculative_tokens": 3, "use_v2_block_manager": True,
+                        "disable_logprobs_during_spec_decoding": False}  # fmt: skip
+            config = {"model": draft, "num_speculative_tokens": 3}
+            return {**args, "speculative_config": {**config, **({"disable_logprobs": False} if release < (0, 10) else {})}}
+        if release >= (0, 5, 5):
+            video = {"video": 0} if release >= (0, 12) and self.on_backend else {}
+            args["limit_mm_per_prompt"] = {"image": max(len(p.images) for p in self.prompts()), **video}
+        return {**args, "model_impl": "transformers"} if self.on_backend else args
+
+    def prompts(self) -> list[Prompt]:
+        """Text alone, one image, and several of different sizes; they run as one mixed batch."""
+        if self.family == "medusa":
+            return [Prompt("Once upon a time"), Prompt("1, 2, 3,")]
+        if self.family == "chameleon":
+            return [Prompt("<s> w300 w4000 w8800 w512"), Prompt("<s> w777 <image> w301", [pattern(512, 512, 0)])]
+        wide, tall, small = pattern(700, 380, 1), pattern(400, 760, 2), pattern(60, 45, 3)
+        if self.family == "openvla":
+            return [Prompt("Wait."), *(Prompt("Pick it up.", [image]) for image in (wide, tall, small))]
+        return [
+            Prompt("Once upon a time"),
+            Prompt("<image>What is this?", [wide]),
+            Prompt("<image>What is this?", [tall]),
+            Prompt("Compare <image> with <image>.", [small, pattern(500, 480, 4)]),
+        ]
+
+
+def _build(builder: str, folder: Path, options: dict[str, Any]) -> None:
+    import torch
+
+    module, _, function = builder.partition(":")
+    build = getattr(importlib.import_module(f"{__package__}.checkpoints.{module}"), function)
+    partial = folder.with_name(folder.name + ".partial")
+    partial.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    build(partial, **options)
+    partial.rename(folder)
+
+
+def _timm(name: str, builder: str, timm: dict[str, Any], *patches: str, **rest: Any) -> Case:
+    return Case(name, (name, *patches), f"timm_models:{builder}", {}, TOWER_MODES, "stock TP=1", timm, **rest)
+
+
+def _backend(name: str, builder: str, lacking: Any = None, **options: Any) -> Case:
+    patches = ("transformers-towers", "transformers-vlm", "transformers-vlm-class")
+    return Case(name, patches, f"transformers_models:{builder}", options, TOWER_MODES, lacking=lacking)
+
+
+def _chameleon(name: str, *patches: str, **options: Any) -> Case:
+    return Case(name, ("chameleon-norm-loader", "chameleon-logits", *patches), "chameleon_medusa:chameleon", options)
+
+
+def _medusa(name: str, *patches: str, **options: Any) -> Case:
+    return Case(name, ("medusa-logits", "medusa-draft-tp", *patches), "chameleon_medusa:medusa", options)
+
+
+CASES = {
+    case.name: case
+    for case in (
+        _timm("deepseek-vl2", "deepseek_vl2", SMALL_SIGLIP),
+        _timm("minicpm-v", "minicpm_v", SMALL_SIGLIP, since=(0, 5, 4)),
+        _timm("openvla", "openvla", {"depth": 2, "mlp_ratio": 0.25}),  # vLLM fixes the towers' widths
+        _backend("llava-3-heads", "llava", heads=3),
+        _backend("llava-onevision", "llava_onevision"),
+        _backend("gemma3", "gemma3", ((0,), (0, 10), "its image tokens need bidirectional attention")),
+        _backend("internvl", "internvl"),
+        _backend("pixtral", "pixtral"),
+        _chameleon("chameleon"),
+        _chameleon("chameleon-30b", "chameleon-swin-norm", swin_norm=True, num_key_value_heads=2),
+        _chameleon("chameleon-1-kv-head", num_key_value_heads=1),
+        _chameleon("chameleon-dtype", "chameleon-image-dtype", dtype="bfloat16"),
+        _medusa("medusa"),
+        _medusa("medusa-token-map", "medusa-token-map", token_map=True),
+    )
+}

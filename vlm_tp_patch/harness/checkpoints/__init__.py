@@ -1,0 +1,1 @@
+"""Tiny random checkpoints. Each function takes a folder and fills it."""

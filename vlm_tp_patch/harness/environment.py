@@ -1,0 +1,68 @@
+"""The environment of the processes that the harness starts."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+BOOT = Path(__file__).parent / "boot"
+QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONUNBUFFERED": "1",
+    "VLM_TP_HARNESS_TINY": "{}",
+}
+CACHES = ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "OUTLINES_CACHE_DIR")
+
+
+def version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def release(package: str = "vllm") -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version(package) or "")[:3])
+
+
+@functools.cache
+def scratch() -> Path:
+    """A folder that lasts as long as this process. The user's own caches are never written to."""
+    folder = Path(tempfile.mkdtemp(prefix="vlmtp-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+@functools.cache
+def gpu_count() -> int:
+    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
+        return 0
+    ask = [sys.executable, "-c", "import torch; print(torch.cuda.device_count() * torch.cuda.is_available())"]
+    return int(subprocess.run(ask, capture_output=True, text=True).stdout.strip() or 0)
+
+
+def variables(on_gpu: bool = False) -> dict[str, str]:
+    env = {**os.environ, **QUIET, **{name: str(scratch() / name.lower()) for name in CACHES}}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")]))
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, importing vLLM takes three times as long
+    if not on_gpu:
+        env.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")
+        env.update(VLLM_WORKER_MULTIPROC_METHOD="fork", VLLM_CPU_KVCACHE_SPACE="1")
+        env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind" if release() >= (0, 12) else "all"
+        if version("vllm"):
+            env["VLM_TP_HARNESS_CPU"] = "1"
+    return env

@@ -1,0 +1,46 @@
+"""Image files, checked at once and decoded the way vLLM's server decodes them."""
+
+from __future__ import annotations
+
+import base64
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+
+def check(path: str | os.PathLike[str]) -> None:
+    """Raise ValueError, naming the file, unless it is a whole image of a size that Pillow accepts."""
+    from PIL import Image
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            with Image.open(path) as image:
+                image.load()
+    except (Image.DecompressionBombWarning, Image.DecompressionBombError):
+        raise ValueError(f"image {path} is too large: over {Image.MAX_IMAGE_PIXELS:,} pixels") from None
+    except FileNotFoundError:
+        raise ValueError(f"image {path} does not exist") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise ValueError(f"image {path} can't be read: {error}") from None
+
+
+def load(image: Any) -> Any:
+    """Transparency and EXIF rotation differ among vLLM's releases, so the installed one does the decoding."""
+    if not isinstance(image, (str, os.PathLike)):
+        return image
+    from vllm.multimodal.utils import fetch_image
+
+    check(image)
+    return fetch_image("data:image/png;base64," + base64.b64encode(Path(image).read_bytes()).decode())
+
+
+def pattern(width: int, height: int, seed: int) -> Any:
+    """Smooth random colours, so that each tile and patch differs from every other."""
+    import random
+
+    from PIL import Image
+
+    coarse = Image.frombytes("RGB", (24, 24), random.Random(seed).randbytes(24 * 24 * 3))
+    return coarse.resize((width, height), Image.Resampling.BICUBIC)

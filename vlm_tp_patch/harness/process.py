@@ -1,0 +1,172 @@
+"""Runs a function in a process group of its own, with a time limit, and leaves nothing behind.
+
+Importing vLLM takes longer than running a tiny model, so one server imports it and forks for each
+call. It also ends the calls' process groups when its own parent goes away.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import importlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import environment
+
+PRELOAD = ("torch", "timm", "vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "vllm.v1.engine.core")
+
+
+class Finished(NamedTuple):
+    value: Any
+    log: str
+    seconds: float
+
+
+class RunFailed(RuntimeError):
+    """A run crashed or hung. `log` has its output, and after a hang the stack of each of its processes."""
+
+    def __init__(self, message: str, log: str, hung: bool = False) -> None:
+        super().__init__(message)
+        self.log, self.hung = log, hung
+
+
+def members(group: int) -> list[int]:
+    """The live processes of a process group."""
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, own_group = stat.read_text().rpartition(")")[2].split()[:3]
+            if int(own_group) == group and state != "Z":
+                found.append(int(stat.parent.name))
+    return sorted(found)
+
+
+def end_group(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
+    deadline = time.monotonic() + 10
+    while members(group) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def call(
+    function: Callable[..., Any],
+    *args: Any,
+    env: Mapping[str, str] | None = None,
+    timeout: float = 600,
+    on_gpu: bool = False,
+) -> Finished:
+    """Run an importable function. The shim is on unless `env` or this process has VLM_TP_PATCH=0."""
+    folder = Path(tempfile.mkdtemp(dir=environment.scratch()))
+    variables = {"VLM_TP_PATCH": "1", **environment.variables(on_gpu), **(env or {})}
+    (folder / "job").write_bytes(pickle.dumps((variables, sys.path, os.getcwd(), pickle.dumps((function, args)))))
+    server = _server(on_gpu)
+    assert server.stdin and server.stdout
+    with contextlib.suppress(BrokenPipeError):
+        print(folder, file=server.stdin, flush=True)
+    reply = server.stdout.readline()
+    if not reply:
+        _server.cache_clear()
+        output = (environment.scratch() / "server.log").read_text(errors="replace")
+        raise RunFailed(f"the harness could not start: {output.strip().rpartition(chr(10))[2]}", output)
+    group, start, hung = int(reply), time.monotonic(), False
+    try:
+        while not (folder / "result").exists() and os.path.exists(f"/proc/{group}") and not hung:
+            time.sleep(0.05)
+            hung = time.monotonic() - start > timeout
+        if hung:
+            _dump_stacks(group, folder / "log")
+    finally:
+        end_group(group)
+    log = (folder / "log").read_text(errors="replace")
+    if hung:
+        raise RunFailed(f"no result within {timeout:.0f} s", log, hung=True)
+    if not (folder / "result").exists():
+        raise RunFailed("the process died", log)
+    error, value = pickle.loads((folder / "result").read_bytes())
+    if error:
+        raise RunFailed(error, log)
+    return Finished(value, log, time.monotonic() - start)
+
+
+def _dump_stacks(group: int, log: Path) -> None:
+    for pid in members(group):
+        with contextlib.suppress(OSError), log.open("a") as file:
+            print(f"\n--- stack of process {pid} ({Path(f'/proc/{pid}/comm').read_text().strip()})", file=file, flush=True)
+            os.kill(pid, signal.SIGUSR2)
+        time.sleep(0.3)
+
+
+@functools.cache
+def _server(on_gpu: bool) -> subprocess.Popen[str]:
+    with (environment.scratch() / "server.log").open("w") as log:
+        server = subprocess.Popen(
+            [sys.executable, "-c", f"from {__name__} import serve; serve({not on_gpu})"],
+            env={**environment.variables(on_gpu), "VLM_TP_PATCH": "0"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            start_new_session=True,
+        )
+    atexit.register(end_group, server.pid)
+    return server
+
+
+def serve(preload: bool) -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for module in PRELOAD if preload else ():  # on a GPU, an import may initialise CUDA, which no fork survives
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
+    group = 0
+    try:
+        for line in sys.stdin:
+            folder = Path(line.rstrip("\n"))
+            (folder / "log").touch()
+            group = os.fork()
+            if group == 0:
+                replies.close()
+                _work(folder)
+            os.setpgid(group, group)
+            print(group, file=replies, flush=True)
+    finally:
+        if group and os.getsid(group) == os.getpid():  # still ours, so the parent died during a call
+            end_group(group)
+
+
+def _work(folder: Path) -> None:
+    result: tuple[str | None, Any]
+    try:
+        os.setpgid(0, 0)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND)
+        for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+            os.dup2(source, target)
+        variables, sys.path[:], directory, job = pickle.loads((folder / "job").read_bytes())
+        os.chdir(directory)
+        os.environ.clear()
+        os.environ.update(variables)
+        importlib.import_module("vlm_tp_patch").install()
+        function, args = pickle.loads(job)
+        result = None, function(*args)
+    except BaseException as error:
+        traceback.print_exc()
+        result = f"{type(error).__name__}: {error}", None
+    try:
+        (folder / "partial").write_bytes(pickle.dumps(result))
+        (folder / "partial").rename(folder / "result")
+    finally:
+        os._exit(0)

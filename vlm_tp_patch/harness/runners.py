@@ -1,0 +1,147 @@
+"""Greedy answers from Hugging Face and from vLLM, in the same form."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from . import environment, images, process
+from .answers import TOP, Answer, Prompt
+
+
+class HfRunner:
+    """Runs a model with transformers, in this process.
+
+    `postprocess_inputs` gets the processor's output and returns what the model is to be called with.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        dtype: str = "float32",
+        *,
+        postprocess_inputs: Callable[[Any], Any] | None = None,
+        trust_remote_code: bool = False,
+        processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        import torch
+        import transformers
+
+        name, trust = os.fspath(model), {"trust_remote_code": trust_remote_code}
+        config = transformers.AutoConfig.from_pretrained(name, **trust)
+        model_class = hf_class(config)
+        if model_class is None:
+            raise ValueError(f"transformers has no implementation of {name}")
+        key = "dtype" if environment.release("transformers") >= (4, 56) else "torch_dtype"
+        self.model = model_class.from_pretrained(name, **{key: getattr(torch, dtype)}, **trust)
+        self.model.to("cuda" if torch.cuda.is_available() else "cpu", getattr(torch, dtype)).eval()
+        self.processor = transformers.AutoProcessor.from_pretrained(name, **trust)
+        self.postprocess_inputs, self.processor_kwargs = postprocess_inputs, dict(processor_kwargs or {})
+
+    def generate(self, prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer]:
+        return [self._answer(prompt, max_tokens) for prompt in prompts]
+
+    def _answer(self, prompt: Prompt, max_tokens: int) -> Answer:
+        pictures = {"images": [images.load(i) for i in prompt.images], **self.processor_kwargs} if prompt.images else {}
+        inputs = self.processor(text=prompt.text, return_tensors="pt", **pictures).to(self.model.device)
+        if self.postprocess_inputs:
+            inputs = self.postprocess_inputs(inputs)
+        if not hasattr(self.model.config, "vision_config"):
+            inputs.pop("token_type_ids", None)
+        greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "max_new_tokens": max_tokens}
+        output = self.model.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)
+        ids = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
+        tops = [step[0].float().log_softmax(-1).topk(TOP) for step in output.logits]
+        logprobs = [dict(zip(top.indices.tolist(), top.values.tolist())) for top in tops]
+        return Answer(ids, self.processor.decode(ids, skip_special_tokens=True), logprobs)
+
+
+def hf_class(config: Any) -> Any:
+    import transformers
+
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    remote = getattr(config, "auto_map", None) or {}
+    return next((getattr(transformers, n) for n in ("AutoModelForImageTextToText", "AutoModelForCausalLM") if n in remote), None)
+
+
+class VllmRunner:
+    """Runs a model with vLLM's `LLM`, in processes of its own: on GPUs if there are `tp`, else on the CPU stand-in.
+
+    Each `generate` starts an engine and ends it. A crash or a hang raises RunFailed.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        tp: int = 1,
+        *,
+        patched: bool = True,
+        timeout: float = 900,
+        env: Mapping[str, str] | None = None,
+        **engine_args: Any,
+    ) -> None:
+        self.engine_args = {"model": os.fspath(model), "tensor_parallel_size": tp, **engine_args}
+        self.env = {**(env or {}), **({} if patched else {"VLM_TP_PATCH": "0"})}
+        self.on_gpu = environment.gpu_count() >= tp * engine_args.get("pipeline_parallel_size", 1)
+        self.timeout, self.log = timeout, ""
+
+    def generate(self, prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer]:
+        job = generate, self.engine_args, list(prompts), max_tokens
+        finished = process.call(*job, env=self.env, timeout=self.timeout, on_gpu=self.on_gpu)
+        self.log = finished.log
+        return list(finished.value)
+
+
+def engine_defaults() -> dict[str, Any]:
+    """What the CPU stand-in needs; nothing on a GPU."""
+    if not os.environ.get("VLM_TP_HARNESS_CPU"):
+        return {}
+    import dataclasses
+
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor import models
+
+    if hasattr(getattr(models, "registry", None), "_run_in_subprocess"):
+        models.registry._run_in_subprocess = lambda inspect: inspect()  # it guards CUDA, and costs a second import
+    defaults: dict[str, Any] = {"enforce_eager": True, "swap_space": 0}
+    if environment.release() >= (0, 35):
+        defaults["kernel_config"] = {"enable_jit_warmup": False}
+    known = {field.name for field in dataclasses.fields(EngineArgs)}
+    return {name: value for name, value in defaults.items() if name in known}
+
+
+def start_engine(engine_args: Mapping[str, Any]) -> Any:
+    from vllm import LLM
+
+    return LLM(**{**engine_defaults(), **engine_args})
+
+
+def ask(llm: Any, prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer]:
+    from vllm import SamplingParams
+
+    requests: list[dict[str, Any]] = []
+    for prompt in prompts:
+        pictures = [images.load(image) for image in prompt.images]
+        data = {"multi_modal_data": {"image": pictures if len(pictures) > 1 else pictures[0]}} if pictures else {}
+        requests.append({"prompt": prompt.text, **data})
+    sampling = SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=TOP)
+    outputs = [request.outputs[0] for request in llm.generate(requests, sampling, use_tqdm=False)]
+    return [
+        Answer(list(out.token_ids), out.text, [{t: p.logprob for t, p in step.items()} for step in out.logprobs or ()])
+        for out in outputs
+    ]
+
+
+def generate(engine_args: Mapping[str, Any], prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer]:
+    return ask(start_engine(engine_args), prompts, max_tokens)
+
+
+def generate_with_hf(model: str, options: Mapping[str, Any], prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer]:
+    def cast_pixels(inputs: Any) -> Any:
+        return {name: x.to(runner.model.dtype) if name == "pixel_values" else x for name, x in inputs.items()}
+
+    runner = HfRunner(model, postprocess_inputs=cast_pixels, **options)
+    return runner.generate(prompts, max_tokens)
