@@ -87,7 +87,7 @@ class Case:
             return [Prompt("<s> w300 w4000 w8800 w512"), Prompt("<s> w777 <image> w301", [pattern(512, 512, 0)])]
         wide, tall, small = pattern(700, 380, 1), pattern(400, 760, 2), pattern(60, 45, 3)
         if self.family == "openvla":
-            return [Prompt("Wait."), *(Prompt("Pick it up.", [image]) for image in (wide, tall, small))]
+            return [Prompt("Wait."), *(Prompt("<s>Pick it up.", [image]) for image in (wide, tall, small))]
         return [
             Prompt("Once upon a time"),
             Prompt("<image>What is this?", [wide]),
@@ -129,7 +129,7 @@ CASES = {
     case.name: case
     for case in (
         _timm("deepseek-vl2", "deepseek_vl2", SMALL_SIGLIP),
-        _timm("minicpm-v", "minicpm_v", SMALL_SIGLIP, since=(0, 5, 4)),
+        _timm("minicpm-v", "minicpm_v", SMALL_SIGLIP, "minicpm-v-start", since=(0, 5, 4)),
         _timm("openvla", "openvla", {"depth": 2, "mlp_ratio": 0.25}),  # vLLM fixes the towers' widths
         _backend("llava-3-heads", "llava", heads=3),
         _backend("llava-onevision", "llava_onevision"),

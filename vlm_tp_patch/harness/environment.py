@@ -60,9 +60,9 @@ def variables(on_gpu: bool = False) -> dict[str, str]:
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")]))
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, importing vLLM takes three times as long
     if not on_gpu:
-        env.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")
+        env.update(CUDA_VISIBLE_DEVICES="-1", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")
         env.update(VLLM_WORKER_MULTIPROC_METHOD="fork", VLLM_CPU_KVCACHE_SPACE="1")
-        env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind" if release() >= (0, 12) else "all"
+        env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind" if release() >= (0, 12) else "|".join(["all"] * 16)
         if version("vllm"):
             env["VLM_TP_HARNESS_CPU"] = "1"
     return env

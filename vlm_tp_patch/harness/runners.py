@@ -44,7 +44,9 @@ class HfRunner:
 
     def _answer(self, prompt: Prompt, max_tokens: int) -> Answer:
         pictures = {"images": [images.load(i) for i in prompt.images], **self.processor_kwargs} if prompt.images else {}
-        inputs = self.processor(text=prompt.text, return_tensors="pt", **pictures).to(self.model.device)
+        # Like vLLM, give plain text to the tokenizer: Chameleon's processor would add a token to it.
+        prepare = self.processor if pictures else getattr(self.processor, "tokenizer", self.processor)
+        inputs = prepare(text=prompt.text, return_tensors="pt", **pictures).to(self.model.device)
         if self.postprocess_inputs:
             inputs = self.postprocess_inputs(inputs)
         if not hasattr(self.model.config, "vision_config"):

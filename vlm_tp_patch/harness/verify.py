@@ -69,10 +69,12 @@ class Trial:
         return self.in_engine and environment.gpu_count() >= self.tp
 
     def rows(self, progress: Progress) -> Iterator[Row]:
-        source = "Hugging Face" if self.hf_job else "stock TP=1"
+        source = "Hugging Face" if self.hf_job else "stock TP=1" if self.in_engine else "unsplit TP=1"
+        # On some releases stock can't build MiniCPM-V 2.0 at all, so its reference keeps the other patches.
+        plain = {"VLM_TP_PATCH": "0"} if self.in_engine else {"VLM_TP_PATCH": "1", "VLM_TP_PATCH_SKIP": self.name}
         progress(f"{self.name}: reference from {source}")
         try:
-            reference = self._call(self.hf_job or self.job(1), {"VLM_TP_PATCH": "0"}, self.timeout).value
+            reference = self._call(self.hf_job or self.job(1), plain, self.timeout).value
         except process.RunFailed as failure:
             raise CannotRun(f"{self.name}: the reference ({source}) failed: {cause(failure)}") from failure
 

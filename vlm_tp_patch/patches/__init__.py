@@ -32,6 +32,15 @@ PATCHES = (
         absent="this vLLM has no MiniCPM-V",
     ),
     Patch(
+        "minicpm-v-start",
+        (f"{_MODELS}.minicpmv",),
+        f"{_HERE}.timm_models:minicpm_v_start",
+        fault="MiniCPM-V 2.0 can't be built at any TP size: vLLM reads LoRA tables that its class lacks.",
+        remedy="gives MiniCPM-V 2.0 empty LoRA tables",
+        needed_if="the dispatching class reads an attribute that version 2.0 lacks",
+        absent="this vLLM has no MiniCPM-V",
+    ),
+    Patch(
         "openvla",
         (f"{_MODELS}.openvla",),
         f"{_HERE}.timm_models:openvla",

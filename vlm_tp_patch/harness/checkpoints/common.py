@@ -12,6 +12,8 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from ..environment import release
+
 IMAGE_TOKEN_ID = 4
 TEXT: dict[str, Any] = {
     "hidden_size": 256,
@@ -44,8 +46,11 @@ def tokenizer(special: Sequence[str] = ("<image>",), **named: str) -> Any:
 
 
 def wrap_tokenizer(core: Any, **options: Any) -> Any:
+    kind = transformers.PreTrainedTokenizerFast
+    if release("transformers") < (5,):  # there, some processors take Llama's class only
+        kind, options = transformers.LlamaTokenizerFast, {**options, "add_bos_token": False, "legacy": False}
     roles = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
-    return transformers.PreTrainedTokenizerFast(
+    return kind(
         tokenizer_object=core, model_input_names=["input_ids", "attention_mask"], **roles, **options
     )
 

@@ -51,7 +51,8 @@ def gemma3(folder: Path) -> None:
     tokens = {"boi_token": "<image>", "image_token": "<soft>", "eoi_token": "</image>"}
     config = hf.Gemma3Config(
         vision_config=hf.SiglipVisionConfig(**VISION, vision_use_head=False),
-        text_config=hf.Gemma3TextConfig(**TEXT, head_dim=64, query_pre_attn_scalar=64),
+        text_config=hf.Gemma3TextConfig(**TEXT, head_dim=64, query_pre_attn_scalar=64, tie_word_embeddings=False),
+        tie_word_embeddings=False,
         mm_tokens_per_image=1,
         boi_token_index=IMAGE_TOKEN_ID,
         image_token_index=IMAGE_TOKEN_ID + 1,

@@ -35,6 +35,8 @@ def _groups(state: Any) -> None:
         return stock(group, x)
 
     state.GroupCoordinator.all_reduce = all_reduce
+    gather = torch.distributed.all_gather_into_tensor  # unlike NCCL, gloo minds the shapes
+    torch.distributed.all_gather_into_tensor = lambda out, x, **rest: gather(out.view(-1), x.reshape(-1), **rest)
     # gloo's thread may not write to inference tensors
     state.GroupCoordinator.gather = torch.inference_mode(False)(state.GroupCoordinator.gather)
 
