@@ -47,7 +47,9 @@ def compare_tokens(expected: Sequence[Answer], actual: Sequence[Answer], near_ti
             )
 
 
-def compare_logprobs(expected: Sequence[Answer], actual: Sequence[Answer], tolerance: float = 1e-3, near_tie: float = 0.0) -> float:
+def compare_logprobs(
+    expected: Sequence[Answer], actual: Sequence[Answer], tolerance: float = 1e-3, near_tie: float = 0.0
+) -> float:
     """Compare the tokens, then their logprobs. Returns the largest difference, or raises AssertionError."""
     compare_tokens(expected, actual, near_tie)
     error = logprob_error(expected, actual)

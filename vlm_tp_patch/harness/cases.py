@@ -72,8 +72,8 @@ class Case:
             if release < (0, 8):
                 return {**args, "speculative_model": draft, "num_speculative_tokens": 3, "use_v2_block_manager": True,
                         "disable_logprobs_during_spec_decoding": False}  # fmt: skip
-            config = {"model": draft, "num_speculative_tokens": 3}
-            return {**args, "speculative_config": {**config, **({"disable_logprobs": False} if release < (0, 10) else {})}}
+            engine = {"method": "medusa"} if release >= (0, 10) else {"disable_logprobs": False}  # V1 or V0
+            return {**args, "speculative_config": {"model": draft, "num_speculative_tokens": 3, **engine}}
         if release >= (0, 5, 5):
             video = {"video": 0} if release >= (0, 12) and self.on_backend else {}
             args["limit_mm_per_prompt"] = {"image": max(len(p.images) for p in self.prompts()), **video}

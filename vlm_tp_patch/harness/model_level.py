@@ -28,7 +28,9 @@ def loaded(engine_args: Mapping[str, Any]) -> Iterator[Any]:
         distributed.init_distributed_environment(size, dist.get_rank(), local_rank=dist.get_rank(), backend="gloo")
         distributed.ensure_model_parallel_initialized(size, 1)
         takes = inspect.signature(get_model).parameters
-        parts = {"vllm_config": config} if "vllm_config" in takes else {name: getattr(config, name, None) for name in takes}
+        parts = (
+            {"vllm_config": config} if "vllm_config" in takes else {name: getattr(config, name, None) for name in takes}
+        )
         if "multimodal_config" in parts:
             parts["multimodal_config"] = parts["multimodal_config"] or vllm.config.MultiModalConfig()
         yield get_model(**parts)

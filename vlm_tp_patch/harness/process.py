@@ -103,7 +103,9 @@ def call(
 def _dump_stacks(group: int, log: Path) -> None:
     for pid in members(group):
         with contextlib.suppress(OSError), log.open("a") as file:
-            print(f"\n--- stack of process {pid} ({Path(f'/proc/{pid}/comm').read_text().strip()})", file=file, flush=True)
+            print(
+                f"\n--- stack of process {pid} ({Path(f'/proc/{pid}/comm').read_text().strip()})", file=file, flush=True
+            )
             os.kill(pid, signal.SIGUSR2)
         time.sleep(0.3)
 

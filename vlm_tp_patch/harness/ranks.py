@@ -19,7 +19,9 @@ def on_ranks(size: int, function: Callable[..., Any], *args: Any, backend: str =
         pipes = []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            context.Process(target=_rank, args=(theirs, f"file://{folder}/store", backend, rank, size, function, args)).start()
+            context.Process(
+                target=_rank, args=(theirs, f"file://{folder}/store", backend, rank, size, function, args)
+            ).start()
             theirs.close()
             pipes.append(ours)
         results = {}

@@ -62,11 +62,11 @@ class HfRunner:
 def hf_class(config: Any) -> Any:
     import transformers
 
-    for name in config.architectures or ():
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
-    remote = getattr(config, "auto_map", None) or {}
-    return next((getattr(transformers, n) for n in ("AutoModelForImageTextToText", "AutoModelForCausalLM") if n in remote), None)
+    remote = [
+        n for n in ("AutoModelForImageTextToText", "AutoModelForCausalLM") if n in getattr(config, "auto_map", ())
+    ]
+    names = [*(config.architectures or ()), *remote]
+    return next((getattr(transformers, name) for name in names if hasattr(transformers, name)), None)
 
 
 class VllmRunner:
@@ -141,7 +141,9 @@ def generate(engine_args: Mapping[str, Any], prompts: Sequence[Prompt], max_toke
     return ask(start_engine(engine_args), prompts, max_tokens)
 
 
-def generate_with_hf(model: str, options: Mapping[str, Any], prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer]:
+def generate_with_hf(
+    model: str, options: Mapping[str, Any], prompts: Sequence[Prompt], max_tokens: int = 8
+) -> list[Answer]:
     def cast_pixels(inputs: Any) -> Any:
         return {name: x.to(runner.model.dtype) if name == "pixel_values" else x for name, x in inputs.items()}
 

@@ -117,7 +117,9 @@ class Tower:
         def local(share: dict[str, Any]) -> Any:
             return self.graphs.run(method, call, share)
 
-        sharing = self.sharing and method not in self.indivisible and not any(norm.training for norm in self.batch_norms)
+        sharing = (
+            self.sharing and method not in self.indivisible and not any(norm.training for norm in self.batch_norms)
+        )
         with self.working():
             self.graphs.prepare(method, call, arguments)
             batch = data.Batch.of(arguments) if sharing else None

@@ -5,6 +5,8 @@ The code of a patch is imported only when its target is.
 
 from ..hooks.patch import Patch
 
+NEWEST_TESTED = (0, 35)
+
 _HERE = __name__
 _MODELS = "vllm.model_executor.models"
 _LOADER = "vllm.model_executor.model_loader"

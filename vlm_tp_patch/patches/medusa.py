@@ -5,8 +5,11 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from typing import Any
+
+import torch
 
 from ..hooks.edits import Edits, need
 from ..hooks.patch import NotNeeded
@@ -56,6 +59,13 @@ def draft_tp(module: ModuleType, edits: Edits) -> None:
             draft.world_size //= draft.tensor_parallel_size
             draft.tensor_parallel_size = 1
             registry.note("medusa-draft-tp", f"the {kind} draft runs on one rank: on more, the V0 engine deadlocks")
+            if lookup(kwargs.get("vllm_config"), "device_config.device_type") == "cpu":
+                edits.wrap(import_module("vllm.worker.cpu_worker").CPUWorker, "init_distributed_environment", join_once)
         return original(*args, **kwargs)
+
+    def join_once(original: Callable[..., None], worker: Any) -> None:
+        """A CPU worker ends its set-up with an all-reduce, which the draft's would do alone."""
+        if not torch.distributed.is_initialized():
+            original(worker)
 
     edits.wrap(module, "create_spec_worker", create)

@@ -25,7 +25,12 @@ def chameleon(folder: Path, dtype: str = "float32", **changes: Any) -> None:
     core = Tokenizer(models.WordLevel({named.get(i, f"w{i}"): i for i in range(VOCABULARY)}, unk_token="<unk>"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
     markers = {"image_token": MARKERS[8711], "boi_token": MARKERS[8197], "eoi_token": MARKERS[8196]}
-    words = wrap_tokenizer(core, extra_special_tokens=markers, sep_token=MARKERS[8710], additional_special_tokens=[MARKERS[i] for i in (8196, 8197, 8711)])
+    words = wrap_tokenizer(
+        core,
+        extra_special_tokens=markers,
+        sep_token=MARKERS[8710],
+        additional_special_tokens=[MARKERS[i] for i in (8196, 8197, 8711)],
+    )
     quantizer = {"embed_dim": 8, "num_embeddings": CODES, "latent_channels": 32, "base_channels": 32}
     quantizer.update(channel_multiplier=[1] * 5, num_res_blocks=1, attn_resolutions=[])  # type: ignore[call-overload]
     config = hf.ChameleonConfig(

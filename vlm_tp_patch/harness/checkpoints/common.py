@@ -42,7 +42,11 @@ def tokenizer(special: Sequence[str] = ("<image>",), **named: str) -> Any:
     core = Tokenizer(models.BPE(vocabulary, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(reserved)
-    return wrap_tokenizer(core, chat_template=CHAT_TEMPLATE.replace("IMAGE", special[0]), **({"extra_special_tokens": named} if named else {}))
+    return wrap_tokenizer(
+        core,
+        chat_template=CHAT_TEMPLATE.replace("IMAGE", special[0]),
+        **({"extra_special_tokens": named} if named else {}),
+    )
 
 
 def wrap_tokenizer(core: Any, **options: Any) -> Any:
@@ -50,9 +54,7 @@ def wrap_tokenizer(core: Any, **options: Any) -> Any:
     if release("transformers") < (5,):  # there, some processors take Llama's class only
         kind, options = transformers.LlamaTokenizerFast, {**options, "add_bos_token": False, "legacy": False}
     roles = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
-    return kind(
-        tokenizer_object=core, model_input_names=["input_ids", "attention_mask"], **roles, **options
-    )
+    return kind(tokenizer_object=core, model_input_names=["input_ids", "attention_mask"], **roles, **options)
 
 
 def roughen(model: Any) -> Any:
@@ -70,7 +72,11 @@ def save(folder: Path, config: dict[str, Any], parts: dict[str, Any]) -> None:
     """`parts` maps a name to a tensor, or a prefix to a module."""
     tensors = {}
     for name, part in parts.items():
-        found = {name + key: t for key, t in part.state_dict().items()} if isinstance(part, torch.nn.Module) else {name: part}
+        found = (
+            {name + key: t for key, t in part.state_dict().items()}
+            if isinstance(part, torch.nn.Module)
+            else {name: part}
+        )
         tensors.update({key: tensor.detach().clone().contiguous() for key, tensor in found.items()})
     save_file(tensors, str(folder / "model.safetensors"), {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))

@@ -54,10 +54,14 @@ def minicpm_v(folder: Path) -> None:
     vision, queries = _siglip(), 16
     vision.attn_pool, vision.blocks = None, vision.blocks[:-1]
     resampler = nn.ModuleDict({name: nn.LayerNorm(WIDTH) for name in ("ln_q", "ln_kv", "ln_post")})
-    resampler.update({"kv_proj": nn.Linear(vision.embed_dim, WIDTH, bias=False), "attn": nn.MultiheadAttention(WIDTH, 2)})
+    resampler.update(
+        {"kv_proj": nn.Linear(vision.embed_dim, WIDTH, bias=False), "attn": nn.MultiheadAttention(WIDTH, 2)}
+    )
     resampler.query, resampler.proj = nn.Parameter(torch.empty(queries, WIDTH)), nn.Parameter(torch.empty(WIDTH, WIDTH))
     config = {**TEXT, "model_type": "llama", "architectures": ["MiniCPMV"], "version": 2.0, "query_num": queries}
-    config.update(drop_vision_last_layer=True, scale_emb=1, scale_depth=1, dim_model_base=WIDTH, patch_size=14, image_size=448)
+    config.update(
+        drop_vision_last_layer=True, scale_emb=1, scale_depth=1, dim_model_base=WIDTH, patch_size=14, image_size=448
+    )
     parts = {"vpm.": vision, "llm.": llama(), "resampler.": roughen(resampler)}
     save(folder, config, {**parts, "resampler.pos_embed": torch.randn(queries, WIDTH)})
     tokenizer().save_pretrained(folder)

@@ -9,7 +9,14 @@ import transformers as hf
 
 from .common import CHAT_TEMPLATE, IMAGE_TOKEN_ID, TEXT, roughen, tokenizer
 
-VISION = {"hidden_size": 64, "intermediate_size": 136, "num_hidden_layers": 3, "num_attention_heads": 4, "image_size": 56, "patch_size": 14}
+VISION = {
+    "hidden_size": 64,
+    "intermediate_size": 136,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "image_size": 56,
+    "patch_size": 14,
+}
 SQUARE = {"height": 56, "width": 56}
 
 
@@ -21,7 +28,12 @@ def _save(folder: Path, model: Any, processor: Any) -> None:
 
 def llava(folder: Path, heads: int = 4, **text: Any) -> None:
     vision = hf.CLIPVisionConfig(**{**VISION, "num_attention_heads": heads, "hidden_size": 16 * heads})
-    config = hf.LlavaConfig(vision_config=vision, text_config=hf.LlamaConfig(**{**TEXT, **text}), image_token_index=IMAGE_TOKEN_ID, image_seq_length=16)
+    config = hf.LlavaConfig(
+        vision_config=vision,
+        text_config=hf.LlamaConfig(**{**TEXT, **text}),
+        image_token_index=IMAGE_TOKEN_ID,
+        image_seq_length=16,
+    )
     pixels = hf.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=SQUARE)
     options = {"patch_size": 14, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
     _save(folder, hf.LlavaForConditionalGeneration(config), hf.LlavaProcessor(pixels, tokenizer(), **options))
@@ -47,24 +59,31 @@ def llava_onevision(folder: Path) -> None:
 
 
 def gemma3(folder: Path) -> None:
-    """One token for each image, since the CPU stand-in has no bidirectional attention among image tokens."""
+    """With one text layer, answers do not depend on whether image tokens see each other, which the stand-in lacks."""
     tokens = {"boi_token": "<image>", "image_token": "<soft>", "eoi_token": "</image>"}
     config = hf.Gemma3Config(
         vision_config=hf.SiglipVisionConfig(**VISION, vision_use_head=False),
-        text_config=hf.Gemma3TextConfig(**TEXT, head_dim=64, query_pre_attn_scalar=64, tie_word_embeddings=False),
+        text_config=hf.Gemma3TextConfig(
+            **{**TEXT, "num_hidden_layers": 1}, head_dim=64, query_pre_attn_scalar=64, tie_word_embeddings=False
+        ),
         tie_word_embeddings=False,
-        mm_tokens_per_image=1,
+        mm_tokens_per_image=16,
         boi_token_index=IMAGE_TOKEN_ID,
         image_token_index=IMAGE_TOKEN_ID + 1,
         eoi_token_index=IMAGE_TOKEN_ID + 2,
     )
     pixels = hf.Gemma3ImageProcessor(size=SQUARE)
-    processor = hf.Gemma3Processor(pixels, tokenizer(list(tokens.values()), **tokens), image_seq_length=1)
+    processor = hf.Gemma3Processor(pixels, tokenizer(list(tokens.values()), **tokens), image_seq_length=16)
     _save(folder, hf.Gemma3ForConditionalGeneration(config), processor)
 
 
 def internvl(folder: Path) -> None:
-    tokens = {"context_image_token": "<image>", "start_image_token": "<img>", "end_image_token": "</img>", "video_token": "<video>"}
+    tokens = {
+        "context_image_token": "<image>",
+        "start_image_token": "<img>",
+        "end_image_token": "</img>",
+        "video_token": "<video>",
+    }
     config = hf.InternVLConfig(
         vision_config=hf.InternVLVisionConfig(**VISION, attention_bias=True),
         text_config=hf.Qwen2Config(**TEXT),
@@ -90,4 +109,8 @@ def pixtral(folder: Path) -> None:
     )
     pixels = hf.PixtralImageProcessor(size={"longest_edge": 112}, patch_size={"height": 14, "width": 14})
     words = tokenizer(["<image>", "[IMG_BREAK]", "[IMG_END]"])
-    _save(folder, hf.LlavaForConditionalGeneration(config), hf.PixtralProcessor(pixels, words, patch_size=14, image_token="<image>"))
+    _save(
+        folder,
+        hf.LlavaForConditionalGeneration(config),
+        hf.PixtralProcessor(pixels, words, patch_size=14, image_token="<image>"),
+    )

@@ -28,7 +28,9 @@ def is_needed() -> bool:
 
 def _check() -> None:
     if not is_needed():
-        raise NotNeeded("the backend serves images itself" if _backend_source() else "this vLLM has no Transformers backend")
+        raise NotNeeded(
+            "the backend serves images itself" if _backend_source() else "this vLLM has no Transformers backend"
+        )
     if "class TransformersForCausalLM" not in _backend_source():
         raise Unsupported("this Transformers backend is too old: it has no TransformersForCausalLM")
 

@@ -23,7 +23,11 @@ from .support import image_token_id, refusal
 
 TOKEN_COUNT = "image_token_count"
 # Tiling processors give the most tokens at one of these aspect ratios.
-TRIAL_SIZES = [(4096, 4096), *(s for k in (2, 3, 4, 6, 12) for s in ((4096, 4096 // k), (4096 // k, 4096))), (4096, 3072)]
+TRIAL_SIZES = [
+    (4096, 4096),
+    *(s for k in (2, 3, 4, 6, 12) for s in ((4096, 4096 // k), (4096 // k, 4096))),
+    (4096, 3072),
+]
 
 
 class Expansion(NamedTuple):
@@ -43,11 +47,9 @@ class Info(BaseProcessingInfo):
     def get_supported_mm_limits(self) -> Mapping[str, int | None]:
         return {"image": None}
 
-    def expand(self, image: Any, options: Mapping[str, Any], copies: int = 1) -> Expansion:
-        """What the processor makes of `image` in a prompt that holds `copies` images."""
-        output = self._process(self.token * copies, [image] * copies, {**options, "add_special_tokens": False})
+    def expand(self, image: Any, options: Mapping[str, Any]) -> Expansion:
+        output = self._process(self.token, [image], {**options, "add_special_tokens": False})
         ids = output["input_ids"][0].tolist()
-        ids = ids[: len(ids) // copies]
         embedded = [token == self.token_id for token in ids]
         if not any(embedded):
             raise ValueError(f"the processor gave no {self.token} tokens for an image")
@@ -70,29 +72,23 @@ class Info(BaseProcessingInfo):
                 ids.append(token)
         return ids, starts
 
-    @cached_property
-    def copies_among_several(self) -> int:
-        """1, or 2 if the processor treats an image differently when it is not alone in its prompt.
-
-        Finding out also proves that splicing gives the processor's own token ids.
-        """
+    def _check_splicing(self) -> None:
+        """Refuse a processor whose own token ids for a prompt are not those that splicing gives."""
         images = [Image.new("RGB", size) for size in ((640, 480), (300, 700))]
         text = f"One {self.token}\nand two {self.token} images."
         wanted = self._process(text, images, {})["input_ids"][0].tolist()
         prompt = self.get_hf_processor().tokenizer.encode(text)
-        for copies in (1, 2):
-            if self.splice(prompt, [self.expand(image, {}, copies) for image in images])[0] == wanted:
-                return copies
-        raise refusal(self.get_hf_config(), "its processor changes the prompt beyond the image placeholders")
+        if self.splice(prompt, [self.expand(image, {}) for image in images])[0] != wanted:
+            raise refusal(self.get_hf_config(), "its processor changes the prompt beyond the image placeholders")
 
     @cached_property
     def costliest_size(self) -> tuple[int, int]:
-        assert self.copies_among_several  # an unfit processor is refused here, at start-up
+        self._check_splicing()  # vLLM asks for dummy inputs at start-up
         return max(TRIAL_SIZES, key=lambda size: len(self.expand(Image.new("RGB", size), {}).ids))
 
     def _process(self, text: str, images: list[Any], options: Mapping[str, Any]) -> Any:
         options = {**(self.ctx.model_config.mm_processor_kwargs or {}), **options}
-        return self.get_hf_processor()(text=[text], images=[images], return_tensors="pt", **options)
+        return self.get_hf_processor()(text=text, images=images, return_tensors="pt", **options)
 
 
 class DummyInputs(BaseDummyInputsBuilder):
@@ -122,15 +118,16 @@ class Processor(BaseMultiModalProcessor):
         if "image" in items and not isinstance(items["image"], ImageProcessorItems):
             raise ValueError("precomputed image embeddings need vLLM 0.10 or newer on the Transformers backend")
         images = items["image"].get_all() if "image" in items else []
-        copies = info.copies_among_several if len(images) > 1 else 1
-        expansions = [info.expand(image, hf_processor_mm_kwargs, copies) for image in images]
+        expansions = [info.expand(image, hf_processor_mm_kwargs) for image in images]
         tokenizer = info.get_hf_processor().tokenizer
         tokens = tokenizer.encode(prompt, **(tokenization_kwargs or {})) if isinstance(prompt, str) else list(prompt)
         ids, starts = info.splice(tokens, expansions)
 
-        fields = BatchFeature({name: [e.tensors[name] for e in expansions] for name in expansions[0].tensors} if images else {})
+        fields = BatchFeature(
+            {name: [e.tensors[name] for e in expansions] for name in expansions[0].tensors} if images else {}
+        )
         hashes = [
-            MultiModalHasher.hash_kwargs(model_id=info.model_id, image=image, copies=copies, **hf_processor_mm_kwargs)
+            MultiModalHasher.hash_kwargs(model_id=info.model_id, image=image, **hf_processor_mm_kwargs)
             for image in (images if return_mm_hashes else ())
         ]
         ranges = [PlaceholderRange(at, len(e.ids), torch.tensor(e.embedded)) for at, e in zip(starts, expansions)]

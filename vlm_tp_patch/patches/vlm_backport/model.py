@@ -47,7 +47,9 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
         transformers_towers.materialize(self.vision_side)
 
         text = copy.deepcopy(config.get_text_config())
-        self.language_model = TransformersForCausalLM(vllm_config=vllm_config.with_hf_config(text, ["TransformersForCausalLM"]))
+        self.language_model = TransformersForCausalLM(
+            vllm_config=vllm_config.with_hf_config(text, ["TransformersForCausalLM"])
+        )
 
     def get_language_model(self) -> nn.Module:
         return self.language_model
@@ -74,10 +76,10 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
         given.update({k: v.to(self.dtype) if v.is_floating_point() else v for k, v in tensors.items()})
         features = method(**{name: value for name, value in given.items() if name in takes or open_ended})
         parts = [features] if isinstance(features, torch.Tensor) else features
-        rows = torch.cat([part.reshape(-1, part.shape[-1]) for part in parts])
-        if len(rows) not in (tokens, 2 * tokens):  # see Info.copies_among_several
+        rows = torch.cat([part.reshape(-1, self.config.get_text_config().hidden_size) for part in parts])
+        if len(rows) != tokens:
             raise ValueError(f"the tower gave {len(rows)} features for an image with {tokens} placeholder tokens")
-        return rows[:tokens]
+        return rows
 
     def get_input_embeddings(self, input_ids: torch.Tensor, multimodal_embeddings: Any = None) -> torch.Tensor:
         embeds = self.language_model.model.model.get_input_embeddings()(input_ids)

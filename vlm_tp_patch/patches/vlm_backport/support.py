@@ -26,7 +26,9 @@ def generator_class(config: Any) -> Any:
 
 def check(config: Any) -> None:
     if Version(transformers.__version__) < Version(OLDEST_TRANSFORMERS):
-        raise refusal(config, f"it needs transformers {OLDEST_TRANSFORMERS}, and {transformers.__version__} is installed")
+        raise refusal(
+            config, f"it needs transformers {OLDEST_TRANSFORMERS}, and {transformers.__version__} is installed"
+        )
     mappings = transformers.MODEL_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if any(type(config) not in mapping for mapping in mappings):
         raise refusal(config, "transformers has no image-text-to-text model for this config")

@@ -24,7 +24,9 @@ def locate(table: torch.Tensor, length: int, block_size: int) -> tuple[torch.Ten
     return table.long()[positions // block_size], positions % block_size
 
 
-def cpu_attn_reshape_and_cache(key: Any, value: Any, key_cache: Any, value_cache: Any, slots: Any, *_: Any, **__: Any) -> None:
+def cpu_attn_reshape_and_cache(
+    key: Any, value: Any, key_cache: Any, value_cache: Any, slots: Any, *_: Any, **__: Any
+) -> None:
     used, size = (slots >= 0).nonzero()[:, 0], key_cache.shape[2]
     for new, cache in ((key, key_cache), (value, value_cache)):
         cache[slots[used] // size, :, slots[used] % size] = new[used]
@@ -37,10 +39,14 @@ def cpu_attention_with_kv_cache(query: Any, key_cache: Any, value_cache: Any, ou
     window = window[0] + 1 if isinstance(window, tuple) else window
     for table, length, a, b in zip(given["block_table"], given["seq_lens"].tolist(), starts, starts[1:]):
         block, offset = locate(table, length, key_cache.shape[2])
-        output[a:b] = attend(query[a:b], key_cache[block, :, offset], value_cache[block, :, offset], given["scale"], window)
+        output[a:b] = attend(
+            query[a:b], key_cache[block, :, offset], value_cache[block, :, offset], given["scale"], window
+        )
 
 
-def sdpa_backend_forward(impl: Any, layer: Any, q: Any, k: Any, v: Any, kv_cache: Any, batch: Any, *_: Any, **__: Any) -> Any:
+def sdpa_backend_forward(
+    impl: Any, layer: Any, q: Any, k: Any, v: Any, kv_cache: Any, batch: Any, *_: Any, **__: Any
+) -> Any:
     """For the releases whose CPU backend is TorchSDPA, in the V0 and V1 engines."""
     if batch is None:
         return q

@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import defaultdict
 from typing import Any
 
-ACTIVATIONS = ("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick")
+ACTIVATIONS = (
+    "silu_and_mul",
+    "mul_and_silu",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "gelu_new",
+    "gelu_fast",
+    "gelu_quick",
+)
 
 sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]  # needs libcuda; vLLM allows for its absence
 
@@ -35,6 +44,10 @@ def _platform(cpu: Any) -> None:
 def _custom_op(module: Any) -> None:
     import torch
 
+    from . import runner_ops
+
+    for name in ("compute_slot_mapping_kernel_impl", "rejection_greedy_sample_kernel_impl"):
+        setattr(torch.ops._C, name, getattr(runner_ops, name))
     module.CustomOp.dispatch_forward = lambda op, *_, **__: op.forward_native
     for name in (*ACTIVATIONS, "init_cpu_memory_env"):  # looked up, but never needed
         setattr(torch.ops._C, name, lambda *_: None)
@@ -56,7 +69,14 @@ def _sdpa_backend(module: Any) -> None:
         module.TorchSDPABackendImpl.forward = sdpa_backend_forward
 
 
+def _rejection_sampler(module: Any) -> None:
+    from .runner_ops import rejection_greedy_sample_kernel_impl as kernel
+
+    module.rejection_greedy_sample_kernel = defaultdict(lambda: kernel)  # launched as kernel[grid](...)
+
+
 HOOKS = {
+    "v1.sample.rejection_sampler": _rejection_sampler,
     "platforms": _choose_platform,
     "platforms.cpu": _platform,
     "model_executor.custom_op": _custom_op,

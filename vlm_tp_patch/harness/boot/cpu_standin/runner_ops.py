@@ -1,4 +1,4 @@
-"""The bookkeeping kernels of vLLM's standalone CPU model runner. `rows` maps a batch to request slots."""
+"""The bookkeeping kernels of vLLM's CPU model runners. `rows` maps a batch to request slots."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ def gather_block_table_cpu(table: Any, out: Any, rows: Any, counts: Any, *_: Any
         out[index, : counts[row]] = table[row, : counts[row]]
 
 
-def compute_slot_mapping_cpu(table: Any, slots: Any, rows: Any, starts: Any, positions: Any, size: int, on: bool, pad: int) -> None:
+def compute_slot_mapping_cpu(
+    table: Any, slots: Any, rows: Any, starts: Any, positions: Any, size: int, on: bool, pad: int
+) -> None:
     slots[:] = pad
     for _, row, span in _requests(rows, starts) if on else ():
         slots[span] = table[row, positions[span] // size] * size + positions[span] % size
@@ -38,7 +40,9 @@ def prepare_pos_seq_lens_cpu(rows: Any, starts: Any, done: Any, positions: Any, 
         positions[span] = torch.arange(done[row], lengths[index])
 
 
-def combine_sampled_and_draft_tokens_cpu(ids: Any, rows: Any, last: Any, starts: Any, lengths: Any, prompt: Any, *_: Any) -> Any:
+def combine_sampled_and_draft_tokens_cpu(
+    ids: Any, rows: Any, last: Any, starts: Any, lengths: Any, prompt: Any, *_: Any
+) -> Any:
     ends = starts[1 : len(rows) + 1].long() - 1
     decoding = lengths[: len(rows)] > prompt[rows]
     ids[ends[decoding]] = last[rows[decoding], 0].to(ids.dtype)
@@ -46,7 +50,16 @@ def combine_sampled_and_draft_tokens_cpu(ids: Any, rows: Any, last: Any, starts:
 
 
 def post_update_cpu(
-    rows: Any, done: Any, last: Any, seen: Any, sampled: Any, kept: Any, rejected: Any, starts: Any, history: Any, total: Any
+    rows: Any,
+    done: Any,
+    last: Any,
+    seen: Any,
+    sampled: Any,
+    kept: Any,
+    rejected: Any,
+    starts: Any,
+    history: Any,
+    total: Any,
 ) -> None:
     for index, row, span in _requests(rows, starts):
         done[row] += span.stop - span.start - rejected[index]
@@ -61,3 +74,19 @@ def gumbel_sample_cpu(logits: Any, rows: Any, temperature: Any, *_: Any) -> Any:
     if temperature[rows].any():
         raise NotImplementedError("the CPU stand-in decodes greedily: use temperature 0")
     return logits.argmax(-1)
+
+
+def compute_slot_mapping_kernel_impl(starts: Any, positions: Any, table: Any, slots: Any, size: int) -> None:
+    for _, row, span in _requests(torch.arange(len(starts) - 1), starts):
+        slots[span] = table[row, positions[span] // size] * size + positions[span] % size
+
+
+def rejection_greedy_sample_kernel_impl(
+    out: Any, ends: Any, drafts: Any, best: Any, bonus: Any, *_: Any, **__: Any
+) -> None:
+    """Keep the target's tokens up to the first that the draft got wrong, and the bonus if there is none."""
+    bounds = [0, *ends.tolist()]
+    for row, (a, b) in enumerate(zip(bounds, bounds[1:])):
+        tokens = [*best[a:b].tolist(), int(bonus[row])]
+        right = next((i for i, draft in enumerate(drafts[a:b].tolist()) if draft != tokens[i]), b - a)
+        out[row, : right + 1] = torch.tensor(tokens[: right + 1])

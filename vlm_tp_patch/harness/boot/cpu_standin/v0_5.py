@@ -49,7 +49,9 @@ def _ops(ops: Any) -> None:
         keys[block, :, :, offset] = key.unflatten(-1, (keys.shape[2], -1))
         values[block, :, :, offset] = value
 
-    def paged(out: Any, q: Any, keys: Any, values: Any, _: Any, scale: float, tables: Any, lengths: Any, size: int, *__: Any) -> None:
+    def paged(
+        out: Any, q: Any, keys: Any, values: Any, _: Any, scale: float, tables: Any, lengths: Any, size: int, *__: Any
+    ) -> None:
         for i, length in enumerate(lengths.tolist()):
             block, offset = locate(tables[i], length, size)
             out[i] = attend(q[i, None], keys[block, :, :, offset].flatten(2), values[block, :, :, offset], scale)[0]

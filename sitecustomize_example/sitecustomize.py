@@ -1,0 +1,1 @@
+../vlm_tp_patch/hooks/boot/sitecustomize.py

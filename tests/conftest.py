@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+from vlm_tp_patch.harness import environment
+from vlm_tp_patch.patches import NEWEST_TESTED
+
+os.environ.update({name: value for name, value in environment.QUIET.items() if "HARNESS" not in name})
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each test belongs to some vLLM releases; elsewhere it is deselected. Only GPU tests are ever skipped."""
+    installed = environment.version("vllm") or "none"
+    newest = ".".join(map(str, NEWEST_TESTED))
+
+    def belongs(item):
+        marker = item.get_closest_marker("vllm")
+        if item.get_closest_marker("gpu") and environment.gpu_count():
+            return True
+        return installed.startswith(
+            tuple(newest if r == "newest" else r for r in (marker.args if marker else [newest]))
+        )
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+    for item in items:
+        if item.get_closest_marker("gpu") and not environment.gpu_count():
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
