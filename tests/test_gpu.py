@@ -26,6 +26,7 @@ def exact_float32():
 
 
 def deepseek_tower():
+    torch.manual_seed(0)
     with torch.device("cuda"):
         return roughen(timm.create_model(DEEPSEEK_TOWER, num_classes=0, dynamic_img_size=True, dynamic_img_pad=True))
 
@@ -44,6 +45,14 @@ def test_add_norm_kernel_equals_pytorch(width, options, dtype, tolerance):
         x.double(), y.double(), norm.double(), *(v if v is None else v.double() for v in vectors)
     )
     assert error(got, want) < tolerance
+    assert error(kernels.normalize(x, norm.to(dtype)), norm.double()(x.double())) < tolerance
+
+
+@pytest.mark.parametrize("form", ["tanh", "none"])
+def test_linear_activation_equals_pytorch(form):
+    linear, x = torch.nn.Linear(64, 136).to("cuda", torch.float16), torch.randn(2, 9, 64, device="cuda").half()
+    got = kernels.linear_activation(x, linear, torch.nn.GELU(form))
+    assert error(got, torch.nn.GELU(form)(linear.double()(x.double()))) < 5e-4
 
 
 def test_graphs_give_fresh_outputs_and_leave_other_shapes_to_eager():

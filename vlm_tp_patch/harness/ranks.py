@@ -11,10 +11,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from .environment import gpu_count
+
 
 def on_ranks(size: int, function: Callable[..., Any], *args: Any, backend: str = "gloo") -> list[Any]:
     """Each rank's `function(*args)`, with torch.distributed set up. The first failure is raised."""
-    context = multiprocessing.get_context("fork")
+    context: Any = multiprocessing.get_context("spawn" if gpu_count() else "fork")  # CUDA does not survive a fork
     with tempfile.TemporaryDirectory() as folder:
         pipes = []
         for rank in range(size):

@@ -1,7 +1,7 @@
 """A faster forward for pre-norm transformer blocks.
 
-It keeps the residual stream contiguous (timm leaves it transposed after a dynamic-size patch
-embedding), joins the first residual add with the second LayerNorm, and lets the MLP's last matrix
+It keeps the residual stream contiguous (a patch embedding may leave it
+transposed, which slows every later add and norm), joins the first residual add with the second LayerNorm, and lets the MLP's last matrix
 product do the second add.
 """
 
@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from . import probe
-from .kernels import add_norm
+from .kernels import add_norm, linear_activation, normalize
 from .weights import Change
 
 
@@ -44,11 +44,11 @@ class FusedBlock:
             return type(block).forward(block, x, **given)
 
         parts = block._modules
-        attended = probe.first(parts[names.attention](parts[names.norm1](x)))
+        attended = probe.first(parts[names.attention](normalize(x, parts[names.norm1])))
         mlp, scale1, scale2 = parts["mlp"], _scale(parts.get("ls1")), _scale(parts.get("ls2"))
         if self.inline_mlp and type(mlp.fc2) is nn.Linear and scale2 is None:
             x, hidden = add_norm(x, attended, parts[names.norm2], scale1, mlp.fc2.bias)
-            hidden = getattr(mlp, names.activation)(mlp.fc1(hidden))
+            hidden = linear_activation(hidden, mlp.fc1, getattr(mlp, names.activation))
             x.view(-1, x.shape[-1]).addmm_(hidden.flatten(0, -2).to(x.dtype), mlp.fc2.weight.t())
         else:
             x, hidden = add_norm(x, attended, parts[names.norm2], scale1, None)
@@ -70,7 +70,7 @@ def plan(model: nn.Module) -> list[Change]:
     for block in model.modules():
         parts = block._modules
         names = next((n for n in LAYOUTS if {n.norm1, n.attention, n.norm2, "mlp"} <= parts.keys()), None)
-        if names is None or not isinstance(parts[names.norm2], nn.LayerNorm):
+        if names is None or not all(isinstance(parts[norm], nn.LayerNorm) for norm in (names.norm1, names.norm2)):
             continue
         try:
             probe.check_known(block)

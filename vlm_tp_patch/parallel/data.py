@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
+from . import trees
 from .ranks import Ranks
 
 # Arguments that only a tower with packed patches takes: one row for each image.
@@ -49,7 +49,7 @@ def collect(ranks: Ranks, work: Callable[[], Any], device: torch.device) -> list
         result = work()
     except Exception as error:
         failure = error
-    outline = tree_map(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta") if _is_tensor(x) else x, result)
+    outline = trees.on_tensors(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), result)
     reports = ranks.exchange((failure and f"{type(failure).__name__}: {failure}", outline))
     if failure is not None:
         raise failure
@@ -57,20 +57,19 @@ def collect(ranks: Ranks, work: Callable[[], Any], device: torch.device) -> list
         if problem:
             raise PeerError(f"the vision encoder failed on rank {rank}: {problem}")
 
-    mine = tree_flatten(result)[0]
-    trees = [tree_flatten(outline) for _, outline in reports]
-    for dtype in dict.fromkeys(x.dtype for leaves, _ in trees for x in leaves if _is_tensor(x)):
-        slots = [[i for i, x in enumerate(leaves) if _is_tensor(x) and x.dtype == dtype] for leaves, _ in trees]
-        lengths = [[leaves[i].numel() for i in own] for (leaves, _), own in zip(trees, slots)]
+    mine, everyone = trees.leaves(result), [trees.leaves(outline) for _, outline in reports]
+    for dtype in dict.fromkeys(x.dtype for leaves in everyone for x in leaves if torch.is_tensor(x)):
+        slots = [[i for i, x in enumerate(leaves) if torch.is_tensor(x) and x.dtype == dtype] for leaves in everyone]
+        lengths = [[leaves[i].numel() for i in own] for leaves, own in zip(everyone, slots)]
         width = max(map(sum, lengths))
         parts = [mine[i].reshape(-1).to(device) for i in slots[ranks.rank]]
         if sum(lengths[ranks.rank]) < width or not parts:
             parts.append(torch.zeros(width - sum(lengths[ranks.rank]), dtype=dtype, device=device))
         rows = ranks.all_gather(parts[0] if len(parts) == 1 else torch.cat(parts)).view(ranks.size, width)
-        for row, (leaves, _), own, sizes in zip(rows, trees, slots, lengths):
+        for row, leaves, own, sizes in zip(rows, everyone, slots, lengths):
             for i, piece in zip(own, row[: sum(sizes)].split(sizes)):
                 leaves[i] = piece.view(leaves[i].shape)
-    return [tree_unflatten(leaves, spec) for leaves, spec in trees]
+    return [trees.rebuild(outline, leaves) for (_, outline), leaves in zip(reports, everyone)]
 
 
 def share_items(
@@ -114,13 +113,13 @@ class Batch:
         else:
             ones = [1] * len(pixels)
             # A two-dimensional mask may be tokens by tokens, even if that equals the batch size.
-            per_item = [k for k, v in arguments.items() if _is_tensor(v) and v.dim() > 2 and k != "attn_mask"]
+            per_item = [k for k, v in arguments.items() if torch.is_tensor(v) and v.dim() > 2 and k != "attn_mask"]
             batch = cls(arguments, dict.fromkeys(per_item, ones), ones)
         for name, value in arguments.items():
             if name in batch.rows:
                 if len(value) != sum(batch.rows[name]):
                     return None
-            elif any(map(_is_tensor, tree_flatten(value)[0])):
+            elif any(map(torch.is_tensor, trees.leaves(value))):
                 return None
         return batch
 
@@ -130,18 +129,17 @@ class Batch:
         mine = shares[ranks.rank]
         own = {name: take(self.arguments[name], rows, mine) for name, rows in self.rows.items()} if mine else {}
         results = collect(ranks, lambda: tower({**self.arguments, **own}) if mine else None, device)
-        trees = [tree_flatten(result) for result, share in zip(results, shares) if share]
-        shares = [share for share in shares if share]
-        if any(spec != trees[0][1] for _, spec in trees):
+        results, shares = [r for r, share in zip(results, shares) if share], [share for share in shares if share]
+        outputs = [trees.leaves(result) for result in results]
+        if len(set(map(len, outputs))) > 1:
             raise Indivisible("the form of its output depends on the batch")
-        columns = zip(*(leaves for leaves, _ in trees))
-        return tree_unflatten([self._join(column, shares) for column in columns], trees[0][1])
+        return trees.rebuild(results[0], [self._join(column, shares) for column in zip(*outputs)])
 
     def _join(self, outputs: Sequence[Any], shares: list[list[int]]) -> Any:
-        if not any(map(_is_tensor, outputs)) and all(x == outputs[0] for x in outputs):
+        if all(map(trees.is_constant, outputs)) and len(set(outputs)) == 1:
             return outputs[0]
         dim = self.packed_dim or 0
-        if not all(_is_tensor(x) and x.dim() > dim for x in outputs):
+        if not all(torch.is_tensor(x) and x.dim() > dim for x in outputs):
             raise Indivisible("it returns something that describes the whole batch")
         loads = [sum(self.costs[i] for i in share) for share in shares]
         rows, load = (1, 1) if self.packed_dim is None else (outputs[0].shape[dim], loads[0])
@@ -164,8 +162,4 @@ def take(value: Any, rows: Sequence[int], items: list[int]) -> Any:
     if items[-1] - items[0] == len(items) - 1:
         return value[sum(rows[: items[0]]) : sum(rows[: items[-1] + 1])]
     parts = [take(value, rows, [item]) for item in items]
-    return torch.cat(parts) if _is_tensor(value) else [row for part in parts for row in part]
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor)
+    return torch.cat(parts) if torch.is_tensor(value) else [row for part in parts for row in part]

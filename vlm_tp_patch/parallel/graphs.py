@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_map
+
+from . import trees
 
 Collective = Callable[[torch.Tensor], torch.Tensor]
 Call = Callable[[dict[str, Any]], Any]
@@ -78,7 +79,7 @@ class Graphs:
         self.pixels[: len(pixels)].copy_(pixels)
         for step in steps:
             step()
-        return tree_map(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, output)
+        return trees.on_tensors(torch.clone, output)
 
     def _key(self, method: str, arguments: dict[str, Any]) -> Any:
         pixels, *rest = arguments.values()
@@ -86,7 +87,7 @@ class Graphs:
             return None
         if self.model.training or torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing():
             return None
-        if any(isinstance(x, torch.Tensor) for x in tree_flatten(rest)[0]):
+        if not all(trees.is_constant(x) or isinstance(x, set) for x in trees.leaves(rest)):
             return None
         return method, pixels.shape[1:], pixels.dtype, pixels.device, list(arguments), repr(rest)
 
@@ -130,10 +131,12 @@ class Graphs:
         begin()
         try:
             with _gaps(gap):
-                output = tree_map(lambda x: _alias(x.contiguous()) if isinstance(x, torch.Tensor) else x, run())
+                output = trees.on_tensors(torch.Tensor.contiguous, run())
         finally:
             graphs[-1].capture_end()
-        return steps, output
+        if not all(trees.is_constant(x) or torch.is_tensor(x) and x.is_cuda for x in trees.leaves(output)):
+            raise TypeError("its output holds more than CUDA tensors")
+        return steps, trees.on_tensors(_alias, output)
 
     def _claim_pool(self) -> Any:
         """Hold the pool's idle blocks as tensors, since memory profilers count only what is allocated."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import blocks, data, weights
+from . import blocks, data, stem, weights
 from .graphs import Graphs
 from .ranks import Ranks
 
@@ -56,7 +56,7 @@ class Tower:
         try:
             if mode == "weights" and ranks.size > 1:
                 self.sharding = weights.plan(model, ranks, name)
-            changes = self.sharding.changes + blocks.plan(model)
+            changes = self.sharding.changes + blocks.plan(model) + stem.plan(model)
             changes += [(model, key, _Entry(self, key)) for key in ENTRY_POINTS if hasattr(model, key)]
         except Exception as error:
             failure = error

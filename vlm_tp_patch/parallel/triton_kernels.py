@@ -15,10 +15,12 @@ def _add_norm(  # type: ignore[no-untyped-def]  # Triton reads annotations as it
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    branch = tl.load(y + at, inside, 0.0).to(tl.float32)
-    if scale is not None:
-        branch *= tl.load(scale + column, inside, 0.0).to(tl.float32)
-    total = tl.load(x + at, inside, 0.0).to(tl.float32) + branch
+    total = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if y is not None:
+        branch = tl.load(y + at, inside, 0.0).to(tl.float32)
+        if scale is not None:
+            branch *= tl.load(scale + column, inside, 0.0).to(tl.float32)
+        total += branch
     centred = tl.where(inside, total - tl.sum(total, 0) / WIDTH, 0.0)
     out = centred / tl.sqrt(tl.sum(centred * centred, 0) / WIDTH + eps)
     if weight is not None:
@@ -27,13 +29,14 @@ def _add_norm(  # type: ignore[no-untyped-def]  # Triton reads annotations as it
         out += tl.load(bias + column, inside, 0.0).to(tl.float32)
     if carry is not None:
         total += tl.load(carry + column, inside, 0.0).to(tl.float32)
-    tl.store(residual + at, total, inside)
+    if y is not None:
+        tl.store(residual + at, total, inside)
     tl.store(normed + at, out, inside)
 
 
-def add_norm_triton(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: Vector, carry: Vector) -> Pair:
+def add_norm_triton(x: torch.Tensor, y: Vector, norm: nn.LayerNorm, scale: Vector, carry: Vector) -> Pair:
     width = x.shape[-1]
-    residual, normed = torch.empty_like(x), torch.empty_like(x)
+    residual, normed = x if y is None else torch.empty_like(x), torch.empty_like(x)
     block = triton.next_power_of_2(width)
     _add_norm[(x.numel() // width,)](
         x, y, scale, carry, norm.weight, norm.bias, residual, normed, norm.eps, width, block,
