@@ -55,6 +55,13 @@ def test_linear_activation_equals_pytorch(form):
     assert error(got, torch.nn.GELU(form)(linear.double()(x.double()))) < 5e-4
 
 
+def test_gelu_kernel_is_the_erf_form():
+    from vlm_tp_patch.parallel.triton_kernels import gelu_triton
+
+    x = torch.linspace(-12, 12, 100_001, device="cuda")
+    assert (gelu_triton(x.clone()) - torch.nn.functional.gelu(x.double())).abs().max() < 1e-6  # tanh's is 5e-4 off
+
+
 def test_graphs_give_fresh_outputs_and_leave_other_shapes_to_eager():
     whole = vit().cuda()
     model = vlm_tp_patch.parallelize(copy.deepcopy(whole))

@@ -1,8 +1,8 @@
 """A faster forward for pre-norm transformer blocks.
 
-It keeps the residual stream contiguous (a patch embedding may leave it
-transposed, which slows every later add and norm), joins the first residual add with the second LayerNorm, and lets the MLP's last matrix
-product do the second add.
+It keeps the residual stream contiguous (a patch embedding may leave it transposed, which slows
+every later add and norm), joins the first residual add with the second LayerNorm, and lets the
+MLP's last matrix product do the second add.
 """
 
 from __future__ import annotations
@@ -46,13 +46,15 @@ class FusedBlock:
         parts = block._modules
         attended = probe.first(parts[names.attention](normalize(x, parts[names.norm1])))
         mlp, scale1, scale2 = parts["mlp"], _scale(parts.get("ls1")), _scale(parts.get("ls2"))
-        if self.inline_mlp and type(mlp.fc2) is nn.Linear and scale2 is None:
-            x, hidden = add_norm(x, attended, parts[names.norm2], scale1, mlp.fc2.bias)
+        in_product = self.inline_mlp and type(mlp.fc2) is nn.Linear and scale2 is None
+        x, hidden = add_norm(x, attended, parts[names.norm2], scale1, mlp.fc2.bias if in_product else None)
+        if self.inline_mlp:
             hidden = linear_activation(hidden, mlp.fc1, getattr(mlp, names.activation))
+        if in_product:
             x.view(-1, x.shape[-1]).addmm_(hidden.flatten(0, -2).to(x.dtype), mlp.fc2.weight.t())
         else:
-            x, hidden = add_norm(x, attended, parts[names.norm2], scale1, None)
-            x = x.add_(mlp(hidden)) if scale2 is None else x.addcmul_(mlp(hidden), scale2)
+            branch = mlp.fc2(hidden) if self.inline_mlp else mlp(hidden)
+            x = x.add_(branch) if scale2 is None else x.addcmul_(branch, scale2)
         return (x,) if self.paired else x
 
 

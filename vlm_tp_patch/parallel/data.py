@@ -135,6 +135,11 @@ class Batch:
             raise Indivisible("the form of its output depends on the batch")
         return trees.rebuild(results[0], [self._join(column, shares) for column in zip(*outputs)])
 
+    def run_empty(self, tower: Callable[[dict[str, Any]], Any]) -> Any:
+        """Most towers can't reshape an empty batch, so one blank item shows the form of the output."""
+        blank = {name: self.arguments[name].new_zeros(1, *self.arguments[name].shape[1:]) for name in self.rows}
+        return trees.on_tensors(lambda x: x[:0], tower({**self.arguments, **blank}))
+
     def _join(self, outputs: Sequence[Any], shares: list[list[int]]) -> Any:
         if all(map(trees.is_constant, outputs)) and len(set(outputs)) == 1:
             return outputs[0]

@@ -4,47 +4,48 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable
-from typing import Optional
+from typing import Any, Optional
 
 import torch
 from torch import nn
 
 Vector = Optional[torch.Tensor]
 Pair = tuple[torch.Tensor, torch.Tensor]
-TANH_GELUS = ("GELUTanh", "PytorchGELUTanh")
+GELU_FORMS = {"GELUTanh": "tanh", "PytorchGELUTanh": "tanh", "GELUActivation": "none"}  # timm's and transformers'
 WIDEST = 8192  # a row has to fit in one program's registers
 
 
 def add_norm(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: Vector, carry: Vector) -> Pair:
     """With s = x + scale * y, returns (s + carry, norm(s)) as new tensors. `x` is contiguous."""
-    kernel = _kernel_for(x, norm)
-    return kernel(x, y.contiguous(), norm, scale, carry) if kernel else add_norm_plain(x, y, norm, scale, carry)
+    if _fits(x, norm):
+        return _triton(x).add_norm_triton(x, y.contiguous(), norm, scale, carry)
+    return add_norm_plain(x, y, norm, scale, carry)
 
 
 def linear_activation(x: torch.Tensor, linear: nn.Linear, activation: nn.Module) -> torch.Tensor:
-    """cuBLAS can apply GELU inside the product, but only its tanh form."""
-    tanh = getattr(activation, "approximate", None) == "tanh" or type(activation).__name__ in TANH_GELUS
-    if tanh and x.is_cuda and x.dtype in (torch.float16, torch.bfloat16) and linear.bias is not None:
+    half, form = x.is_cuda and x.dtype in (torch.float16, torch.bfloat16), _gelu_form(activation)
+    if half and form == "tanh" and linear.bias is not None:  # cuBLAS applies this form inside the product
         flat = torch._addmm_activation(linear.bias, x.flatten(0, -2), linear.weight.t(), use_gelu=True)
         return flat.unflatten(0, x.shape[:-1])
+    if half and form == "none" and _triton(x):
+        return _triton(x).gelu_triton(linear(x).contiguous())
     return activation(linear(x))
 
 
+def _gelu_form(activation: nn.Module) -> str | None:
+    return activation.approximate if type(activation) is nn.GELU else GELU_FORMS.get(type(activation).__name__)
+
+
 def normalize(x: torch.Tensor, norm: nn.LayerNorm) -> torch.Tensor:
-    kernel = _kernel_for(x, norm)
-    return kernel(x, None, norm, None, None)[1] if kernel else _layer_norm(x, norm)
+    return _triton(x).add_norm_triton(x, None, norm, None, None)[1] if _fits(x, norm) else _layer_norm(x, norm)
 
 
 def _layer_norm(x: torch.Tensor, norm: nn.LayerNorm) -> torch.Tensor:
     return nn.LayerNorm.forward(norm, x)  # what the kernel computes, so that a trial notices a subclass that differs
 
 
-def _kernel_for(x: torch.Tensor, norm: nn.LayerNorm) -> Callable[..., Pair] | None:
-    fits = x.is_cuda and x.numel() and x.dtype != torch.float64 and x.shape[-1] <= WIDEST
-    if fits and tuple(norm.normalized_shape) == x.shape[-1:] and x.device.index == torch.cuda.current_device():
-        return _triton_kernel(x.device)
-    return None
+def _fits(x: torch.Tensor, norm: nn.LayerNorm) -> bool:
+    return bool(_triton(x)) and x.shape[-1] <= WIDEST and tuple(norm.normalized_shape) == x.shape[-1:]
 
 
 def add_norm_plain(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: Vector, carry: Vector) -> Pair:
@@ -52,15 +53,21 @@ def add_norm_plain(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: 
     return (total if carry is None else total + carry), _layer_norm(total, norm)
 
 
+def _triton(x: torch.Tensor) -> Any:
+    """The module of Triton kernels, if they can take `x`."""
+    usable = x.is_cuda and x.numel() and x.dtype != torch.float64 and x.device.index == torch.cuda.current_device()
+    return _load_triton(x.device) if usable else None
+
+
 @functools.cache
-def _triton_kernel(device: torch.device) -> Callable[..., Pair] | None:
+def _load_triton(device: torch.device) -> Any:
     """Triton needs a C compiler and a recent GPU, so try it once before relying on it."""
     try:
-        from .triton_kernels import add_norm_triton
+        from . import triton_kernels
 
         x = torch.ones(1, 16, device=device)
-        add_norm_triton(x, x, nn.LayerNorm(16, device=device), None, None)
+        triton_kernels.add_norm_triton(x, x, nn.LayerNorm(16, device=device), None, None)
     except Exception as error:
         logging.getLogger("vlm_tp_patch").warning("Triton does not work here, using PyTorch's kernels: %s", error)
         return None
-    return add_norm_triton
+    return triton_kernels

@@ -123,6 +123,8 @@ class Tower:
         with self.working():
             self.graphs.prepare(method, call, arguments)
             batch = data.Batch.of(arguments) if sharing else None
+            if batch is not None and not batch.costs and batch.packed_dim is None:
+                return batch.run_empty(local)
             if batch is not None and len(batch.costs) > 1:
                 try:
                     return batch.run(self.ranks, local, self.device)

@@ -34,6 +34,24 @@ def _add_norm(  # type: ignore[no-untyped-def]  # Triton reads annotations as it
     tl.store(normed + at, out, inside)
 
 
+@triton.jit
+def _gelu(x, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    # Last block first: the end of the product that wrote x is still in the cache.
+    at = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + at, at < count).to(tl.float32)
+    # The normal tail by Abramowitz and Stegun 26.2.17, within 7.5e-8: as close as float32's 1 + erf gets.
+    t = tl.fdiv(1.0, 1 + 0.2316419 * tl.abs(value))
+    series = t * (0.127414796 + t * (-0.142248368 + t * (0.710706871 + t * (-0.726576013 + t * 0.530702714))))
+    tail = series * tl.exp2(value * value * -0.72134752)
+    tl.store(x + at, value * tl.where(value < 0, tail, 1 - tail), at < count)
+
+
+def gelu_triton(x: torch.Tensor) -> torch.Tensor:
+    """The erf form, in place."""
+    _gelu[(triton.cdiv(x.numel(), 2048),)](x, x.numel(), 2048)
+    return x
+
+
 def add_norm_triton(x: torch.Tensor, y: Vector, norm: nn.LayerNorm, scale: Vector, carry: Vector) -> Pair:
     width = x.shape[-1]
     residual, normed = x if y is None else torch.empty_like(x), torch.empty_like(x)

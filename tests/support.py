@@ -1,0 +1,76 @@
+"""Ways to run real processes. All have a time limit and end their own process group."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from vlm_tp_patch.harness import environment, process, runners
+from vlm_tp_patch.harness.cases import CASES
+
+ROOT = Path(__file__).resolve().parent.parent
+TESTS = ROOT / "tests"
+COMMAND = str(Path(sys.executable).with_name("vlm-tp-patch"))
+OFF = {"VLM_TP_PATCH": "0"}
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def variables(env=None, standin=True, path=()):
+    """A fresh process's environment. A value of None removes a variable."""
+    base = environment.variables() if standin else dict(os.environ)
+    base = {name: value for name, value in base.items() if not name.startswith("VLM_TP_PATCH")}
+    base["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [*path, base.get("PYTHONPATH"), TESTS])))
+    return {name: str(value) for name, value in {**base, **(env or {})}.items() if value is not None}
+
+
+@contextlib.contextmanager
+def started(command, env, **options):
+    child = subprocess.Popen(list(map(str, command)), env=env, text=True, start_new_session=True, **options)
+    try:
+        yield child
+    finally:
+        process.end_group(child.pid)
+        child.wait()
+
+
+def run(*command, env=None, standin=False, path=(), timeout=400, cwd=None):
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with started(command, variables(env, standin, path), cwd=cwd or environment.scratch(), **pipes) as child:
+        out, err = child.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(command, child.returncode, out, err)
+
+
+def output(*command, **options):
+    done = run(*command, **options)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done.stdout.strip()
+
+
+def python(code, **options):
+    """The last line that a new interpreter prints."""
+    return output(sys.executable, "-c", code, **options).rpartition("\n")[2]
+
+
+def call(name, function, *args, env=None, timeout=180):
+    """Run `function` in a process that can build the tiny model of case `name`."""
+    return process.call(function, *args, env={**CASES[name].env, **(env or {})}, timeout=timeout)
+
+
+def engine_args(name, tp=2, **changes):
+    return {**CASES[name].engine_args(), "tensor_parallel_size": tp, **changes}
+
+
+def generate(name, tp=2, env=None, prompts=None, timeout=180, **changes):
+    """Case `name` in the full engine: `.value` has the answers and `.log` the output."""
+    job = runners.generate, engine_args(name, tp, **changes), prompts or CASES[name].prompts()
+    return call(name, *job, env=env, timeout=timeout)
+
+
+@functools.cache
+def reference(name):
+    case = CASES[name]
+    if case.reference == "Hugging Face":
+        return call(name, runners.generate_with_hf, case.checkpoint(), {}, case.prompts(), env=OFF).value
+    return generate(name, 1, OFF).value
