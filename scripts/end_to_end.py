@@ -21,7 +21,7 @@ LANGUAGE = {
     **{"n_group": 1, "topk_group": 1, "topk_method": "greedy"},
 }
 SIDES = {2: 384, 10: 1152}  # tiles -> side of a square image
-REPEATS, BATCH, ANSWER = 20, 48, 64
+REPEATS, BATCH, ANSWER = 20, 32, 64
 
 
 def write_config(folder: Path) -> None:
@@ -88,13 +88,13 @@ def measure(folder: Path) -> dict[str, Any]:
 if __name__ == "__main__":
     import end_to_end  # by its name, so that the child process finds the functions
 
-    folder, results = environment.scratch(), {"vllm": environment.version("vllm")}
+    folder, runs = environment.scratch(), []
     process.call(end_to_end.write_config, folder, env={"VLM_TP_HARNESS_TINY": '{"depth": 1}'}, on_gpu=True)
-    for side, switch in (("stock", "0"), ("patched", "1")):
-        env = {"VLM_TP_PATCH": switch, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    for switch in "0110":  # twice each, to show the noise; the first run also fills the compile caches
+        env = {"VLM_TP_PATCH": switch, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
         try:
             run = process.call(end_to_end.measure, folder, env=env, timeout=1200, on_gpu=True)
         except process.RunFailed as failure:
             raise SystemExit(failure.log[-6000:]) from None
-        results[side] = {**run.value, "log": [line for line in run.log.splitlines() if "[vlm_tp_patch]" in line]}
-    print(json.dumps(results, indent=2))
+        runs.append({"patched": "[vlm_tp_patch] vision" in run.log, **run.value})
+    print(json.dumps({"vllm": environment.version("vllm"), "runs": runs}, indent=2))

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -92,9 +93,11 @@ class Graphs:
         return method, pixels.shape[1:], pixels.dtype, pixels.device, list(arguments), repr(rest)
 
     def _state(self) -> Any:
+        """Checked before each replay, while the GPU waits."""
+        tensors, children = (chain.from_iterable(map(dict.values, d)) for d in (self.tensors, self.children))
         return (
-            [t.data_ptr() for d in self.tensors for t in d.values() if t is not None],
-            [id(child) for d in self.children for child in d.values()],
+            [t.data_ptr() for t in tensors if t is not None],
+            list(map(id, children)),
             sum(map(len, self.hooks)),
         )
 
