@@ -1,0 +1,65 @@
+"""The shim reaches every process that vLLM starts."""
+
+import json
+import os
+import pickle
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from support import OFF, call, engine_args, reference, run
+
+import vlm_tp_patch
+from vlm_tp_patch.harness import compare_logprobs, runners
+from vlm_tp_patch.harness.cases import CASES
+
+SCRIPT = """
+import os, pickle, sys
+if __name__ == "__main__":  # so that a spawned worker does not run the import again
+    os.environ.update({variables})
+    import vlm_tp_patch
+    from vlm_tp_patch.harness import runners
+    answers = runners.generate(*pickle.load(open(sys.argv[1], "rb")))
+    pickle.dump(answers, open(sys.argv[1], "wb"))
+    os._exit(0)
+"""
+
+
+def run_script(name, folder, *before, env=None, variables=None, **changes):
+    """A user's program with `import vlm_tp_patch` above its vLLM code, in a fresh interpreter."""
+    script, job = folder / "script.py", folder / "job"
+    script.write_text(SCRIPT.format(variables=variables or {}))
+    job.write_bytes(pickle.dumps((engine_args(name, **changes), CASES[name].prompts())))
+    done = run(*before, sys.executable, script, job, standin=True, env={**CASES[name].env, **(env or {})})
+    log = done.stdout + done.stderr
+    assert done.returncode == 0, log[-8000:]
+    compare_logprobs(reference(name), pickle.loads(job.read_bytes()))
+    return log
+
+
+def test_spawned_workers_when_vllm_plugins_lists_only_others(tmp_path):
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_PLUGINS": "lora_filesystem_resolver"}
+    env["VLLM_LORA_RESOLVER_CACHE_DIR"] = tmp_path
+    log = run_script("deepseek-vl2", tmp_path, env=env, variables={"VLM_TP_PATCH_MODE": "weights"})
+    assert log.count("vision: weights mode on 2 ranks") == 2
+
+
+@pytest.mark.vllm("0.5.4")
+def test_spawned_workers_without_plugins(tmp_path):
+    log = run_script("chameleon-30b", tmp_path, env={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"})
+    assert log.count("stock adds the last residual twice") == 2
+
+
+def _import_late(args):
+    llm = runners.start_engine(args)
+    del os.environ["VLM_TP_PATCH"]
+    vlm_tp_patch.install()
+    return next(record.reason for record in vlm_tp_patch.status() if record.name == "processes"), bool(llm)
+
+
+def test_a_late_import_names_the_model_that_stays_unpatched():
+    args = engine_args("deepseek-vl2", 1)
+    finished = call("deepseek-vl2", _import_late, args, env=OFF)
+    warning = f"{args['model']} was built before vlm_tp_patch was switched on and stays unpatched"
+    assert warning in finished.value[0] and warning in finished.log
