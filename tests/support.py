@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from vlm_tp_patch.harness import environment, process, runners
+from vlm_tp_patch.harness import Prompt, environment, process, runners
 from vlm_tp_patch.harness.cases import CASES
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -15,6 +15,7 @@ TESTS = ROOT / "tests"
 COMMAND = str(Path(sys.executable).with_name("vlm-tp-patch"))
 OFF = {"VLM_TP_PATCH": "0"}
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMALL_TILES = {"size": {"longest_edge": 1024}}  # 3 or 5 tiles for an image; its default of up to 17 takes minutes
 
 
 def variables(env=None, standin=True, path=()):
@@ -74,3 +75,16 @@ def reference(name):
     if case.reference == "Hugging Face":
         return call(name, runners.generate_with_hf, case.checkpoint(), {}, case.prompts(), env=OFF).value
     return generate(name, 1, OFF).value
+
+
+@functools.cache
+def smolvlm_case():
+    """Real photographs, wide and tall, and Hugging Face's answers."""
+    from PIL import Image
+    from skimage import data
+
+    cat, astronaut = Image.fromarray(data.chelsea()), Image.fromarray(data.astronaut()[:, 100:340])
+    text = "<|im_start|>User:<image>What is this?<end_of_utterance>\nAssistant:"
+    prompts = [Prompt(text, [photograph]) for photograph in (cat, astronaut)]
+    job = runners.generate_with_hf, SMOLVLM, {"processor_kwargs": SMALL_TILES}, prompts
+    return prompts, process.call(*job, env=OFF).value

@@ -43,6 +43,15 @@ def source_path(module: str) -> str | None:
     return None
 
 
+def source_of(module: str) -> str:
+    """A module's text, or nothing if it does not exist."""
+    path = source_path(module)
+    if path is None:
+        return ""
+    with open(path, encoding="utf-8") as file:
+        return file.read()
+
+
 def target_of(patch: Patch) -> str | None:
     return next((name for name in patch.targets if source_path(name)), None)
 

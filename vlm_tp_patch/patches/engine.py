@@ -10,8 +10,8 @@ from typing import Any
 
 from .. import __version__
 from ..hooks.edits import Edits, need
-from ..hooks.patch import APPLIED, PENDING, NotNeeded
-from ..hooks.registry import registry
+from ..hooks.patch import APPLIED, PENDING, NotNeeded, Unsupported
+from ..hooks.registry import registry, source_of
 from .vllm_api import Engine, lookup
 
 DATA_FLAG = "supports_multimodal_encoder_tp_data"
@@ -26,8 +26,10 @@ def tower_patch(class_name: str) -> str | None:
 
 def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
     """Edits the answer on its way out of vLLM's on-disk cache. A flag on the class would end up in it."""
-    if DATA_FLAG not in {field.name for field in dataclasses.fields(need(module, "_ModelInfo"))}:
+    if "mm_encoder_tp_mode" not in source_of("vllm.engine.arg_utils"):
         raise NotNeeded("this vLLM has no --mm-encoder-tp-mode")
+    if DATA_FLAG not in {field.name for field in dataclasses.fields(need(module, "_ModelInfo"))}:
+        raise Unsupported(f"_ModelInfo has no {DATA_FLAG}")
 
     def inspect_model_cls(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         info, *rest = original(*args, **kwargs)
@@ -40,17 +42,20 @@ def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
 
 
 def compile_cache(module: ModuleType, edits: Edits) -> None:
-    if not hasattr(getattr(module, "VllmConfig", None), "compute_hash"):
+    if "cache_dir" not in source_of("vllm.compilation.backends"):
         raise NotNeeded("this vLLM has no compile cache")
 
-    def compute_hash(original: Callable[..., str], config: Any, *args: Any, **kwargs: Any) -> str:
+    def cache_key(original: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
         stock = original(config, *args, **kwargs)
         if lookup(config, "model_config.multimodal_config") is None:
             return stock
-        ours = (stock, __version__, registry.settings.mode, registry.settings.skip)
-        return hashlib.sha256(repr(ours).encode()).hexdigest()[: len(stock)]
+        ours = repr((__version__, registry.settings.mode, registry.settings.skip))
+        if isinstance(stock, dict):
+            return {**stock, "vlm_tp_patch": ours}
+        return hashlib.sha256((stock + ours).encode()).hexdigest()[: len(stock)]
 
-    edits.wrap(module.VllmConfig, "compute_hash", compute_hash)
+    config_class = need(module, "VllmConfig")
+    edits.wrap(config_class, need(config_class, "compile_factors", "compute_hash").__name__, cache_key)
 
 
 def sharded_state(module: ModuleType, edits: Edits) -> None:

@@ -8,30 +8,23 @@ from typing import Any
 
 from ...hooks.edits import Edits, need
 from ...hooks.patch import NotNeeded, Unsupported
-from ...hooks.registry import source_path
+from ...hooks.registry import source_of
 
 ARCHITECTURE = "TransformersVisionLanguageModel"
-
-
-def _backend_source() -> str:
-    path = source_path("vllm.model_executor.models.transformers")
-    if path is None:
-        return ""
-    with open(path, encoding="utf-8") as file:
-        return file.read()
+BACKEND = "vllm.model_executor.models.transformers"
 
 
 def is_needed() -> bool:
-    source = _backend_source().lower()
+    source = source_of(BACKEND).lower()
     return bool(source) and "multimodal" not in source
 
 
 def _check() -> None:
     if not is_needed():
         raise NotNeeded(
-            "the backend serves images itself" if _backend_source() else "this vLLM has no Transformers backend"
+            "the backend serves images itself" if source_of(BACKEND) else "this vLLM has no Transformers backend"
         )
-    if "class TransformersForCausalLM" not in _backend_source():
+    if "class TransformersForCausalLM" not in source_of(BACKEND):
         raise Unsupported("this Transformers backend is too old: it has no TransformersForCausalLM")
 
 

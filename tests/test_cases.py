@@ -1,0 +1,70 @@
+"""`vlm-tp-patch verify` with no arguments: each fault shows on stock and is gone with the shim."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+from support import COMMAND, run
+
+from vlm_tp_patch.harness import environment
+
+pytestmark = pytest.mark.vllm("0.5.4", "0.9.2", "newest")
+
+FAILS = ("crashes", "hangs")  # whether a rank's crash ends the engine is a race in old releases
+# What stock does at TP=2, and a part of the reason.
+STOCK = {
+    "0.5.4": {
+        "minicpm-v": ("right", ""),
+        "chameleon": (FAILS, "AssertionError"),
+        "chameleon-30b": (FAILS, "AssertionError"),
+        "chameleon-1-kv-head": (FAILS, "AssertionError"),
+        "chameleon-dtype": (FAILS, "AssertionError"),
+        "medusa": ("hangs", ""),
+        "medusa-token-map": ("hangs", ""),
+    },
+    "0.9.2": {
+        "deepseek-vl2": ("right", ""),
+        "minicpm-v": ("crashes", "embedding_modules"),
+        **dict.fromkeys(["llava-3-heads", "llava-onevision", "internvl", "pixtral"], ("crashes", "")),
+        "chameleon": ("right", ""),
+        "chameleon-30b": ("wrong", ""),
+        "chameleon-1-kv-head": (FAILS, ""),
+        "chameleon-dtype": (FAILS, "type"),
+        "medusa": (FAILS, ""),
+        "medusa-token-map": (FAILS, ""),
+    },
+    "0.35.0": {
+        **dict.fromkeys(["deepseek-vl2", "openvla", "llava-onevision", "gemma3"], ("right", "")),
+        "minicpm-v": ("crashes", "embedding_modules"),
+        **dict.fromkeys(["llava-3-heads", "internvl", "pixtral"], ("crashes", "")),
+    },
+}.get(environment.version("vllm"), {})
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    env = {"HOME": home, "XDG_CACHE_HOME": None, "HF_HUB_OFFLINE": "1"}
+    done = run(COMMAND, "verify", "--json", "--junit", home / "reports/junit.xml", env=env, timeout=850)
+    return done, json.loads(done.stdout), home
+
+
+@pytest.mark.parametrize("case", STOCK)
+def test_case(case, result):
+    rows = [row for row in result[1]["rows"] if row["case"] == case]
+    assert rows, result[1]["errors"]
+    for row in rows:
+        assert row["patched"]["verdict"] == "right", row["patched"]
+        assert row["stock"]["verdict"] in STOCK[case][0] and STOCK[case][1] in row["stock"]["detail"], row["stock"]
+        assert row["stock"]["weights_per_rank"] is None
+        if row["mode"] != "auto":
+            assert (row["patched"]["weights_per_rank"] < 1) == (row["mode"] == "weights")
+
+
+def test_reports(result):
+    done, report, home = result
+    assert done.returncode == report["exit_code"] == 0 and report["changed_files"] == []
+    assert {row["case"] for row in report["rows"]} == set(STOCK) and "patched" in done.stderr
+    suite = ElementTree.parse(home / "reports/junit.xml").getroot()
+    assert (suite.get("tests"), suite.get("failures")) == (str(len(report["rows"]) + 1), "0")
+    assert list(home.glob(".*/vllm")) == []  # the user's caches are left alone

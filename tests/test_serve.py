@@ -1,0 +1,133 @@
+"""`vllm serve` on loopback, asked through the OpenAI chat API."""
+
+import base64
+import contextlib
+import http.client
+import io
+import json
+import random
+import re
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import COMMAND, OFF, SMALL_TILES, SMOLVLM, call, reference, smolvlm_case, started, variables
+
+from vlm_tp_patch.harness import Prompt, process, runners
+from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.harness.images import pattern
+
+VLLM = Path(sys.executable).with_name("vllm")
+STANDIN = ["--dtype=float32", "--enforce-eager", "--kernel-config", '{"enable_jit_warmup": false}']
+
+
+class Server:
+    def __init__(self, port, pid, log):
+        self.port, self.pid, self.log = port, pid, log
+
+    def send(self, content):
+        body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 8}
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=400)
+        body = json.dumps({**body, "return_token_ids": True})
+        connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+        return connection
+
+    def chat(self, content):
+        """The answer's tokens, or the status of a refusal."""
+        with contextlib.closing(self.send(content)) as connection:
+            response = connection.getresponse()
+            return json.load(response)["choices"][0]["token_ids"] if response.status == 200 else response.status
+
+    def megabytes(self):
+        texts = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in process.members(self.pid)]
+        return sum(int(re.search(r"Pss_Anon:\s+(\d+)", text)[1]) for text in texts) / 1024
+
+
+@contextlib.contextmanager
+def serving(folder, model, *options, env, before=(), tp=2):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*before, VLLM, "serve", model, "--host=127.0.0.1", f"--port={port}", f"-tp={tp}", *STANDIN, *options]
+    log = folder / "server.log"
+    with log.open("w") as file, started(command, variables(env), stdout=file, stderr=file, cwd=folder) as child:
+        deadline = time.monotonic() + 400
+        while "Application startup complete" not in log.read_text():
+            assert child.poll() is None and time.monotonic() < deadline, log.read_text()[-8000:]
+            time.sleep(0.5)
+        yield Server(port, child.pid, log)
+
+
+def picture(image):
+    file = io.BytesIO()
+    file.write(image) if isinstance(image, bytes) else image.save(file, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def content(prompt):
+    """The tiny models' chat template joins these parts into the prompt again."""
+    images = iter(prompt.images)
+    parts = filter(None, re.split("(<image>)", prompt.text))
+    return [picture(next(images)) if part == "<image>" else {"type": "text", "text": part} for part in parts]
+
+
+@pytest.mark.parametrize("mode", ["data", "weights"])
+def test_deepseek_vl2(mode, tmp_path):
+    """Data mode by the variable and vLLM's own option; weights mode by `vlm-tp-patch run`."""
+    case, options = CASES["deepseek-vl2"], ["--max-model-len=2048", "--limit-mm-per-prompt.image=2"]
+    env, before = {**case.env, "VLM_TP_PATCH_MODE": "weights", "VLLM_CACHE_ROOT": tmp_path}, [COMMAND, "run", "--"]
+    if mode == "data":
+        env, before, options = {**env, "VLM_TP_PATCH": "1"}, [], [*options, "--mm-encoder-tp-mode=data"]
+    with serving(tmp_path, case.checkpoint(), *options, env=env, before=before) as server:
+        with ThreadPoolExecutor(4) as pool:
+            answers = list(pool.map(server.chat, map(content, case.prompts())))
+    assert answers == [answer.token_ids for answer in reference(case.name)]
+    log = server.log.read_text()
+    assert log.count(f"vision: {mode} mode on 2 ranks") == 2 and "mm-encoder-tp-mode data" not in log
+    cached = [json.loads(file.read_text())["modelinfo"] for file in tmp_path.glob("modelinfos/*deepseek_vl2*")]
+    assert [info["supports_multimodal_encoder_tp_data"] for info in cached] == [False]
+
+
+def test_real_smolvlm_on_three_ranks(tmp_path):
+    prompts, wanted = smolvlm_case()
+    options = ["--model-impl=transformers", "--max-model-len=1024", "--max-num-seqs=2", "--limit-mm-per-prompt.image=1"]
+    options += ["--mm-processor-kwargs", json.dumps(SMALL_TILES), "--skip-mm-profiling"]
+    with serving(tmp_path, SMOLVLM, *options, env={"VLM_TP_PATCH": "1"}, tp=3) as server:
+        answers = [server.chat([picture(p.images[0]), {"type": "text", "text": "What is this?"}]) for p in prompts]
+    assert answers == [answer.token_ids for answer in wanted]
+    assert server.log.read_text().count("data mode on 3 ranks") == 3
+
+
+def test_soak(tmp_path):
+    """Two waves of 500 requests at once. A tenth are cancelled, and a tenth have a broken image."""
+    case, chance = CASES["llava-onevision"], random.Random(0)
+    prompts = []
+    for number in range(40):
+        images = [pattern(chance.randint(20, 150), chance.randint(20, 150), 10 * number + i) for i in range(number % 2)]
+        prompts.append(Prompt("<image>" * len(images) + f"Number {number}?", images))
+    wanted = call(case.name, runners.generate_with_hf, case.checkpoint(), {}, prompts, env=OFF).value
+    contents = list(map(content, prompts))
+
+    def holds(number):
+        if number % 10 == 0:
+            return server.chat([picture(b"\x89PNG\r\n\x1a\n" + bytes(number))]) in (400, 422)
+        if number % 10 == 1:
+            with contextlib.closing(server.send(contents[number % 40])):
+                time.sleep(number / 100)
+            return True
+        return server.chat(contents[number % 40]) == wanted[number % 40].token_ids
+
+    options = ["--model-impl=transformers", "--max-model-len=512", "--limit-mm-per-prompt", '{"image": 1, "video": 0}']
+    options += ["--mm-processor-cache-gb=0", "--no-enable-prefix-caching"]  # so that every image is encoded
+    with serving(tmp_path, case.checkpoint(), *options, env={**case.env, "VLM_TP_PATCH": "1"}) as server:
+        memory = []
+        for _ in range(2):
+            with ThreadPoolExecutor(500) as pool:
+                assert [number for number, good in enumerate(pool.map(holds, range(500))) if not good] == []
+            memory.append(server.megabytes())
+    print("MB after each wave:", memory)
+    assert memory[1] < memory[0] * 1.03
+    assert server.log.read_text().count("data mode on 2 ranks") == 2
