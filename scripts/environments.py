@@ -20,7 +20,7 @@ RELEASES = {
     "0.5.5": [*_0_5, *_OLDEST],
     "0.8.5.post1": ["transformers==4.53.3", "timm==1.0.15"],
     "0.9.2": ["transformers==4.53.3", "timm"],
-    "0.10.0": ["transformers==4.55.4", "timm"],
+    "0.10.0": ["transformers==4.53.3", "timm"],
     "0.11.0": ["transformers==4.57.1", "timm"],
     "0.19.1": ["transformers==5.5.4", "timm"],
     "0.28.0": ["transformers==5.15.0", "timm"],

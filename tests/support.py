@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from vlm_tp_patch.harness import Prompt, environment, process, runners
@@ -37,10 +38,13 @@ def started(command, env, **options):
 
 
 def run(*command, env=None, standin=False, path=(), timeout=400, cwd=None):
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with started(command, variables(env, standin, path), cwd=cwd or environment.scratch(), **pipes) as child:
-        out, err = child.communicate(timeout=timeout)
-    return subprocess.CompletedProcess(command, child.returncode, out, err)
+    """Output goes to files: a worker that outlives the command would hold a pipe open."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "cwd": cwd or environment.scratch()}
+        with started(command, variables(env, standin, path), **options) as child:
+            child.wait(timeout)
+        out.seek(0), err.seek(0)
+        return subprocess.CompletedProcess(command, child.returncode, out.read(), err.read())
 
 
 def output(*command, **options):

@@ -104,7 +104,7 @@ def _medusa_heads(folder):
     """Medusa itself on two ranks, as the V1 engine runs it."""
     from vllm.transformers_utils.configs import MedusaConfig
 
-    args = {"model": f"{folder}/draft", "dtype": "float32", "skip_tokenizer_init": True, "max_model_len": 64}
+    args = {"model": f"{folder}/draft", "dtype": "float32", "skip_tokenizer_init": True, "max_model_len": 256}
     MedusaConfig.num_key_value_heads = MedusaConfig.num_attention_heads = 2
     with model_level.loaded(args) as model:
         hidden, metadata = _two_rows()
@@ -132,7 +132,7 @@ def _token_map_device(folder):
     from vllm.transformers_utils.configs import MedusaConfig
 
     MedusaConfig.num_key_value_heads = MedusaConfig.num_attention_heads = 1
-    with model_level.loaded({"model": f"{folder}/draft", "skip_tokenizer_init": True, "max_model_len": 64}) as model:
+    with model_level.loaded({"model": f"{folder}/draft", "skip_tokenizer_init": True, "max_model_len": 256}) as model:
         model.to("meta").load_weights(load_file(f"{folder}/draft/model.safetensors").items())
         return model.token_map.device.type
 
@@ -144,8 +144,15 @@ def test_the_token_map_follows_the_model_to_its_device():
 
 
 @OLD
+def test_a_draft_on_two_ranks_is_refused():
+    with pytest.raises(RunFailed, match="speculative_draft_tensor_parallel_size=2 cannot be"):
+        generate("medusa", speculative_draft_tensor_parallel_size=2)
+
+
+@pytest.mark.vllm("0.9.2")
 def test_a_draft_asked_to_run_on_two_ranks_runs_on_one():
-    finished = generate("medusa", speculative_draft_tensor_parallel_size=2)
+    draft = {**engine_args("medusa")["speculative_config"], "draft_tensor_parallel_size": 2}
+    finished = generate("medusa", speculative_config=draft)
     compare_tokens(reference("medusa"), finished.value)
     assert "the medusa draft runs on one rank" in finished.log
 
@@ -168,6 +175,8 @@ def _annotations(first):
 
     methods = {"forward": LogitsProcessor.forward, "_get_logits": LogitsProcessor._get_logits}
     for found in pkgutil.iter_modules(models.__path__):
+        if found.name == "jamba":  # needs CUDA-only packages
+            continue
         for name, value in vars(importlib.import_module(f"{models.__name__}.{found.name}")).items():
             if isinstance(value, type) and "compute_logits" in vars(value) and name != "Medusa":
                 methods[name] = value.compute_logits

@@ -29,7 +29,7 @@ LAYOUTS = (Names("norm1", "attn", "norm2", "act"), Names("layer_norm1", "self_at
 
 
 class FusedBlock:
-    """Stands in for `block.forward`, and hands it any call with a mask or another option."""
+    """Stands in for `block.forward`, and hands it any call with a mask, another option or a hook to run."""
 
     def __init__(self, block: Any, names: Names, paired: bool, inline_mlp: bool) -> None:
         self.block, self.names, self.paired, self.inline_mlp = block, names, paired, inline_mlp
@@ -40,10 +40,12 @@ class FusedBlock:
         given = {**dict(zip(self.options, args)), **kwargs}
         x = given.pop(self.options[0]).contiguous()
         options = any(v is not None and v is not False for k, v in given.items() if k not in _HARMLESS)
-        if options or block.training or torch.is_grad_enabled() or torch.is_autocast_enabled():
+        parts = block._modules
+        bypassed = (*parts.values(), *parts["mlp"]._modules.values())
+        hooked = any(m is not parts[names.attention] and (m._forward_hooks or m._forward_pre_hooks) for m in bypassed)
+        if options or hooked or block.training or torch.is_grad_enabled() or torch.is_autocast_enabled():
             return type(block).forward(block, x, **given)
 
-        parts = block._modules
         attended = probe.first(parts[names.attention](normalize(x, parts[names.norm1])))
         mlp, scale1, scale2 = parts["mlp"], _scale(parts.get("ls1")), _scale(parts.get("ls2"))
         in_product = self.inline_mlp and type(mlp.fc2) is nn.Linear and scale2 is None

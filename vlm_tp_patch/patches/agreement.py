@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from datetime import timedelta
 from importlib import metadata
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -18,9 +17,7 @@ from ..hooks.patch import FAILED, UNSUPPORTED
 from ..hooks.registry import registry
 from ..parallel.plans import PLANS
 from . import engine
-from .vllm_api import Engine, VllmRanks, arguments
-
-GRACE = timedelta(seconds=15)
+from .vllm_api import PATIENCE, Engine, VllmRanks, arguments, shared_store
 
 
 class RankMismatch(RuntimeError):
@@ -34,12 +31,12 @@ def rank_check(module: ModuleType, edits: Edits) -> None:
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return original(*args, **kwargs)
-        store, mine = dist.distributed_c10d._get_default_store(), _facts()
+        store, mine = shared_store(), _facts()
         store.set(f"vlm_tp_patch/{dist.get_rank()}", json.dumps(mine))
         result = original(*args, **kwargs)  # forming the groups waits for all their members
         for rank in sorted({rank for group in groups for rank in group().ranks}):
             try:
-                store.wait([f"vlm_tp_patch/{rank}"], GRACE)
+                store.wait([f"vlm_tp_patch/{rank}"], PATIENCE)
             except RuntimeError:
                 raise RankMismatch(
                     f"rank {dist.get_rank()} runs vlm_tp_patch, but rank {rank} does not. "

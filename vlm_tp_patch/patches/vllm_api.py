@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +22,13 @@ WHOLE_TENSOR_FORMATS = (
     *("auto", "hf", "pt", "safetensors", "npcache", "dummy", "mistral"),
     *("fastsafetensors", "runai_streamer", "instanttensor"),
 )
-PATIENCE = timedelta(seconds=20)
+PATIENCE = timedelta(seconds=15)
+_failures = itertools.count()
+
+
+def shared_store() -> Any:
+    """torch.distributed's key-value store. Unlike a collective, waiting on it has a time limit on every rank."""
+    return dist.distributed_c10d._get_default_store()
 
 
 def lookup(root: Any, *paths: str) -> Any:
@@ -113,8 +120,10 @@ class VllmRanks(Ranks):
 
         if self.size == 1:
             return
+        store, failure = shared_store(), f"vlm_tp_patch/failure/{next(_failures)}"
+        store.set(f"{failure}/{dist.get_rank()}", "1")
         try:
-            dist.monitored_barrier(self.group.cpu_group, PATIENCE)  # passes if every rank is raising
+            store.wait([f"{failure}/{rank}" for rank in self.group.ranks], PATIENCE)  # is every rank raising?
         except RuntimeError:
             if self.rank > 0 or get_pp_group().world_size > 1:
                 log().critical("the vision encoder failed on rank %d alone; ending it", self.rank, exc_info=error)

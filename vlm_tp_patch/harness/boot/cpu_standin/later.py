@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 from collections import defaultdict
 from typing import Any
+
+import wrapt
 
 ACTIVATIONS = (
     "silu_and_mul",
@@ -75,7 +78,34 @@ def _rejection_sampler(module: Any) -> None:
     module.rejection_greedy_sample_kernel = defaultdict(lambda: kernel)  # launched as kernel[grid](...)
 
 
+def _runner(module: Any) -> None:
+    """Some CPU runners refuse drafts, for want of the kernel above. The runner that they extend has the rest."""
+    runner, base = module.CPUModelRunner, module.GPUModelRunner
+    if "spec decode is not supported" not in inspect.getsource(runner):
+        return
+
+    @wrapt.patch_function_wrapper(base, "__init__")
+    def hide_draft(original: Any, self: Any, args: Any, kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self.speculative_config = None
+
+    @wrapt.patch_function_wrapper(runner, "load_model")
+    def load_draft(original: Any, self: Any, args: Any, kwargs: Any) -> None:
+        self.speculative_config = self.vllm_config.speculative_config
+        original(*args, **kwargs)
+        if hasattr(self, "drafter") and not hasattr(self.drafter, "model"):
+            self.drafter.load_model(self.model)
+
+
+def _communicator(module: Any) -> None:
+    import torch
+
+    module._CPUSHMDistributed = lambda _: torch.distributed  # 0.8 uses its shared-memory kernels without a check
+
+
 HOOKS = {
+    "v1.worker.cpu_model_runner": _runner,
+    "distributed.device_communicators.cpu_communicator": _communicator,
     "v1.sample.rejection_sampler": _rejection_sampler,
     "platforms": _choose_platform,
     "platforms.cpu": _platform,

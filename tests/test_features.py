@@ -1,0 +1,141 @@
+"""Beside vLLM's other features the shim is right, or steps aside and says why."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import OFF, call, engine_args, generate, reference
+
+import vlm_tp_patch
+from vlm_tp_patch.harness import RunFailed, compare_logprobs, compare_tokens, model_level, runners
+from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.harness.ranks import on_ranks
+from vlm_tp_patch.parallel.tower import tower_of
+
+TIMM, BACKEND = "deepseek-vl2", "llava-onevision"
+WEIGHTS = {"VLM_TP_PATCH_MODE": "weights"}
+
+
+def _describe(args):
+    """What became of the towers when vLLM built and loaded the model."""
+    with model_level.loaded(args) as model:
+        modes = [tower.mode for tower in map(tower_of, model.modules()) if tower]
+        return modes, " | ".join(record.reason for record in vlm_tp_patch.status() if record.state == "applied")
+
+
+def describe(name, env=WEIGHTS, **changes):
+    first, second = call(name, on_ranks, 2, _describe, engine_args(name, **changes), env=env).value
+    assert first == second
+    return first
+
+
+@pytest.mark.parametrize("case", [TIMM, BACKEND])
+def test_pipeline_parallelism(case):
+    finished = generate(case, env=WEIGHTS, pipeline_parallel_size=2)
+    compare_logprobs(reference(case), finished.value)
+    assert "weights mode on 2 ranks" in finished.log
+
+
+@pytest.mark.parametrize("case", [TIMM, BACKEND])
+def test_an_image_limit_of_0(case):
+    limits = dict.fromkeys(engine_args(case)["limit_mm_per_prompt"], 0)
+    finished = generate(case, env=WEIGHTS, prompts=CASES[case].prompts()[:1], limit_mm_per_prompt=limits)
+    compare_logprobs(reference(case)[:1], finished.value)
+    assert "vLLM does not run" in finished.log or "mode on 2 ranks" in finished.log
+
+
+@pytest.mark.parametrize("case", [TIMM, BACKEND])
+def test_dummy_weights(case):
+    modes, _ = describe(case, load_format="dummy")
+    assert set(modes) == {"weights"}
+
+
+@pytest.mark.parametrize(
+    "changes, reason",
+    [
+        ({"compilation_config": {"cudagraph_mm_encoder": True}}, "its own CUDA graphs"),
+        ({"compilation_config": {"compile_mm_encoder": True}}, "compiles the encoder"),
+    ],
+)
+def test_it_steps_aside_for_vllms_own_encoder_graphs(changes, reason):
+    modes, notes = describe(TIMM, **changes)
+    assert modes == [] and reason in notes
+
+
+def _embeddings(args):
+    from vllm import SamplingParams
+
+    embeds = torch.randn(1, 5, 256, generator=torch.Generator().manual_seed(0))
+    prompts = [
+        {"prompt": "<image>What is this?", "multi_modal_data": {"image": image}}
+        for image in (embeds, CASES[TIMM].prompts()[1].images[0])
+    ]
+    llm, sampling = runners.start_engine(args), SamplingParams(temperature=0, max_tokens=8)
+    return [list(llm.generate(prompt, sampling)[0].outputs[0].token_ids) for prompt in prompts]
+
+
+def test_precomputed_embeddings():
+    stock = call(TIMM, _embeddings, engine_args(TIMM, 1, enable_mm_embeds=True), env=OFF).value
+    assert call(TIMM, _embeddings, engine_args(TIMM, enable_mm_embeds=True)).value == stock
+    assert stock[0] != stock[1] == reference(TIMM)[1].token_ids
+
+
+def _save_shards(args, folder):
+    runners.start_engine(args).llm_engine.engine_core.save_sharded_state(folder)
+
+
+def test_sharded_state(tmp_path):
+    folder = shutil.copytree(engine_args(TIMM)["model"], tmp_path / "shards", ignore=lambda *_: ["model.safetensors"])
+    with pytest.raises(RunFailed, match="Save it with VLM_TP_PATCH=0"):
+        call(TIMM, _save_shards, engine_args(TIMM), str(folder))
+    call(TIMM, _save_shards, engine_args(TIMM), str(folder), env=OFF)
+    finished = generate(TIMM, model=str(folder), load_format="sharded_state", mm_encoder_tp_mode="data")
+    compare_logprobs(reference(TIMM), finished.value)
+    assert "load format sharded_state holds weights in stock's layout" in finished.log
+
+
+def forget(model):
+    for param in model.parameters():
+        param.data.fill_(0.01)
+
+
+def _reload(args, prompts):
+    llm = runners.start_engine({**args, "enable_prefix_caching": False, "mm_processor_cache_gb": 0})
+    llm.apply_model(forget)
+    llm.collective_rpc("reload_weights")
+    return runners.ask(llm, prompts)
+
+
+@pytest.mark.parametrize("case", [TIMM, BACKEND])
+def test_weights_load_a_second_time_into_a_live_model(case):
+    env = {**WEIGHTS, "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
+    compare_logprobs(reference(case), call(case, _reload, engine_args(case), CASES[case].prompts(), env=env).value)
+
+
+def _cache_keys(args):
+    from vllm.engine.arg_utils import EngineArgs
+
+    config = EngineArgs(**{**runners.engine_defaults(), **args}).create_engine_config()
+    return repr(config.compile_factors() if hasattr(config, "compile_factors") else config.compute_hash())
+
+
+@pytest.mark.vllm("0.9.2", "newest")
+def test_stock_and_each_mode_have_compile_cache_keys_of_their_own():
+    keys = [call(TIMM, _cache_keys, engine_args(TIMM), env=env).value for env in (OFF, OFF, {}, WEIGHTS)]
+    assert keys[0] == keys[1] and len(set(keys)) == 3
+
+
+def _text_only(args):
+    with model_level.loaded(args) as model:
+        layers = [(name, type(m).__name__, sorted(vars(m))) for name, m in model.named_modules()]
+        return layers, [tuple(p.shape) for p in model.parameters()], _cache_keys(args)
+
+
+def test_a_text_only_model_is_built_exactly_as_stock():
+    args = {"model": CASES["medusa"].checkpoint(), "dtype": "float32", "model_impl": "transformers"}
+    stock, patched = (call("medusa", on_ranks, 2, _text_only, args, env=env).value for env in (OFF, {}))
+    assert stock == patched and len(stock[0][0]) > 20
