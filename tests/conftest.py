@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from vlm_tp_patch.harness import environment
+from vlm_tp_patch.harness import RunFailed, environment
+from vlm_tp_patch.harness.verify import cause
 from vlm_tp_patch.patches import NEWEST_TESTED
 
 os.environ.update({name: value for name, value in environment.QUIET.items() if "HARNESS" not in name})
@@ -26,3 +27,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not environment.gpu_count():
             item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    report = yield
+    if call.excinfo and isinstance(call.excinfo.value, RunFailed):
+        report.sections.append((cause(call.excinfo.value), call.excinfo.value.log[-40000:]))
+    return report

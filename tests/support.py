@@ -58,7 +58,7 @@ def python(code, **options):
     return output(sys.executable, "-c", code, **options).rpartition("\n")[2]
 
 
-def call(name, function, *args, env=None, timeout=180):
+def call(name, function, *args, env=None, timeout=120):
     """Run `function` in a process that can build the tiny model of case `name`."""
     return process.call(function, *args, env={**CASES[name].env, **(env or {})}, timeout=timeout)
 
@@ -67,7 +67,7 @@ def engine_args(name, tp=2, **changes):
     return {**CASES[name].engine_args(), "tensor_parallel_size": tp, **changes}
 
 
-def generate(name, tp=2, env=None, prompts=None, timeout=180, **changes):
+def generate(name, tp=2, env=None, prompts=None, timeout=120, **changes):
     """Case `name` in the full engine: `.value` has the answers and `.log` the output."""
     job = runners.generate, engine_args(name, tp, **changes), prompts or CASES[name].prompts()
     return call(name, *job, env=env, timeout=timeout)

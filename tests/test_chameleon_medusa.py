@@ -1,5 +1,6 @@
 """What test_cases.py does not show: each fault on its own, other TP sizes, and the annotations."""
 
+import contextlib
 import importlib
 import inspect
 import pkgutil
@@ -100,13 +101,26 @@ def test_image_tokens_are_masked_on_the_rank_that_has_logits():
     assert masked == image_tokens and len(masked) == 128 and other is None
 
 
-def _medusa_heads(folder):
-    """Medusa itself on two ranks, as the V1 engine runs it."""
+@contextlib.contextmanager
+def _draft(args):
+    """Medusa itself on every rank, as the V1 engine runs it."""
+    import vllm.config
+    from vllm.model_executor.model_loader import get_model
     from vllm.transformers_utils.configs import MedusaConfig
 
-    args = {"model": f"{folder}/draft", "dtype": "float32", "skip_tokenizer_init": True, "max_model_len": 256}
-    MedusaConfig.num_key_value_heads = MedusaConfig.num_attention_heads = 2
-    with model_level.loaded(args) as model:
+    if "speculative_config" in args:
+        with model_level.loaded(args):
+            config = vllm.config.get_current_vllm_config()
+            yield get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+    else:
+        MedusaConfig.num_key_value_heads = MedusaConfig.num_attention_heads = 2
+        options = {"dtype": "float32", "skip_tokenizer_init": True, "max_model_len": 256}
+        with model_level.loaded({"model": args["speculative_model"], **options}) as model:
+            yield model
+
+
+def _medusa_heads(args):
+    with _draft(args) as model:
         hidden, metadata = _two_rows()
         logits = model.compute_logits(model(hidden), metadata)
         samples = model.sample(logits, metadata) if dist.get_rank() else None
@@ -116,30 +130,27 @@ def _medusa_heads(folder):
 @BOTH
 @pytest.mark.parametrize("case", ["medusa", "medusa-token-map"])
 def test_medusa_heads_on_every_rank(case):
-    folder = engine_args(case)["model"]
-    weights, wanted = load_file(f"{folder}/draft/model.safetensors"), []
+    args = engine_args(case)
+    weights, wanted = load_file(args["model"] + "/draft/model.safetensors"), []
     for head in range(3):
         hidden = torch.ones(2, 256)
         hidden = hidden + torch.nn.functional.silu(hidden @ weights[f"blocks.{head}.layers.0.weight"].T)
         kept = weights.get("token_map", torch.arange(384))
         wanted.append(kept[(hidden @ weights[f"lm_heads.{head}.weight"][kept].T).argmax(-1)].tolist())
-    assert call(case, on_ranks, 2, _medusa_heads, folder).value == [(wanted, None), ([], [])]
+    assert call(case, on_ranks, 2, _medusa_heads, args).value == [(wanted, None), ([], [])]
     with pytest.raises(RunFailed, match="rank 1: (AttributeError|TypeError|RuntimeError)"):
-        call(case, on_ranks, 2, _medusa_heads, folder, env=OFF)
+        call(case, on_ranks, 2, _medusa_heads, args, env=OFF)
 
 
-def _token_map_device(folder):
-    from vllm.transformers_utils.configs import MedusaConfig
-
-    MedusaConfig.num_key_value_heads = MedusaConfig.num_attention_heads = 1
-    with model_level.loaded({"model": f"{folder}/draft", "skip_tokenizer_init": True, "max_model_len": 256}) as model:
-        model.to("meta").load_weights(load_file(f"{folder}/draft/model.safetensors").items())
+def _token_map_device(args):
+    with _draft(args) as model:
+        model.to("meta").load_weights(load_file(args["model"] + "/draft/model.safetensors").items())
         return model.token_map.device.type
 
 
 @BOTH
 def test_the_token_map_follows_the_model_to_its_device():
-    job = on_ranks, 1, _token_map_device, engine_args("medusa-token-map")["model"]
+    job = on_ranks, 1, _token_map_device, engine_args("medusa-token-map")
     assert [call("medusa", *job, env=env).value for env in (OFF, {})] == [["cpu"], ["meta"]]
 
 
@@ -161,7 +172,8 @@ def test_a_draft_asked_to_run_on_two_ranks_runs_on_one():
 @pytest.mark.parametrize("case", ["medusa", "medusa-token-map"])
 def test_medusa_in_the_v1_engine(case):
     draft = {"model": engine_args(case)["model"] + "/draft", "num_speculative_tokens": 3, "method": "medusa"}
-    finished = generate(case, env={"VLLM_USE_V1": "1"}, speculative_config=draft)
+    worker = "vllm.v1.worker.cpu_worker.CPUWorker"
+    finished = generate(case, env={"VLLM_USE_V1": "1"}, speculative_config=draft, worker_cls=worker, timeout=60)
     compare_tokens(reference(case), finished.value)
     assert "Initializing a V1 LLM engine" in finished.log
 

@@ -1,7 +1,7 @@
 """Beside vLLM's other features the shim is right, or steps aside and says why."""
 
 import json
-import os
+import re
 import shutil
 from pathlib import Path
 
@@ -64,6 +64,56 @@ def test_dummy_weights(case):
 def test_it_steps_aside_for_vllms_own_encoder_graphs(changes, reason):
     modes, notes = describe(TIMM, **changes)
     assert modes == [] and reason in notes
+
+
+def quantized(case, folder, ignore):
+    """A copy of the case's checkpoint whose linear layers are declared as FP8, but for those in `ignore`."""
+    shutil.copytree(engine_args(case)["model"], folder, dirs_exist_ok=True)
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True, "dynamic": False}
+    inputs = {**weights, "strategy": "token", "dynamic": True}
+    groups = {"all": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}
+    scheme = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "quantization_config": {**scheme, "ignore": ignore}}))
+    return str(folder)
+
+
+def test_a_quantized_checkpoint_with_the_tower_on_its_ignore_list(tmp_path):
+    """The list has full names, so the tower counts as unquantized only if its layers are asked for by those."""
+    ignore = [r"re:^model\.vision_tower\..*", r"re:^model\.multi_modal_projector\..*", "lm_head"]
+    options = {"load_format": "dummy", "dtype": "bfloat16"}
+    modes, _ = describe(BACKEND, model=quantized(BACKEND, tmp_path, ignore), **options)
+    assert set(modes) == {"weights"}
+    modes, notes = describe(BACKEND, model=quantized(BACKEND, tmp_path, ["lm_head"]), **options)
+    assert modes == [] and re.search(r"as stock builds it: model\.vision_tower\S+ is quantized", notes)
+
+
+def test_a_quantized_checkpoint_with_a_timm_tower(tmp_path):
+    folder = quantized(TIMM, tmp_path, ["re:.*lm_head"])
+    assert describe(TIMM, model=folder, load_format="dummy", dtype="bfloat16")[0] == ["weights"]
+
+
+def _with_lora(args, adapter):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    llm, prompt = runners.start_engine({**args, "enable_lora": True}), CASES[BACKEND].prompts()[1]
+    request = {"prompt": prompt.text, "multi_modal_data": {"image": prompt.images[0]}}
+    sampling = SamplingParams(temperature=0, max_tokens=8)
+    outputs = [llm.generate(request, sampling, lora_request=lora)[0] for lora in (None, LoRARequest("a", 1, adapter))]
+    return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def test_a_lora_adapter(tmp_path):
+    torch.manual_seed(0)
+    layer = "base_model.model.model.language_model.layers.0.self_attn.o_proj"
+    parts = {f"{layer}.lora_A.weight": torch.randn(8, 256) / 8, f"{layer}.lora_B.weight": torch.randn(256, 8)}
+    save_file(parts, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}))
+    stock = call(BACKEND, _with_lora, engine_args(BACKEND, 1), str(tmp_path), env=OFF).value
+    patched = call(BACKEND, _with_lora, engine_args(BACKEND), str(tmp_path))
+    assert patched.value == stock and stock[0] != stock[1]
+    assert "mode on 2 ranks" in patched.log or "LoRA needs vLLM's own layers" in patched.log
 
 
 def _embeddings(args):

@@ -11,7 +11,7 @@ import pytest
 from support import OFF, call, engine_args, reference, run
 
 import vlm_tp_patch
-from vlm_tp_patch.harness import compare_logprobs, runners
+from vlm_tp_patch.harness import compare_logprobs, environment, runners
 from vlm_tp_patch.harness.cases import CASES
 
 SCRIPT = """
@@ -49,6 +49,20 @@ def test_spawned_workers_when_vllm_plugins_lists_only_others(tmp_path):
 def test_spawned_workers_without_plugins(tmp_path):
     log = run_script("chameleon-30b", tmp_path, env={"VLLM_WORKER_MULTIPROC_METHOD": "spawn"})
     assert log.count("stock adds the last residual twice") == 2
+
+
+def test_ray_workers_of_a_cluster_that_was_started_without_our_variables(tmp_path):
+    """In a network namespace that has only loopback. vLLM is told not to copy our variables, as older ones don't."""
+    ours = ["VLM_TP_PATCH", "VLM_TP_PATCH_MODE"]
+    (tmp_path / "ray_non_carry_over_env_vars.json").write_text(json.dumps(ours))
+    ray = f"{Path(sys.executable).with_name('ray')} start --head --node-ip-address=127.0.0.1 --include-dashboard=false"
+    ray += f" --num-cpus=1 --num-gpus=2 --object-store-memory=200000000 --temp-dir={environment.scratch()}/ray"
+    before = ["unshare", "-rn", "sh", "-c", f'ip link set lo up && {ray} && exec "$@"', "sh"]
+    env = {"VLLM_CONFIG_ROOT": tmp_path, "CUDA_VISIBLE_DEVICES": None, "VLLM_PLUGINS": "none", "RAY_DEDUP_LOGS": "0"}
+    env.update(RAY_ADDRESS="127.0.0.1:6379", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")  # the last keeps it on loopback
+    options = {"env": env, "variables": {"VLM_TP_PATCH_MODE": "weights"}, "distributed_executor_backend": "ray"}
+    log = run_script("deepseek-vl2", tmp_path, *before, **options)
+    assert len(set(re.findall(r"RayWorker\w* pid=(\d+).*vision: weights mode on 2 ranks", log))) == 2, log
 
 
 def _import_late(args):

@@ -91,6 +91,16 @@ def test_deepseek_vl2(mode, tmp_path):
     assert [info["supports_multimodal_encoder_tp_data"] for info in cached] == [False]
 
 
+def test_data_parallel_engines(tmp_path):
+    case = CASES["llava-3-heads"]
+    options = ["--model-impl=transformers", "--max-model-len=512", "--data-parallel-size=2", "--api-server-count=1"]
+    with serving(tmp_path, case.checkpoint(), *options, env={**case.env, "VLM_TP_PATCH": "1"}) as server:
+        with ThreadPoolExecutor(12) as pool:
+            answers = list(pool.map(server.chat, map(content, case.prompts() * 3)))
+    assert answers == [answer.token_ids for answer in reference(case.name)] * 3
+    assert server.log.read_text().count("data mode on 2 ranks") == 4
+
+
 def test_real_smolvlm_on_three_ranks(tmp_path):
     prompts, wanted = smolvlm_case()
     options = ["--model-impl=transformers", "--max-model-len=1024", "--max-num-seqs=2", "--limit-mm-per-prompt.image=1"]

@@ -63,8 +63,10 @@ def sdpa_backend_forward(
         new = (batch.query_start_loc if starts is None else starts).diff().tolist()
         sequences += zip(new, batch.kv_start_loc.diff().tolist(), batch.prefill_block_tables)
     if batch.num_decode_tokens:
-        lengths = batch.seq_lens_tensor[-batch.num_decode_tokens :].tolist()
-        sequences += [(1, length, table) for length, table in zip(lengths, batch.block_tables)]
+        count = len(batch.block_tables)
+        with_drafts = count < batch.num_decode_tokens
+        new = batch.query_start_loc.diff()[-count:].tolist() if with_drafts else [1] * count
+        sequences += zip(new, batch.seq_lens_tensor[-count:].tolist(), batch.block_tables)
     outputs = []
     for queries, (_new, length, table) in zip(q.split([s[0] for s in sequences]), sequences):
         block, offset = locate(table, length, cache.shape[2])

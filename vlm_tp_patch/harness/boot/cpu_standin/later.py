@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from collections import defaultdict
+from types import SimpleNamespace
 from typing import Any
 
 import wrapt
@@ -40,6 +41,7 @@ def _platform(cpu: Any) -> None:
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"], triton.HAS_TRITON = method, has_triton  # it insists on spawn
 
     platform.check_and_update_config = staticmethod(check_and_update_config)
+    platform.ray_device_key = "GPU"  # Ray hands these out by count, whether or not they exist
     platform.import_kernels = staticmethod(lambda: None)
     platform.uses_standalone_cpu_model_runner = staticmethod(lambda: True)
 
@@ -94,13 +96,16 @@ def _runner(module: Any) -> None:
         self.speculative_config = self.vllm_config.speculative_config
         original(*args, **kwargs)
         if hasattr(self, "drafter") and not hasattr(self.drafter, "model"):
+            passes: Any = SimpleNamespace(PostGradPassManager=None)  # they name compiled kernels, and don't run
+            sys.modules.setdefault("vllm.compilation.pass_manager", passes)
             self.drafter.load_model(self.model)
 
 
 def _communicator(module: Any) -> None:
     import torch
 
-    module._CPUSHMDistributed = lambda _: torch.distributed  # 0.8 uses its shared-memory kernels without a check
+    if hasattr(module, "_CPUSHMDistributed"):  # 0.8 uses its shared-memory kernels without looking for them
+        module._CPUSHMDistributed.__new__ = lambda *_: torch.distributed
 
 
 HOOKS = {

@@ -61,7 +61,11 @@ def post_update_cpu(
     history: Any,
     total: Any,
 ) -> None:
+    if starts is None:  # an earlier pipeline stage, told of the sampled tokens later
+        starts = torch.zeros(len(rows) + 1, dtype=torch.int32)
     for index, row, span in _requests(rows, starts):
+        if row < 0:
+            continue
         done[row] += span.stop - span.start - rejected[index]
         for token in sampled[index, : kept[index]].tolist():
             history[row, total[row]] = last[row] = token
