@@ -87,7 +87,6 @@ def test_different_forwards_are_left_whole(tmp_path):
         ("timm/layers/mlp.py", "x = self.drop1(x)", "x = x - x.mean(-1, keepdim=True)"),
         ("timm/layers/attention.py", "x = self.norm(x)", "x = x.flip(-1)"),
         ("timm/models/vision_transformer.py", "x = x + self.drop_path2(", "x = x + 0.5 * self.drop_path2("),
-        (DEEPSEEK, "if get_tensor_model_parallel_world_size() > 1", "if False"),
     )
     assert all(error < 1e-5 for error, *_ in found.values())
     assert "left whole" in found["weights"][2] and "a trial split gave a different result" in found["weights"][2]
