@@ -43,6 +43,7 @@ class Row:
     stock: Outcome
     patched: Outcome
     expected: list[str] = field(default_factory=list)
+    patches: tuple[str, ...] = ()  # those that a built-in case is about
 
     @property
     def holds(self) -> bool:
@@ -62,11 +63,15 @@ class Trial:
     env: Mapping[str, str] = field(default_factory=dict)
     in_engine: bool = True
     half_precision: bool = False
-    must_split: bool = False
+    patches: tuple[str, ...] = ()
 
     @property
     def on_gpu(self) -> bool:
         return self.in_engine and environment.gpu_count() >= self.tp
+
+    @property
+    def must_split(self) -> bool:
+        return len(self.modes) > 1 and self.tp > 1 and set(self.patches).isdisjoint(registry.settings.skip)
 
     def rows(self, progress: Progress) -> Iterator[Row]:
         source = "Hugging Face" if self.hf_job else "stock TP=1" if self.in_engine else "unsplit TP=1"
@@ -92,7 +97,7 @@ class Trial:
         level, device = "engine" if self.in_engine else "model", "GPU" if self.on_gpu else "CPU stand-in"
         expected = [answer.text for answer in reference] if self.in_engine else []
         for mode, outcome in (patched or {"off": stock}).items():
-            yield Row(self.name, mode, self.tp, level, device, source, stock, outcome, expected)
+            yield Row(self.name, mode, self.tp, level, device, source, stock, outcome, expected, self.patches)
 
     def _call(self, job: tuple[Any, ...], env: Mapping[str, str], timeout: float) -> process.Finished:
         return process.call(*job, env={**self.env, **env}, timeout=timeout, on_gpu=self.on_gpu)
@@ -131,8 +136,7 @@ def trial_of(case: Case, tp: int = 2, timeout: float = 180) -> Trial:
         return model_level.minicpm_features, args, size
 
     hf_job = (runners.generate_with_hf, args["model"], {}, prompts) if case.reference == "Hugging Face" else None
-    must_split = len(case.modes) > 1 and tp > 1 and set(case.patches).isdisjoint(registry.settings.skip)
-    return Trial(case.name, job, hf_job, tp, timeout, case.modes, case.env, case.in_engine, must_split=must_split)
+    return Trial(case.name, job, hf_job, tp, timeout, case.modes, case.env, case.in_engine, patches=case.patches)
 
 
 def cause(failure: process.RunFailed) -> str:
