@@ -21,7 +21,17 @@ def check(release: str) -> Counter[str]:
     for linter in LINTERS if release == NEWEST else ():
         counts["failed"] += subprocess.run([python, "-m", *linter], cwd=ROOT).returncode != 0
     report.unlink(missing_ok=True)
-    command = [python, "-u", "-m", "pytest", "-v", "--tb=short", "--durations=10", f"--junitxml={report}", *sys.argv[1:]]
+    command = [
+        python,
+        "-u",
+        "-m",
+        "pytest",
+        "-v",
+        "--tb=short",
+        "--durations=10",
+        f"--junitxml={report}",
+        *sys.argv[1:],
+    ]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as pytest:
         for line in pytest.stdout or ():
             print(f"[{release}] {line}", end="", flush=True)

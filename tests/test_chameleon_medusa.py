@@ -8,7 +8,6 @@ import re
 import shutil
 import typing
 from collections.abc import Sequence
-from pathlib import Path
 
 import pytest
 import torch
@@ -97,7 +96,9 @@ def _chameleon_logits(args):
 
 @OLD
 def test_image_tokens_are_masked_on_the_rank_that_has_logits():
-    (masked, image_tokens), (other, _) = call("chameleon", on_ranks, 2, _chameleon_logits, engine_args("chameleon")).value
+    (masked, image_tokens), (other, _) = call(
+        "chameleon", on_ranks, 2, _chameleon_logits, engine_args("chameleon")
+    ).value
     assert masked == image_tokens and len(masked) == 128 and other is None
 
 

@@ -3,15 +3,14 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from support import OFF, call, engine_args, generate, reference
 
 import vlm_tp_patch
-from vlm_tp_patch.harness import RunFailed, compare_logprobs, compare_tokens, model_level, runners
+from vlm_tp_patch.harness import RunFailed, compare_logprobs, model_level, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.parallel.tower import tower_of

@@ -86,6 +86,15 @@ def test_graphs_follow_new_weights():
     assert error(model(x), whole(x)) < 1e-5
 
 
+def test_graphs_are_dropped_when_the_weights_move():
+    whole, x = vit().cuda(), torch.randn(2, 3, 32, 32, device="cuda")
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    model(x)
+    model.cpu()
+    squatters = [torch.full_like(param, 9) for param in whole.parameters()]  # they take the freed memory
+    assert error(model.cuda()(x), whole(x)) < 1e-5 and squatters and not tower_of(model).graphs.replays
+
+
 def test_a_tower_that_reads_values_back_is_not_captured():
     class Branching(torch.nn.Conv2d):
         def forward(self, x):

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import re
+import secrets
 import sys
 from pathlib import Path
 
@@ -59,6 +60,7 @@ def test_ray_workers_of_a_cluster_that_was_started_without_our_variables(tmp_pat
     ray += f" --num-cpus=1 --num-gpus=2 --object-store-memory=200000000 --temp-dir={environment.scratch()}/ray"
     before = ["unshare", "-rn", "sh", "-c", f'ip link set lo up && {ray} && exec "$@"', "sh"]
     env = {"VLLM_CONFIG_ROOT": tmp_path, "CUDA_VISIBLE_DEVICES": None, "VLLM_PLUGINS": "none", "RAY_DEDUP_LOGS": "0"}
+    env.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     env.update(RAY_ADDRESS="127.0.0.1:6379", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")  # the last keeps it on loopback
     options = {"env": env, "variables": {"VLM_TP_PATCH_MODE": "weights"}, "distributed_executor_backend": "ray"}
     log = run_script("deepseek-vl2", tmp_path, *before, **options)

@@ -94,7 +94,8 @@ def test_deepseek_vl2(mode, tmp_path):
 def test_data_parallel_engines(tmp_path):
     case = CASES["llava-3-heads"]
     options = ["--model-impl=transformers", "--max-model-len=512", "--data-parallel-size=2", "--api-server-count=1"]
-    with serving(tmp_path, case.checkpoint(), *options, env={**case.env, "VLM_TP_PATCH": "1"}) as server:
+    env = {**case.env, "VLM_TP_PATCH": "1", "VLLM_CPU_SIM_MULTI_NUMA": "0"}  # or each worker wants a NUMA node
+    with serving(tmp_path, case.checkpoint(), *options, env=env) as server:
         with ThreadPoolExecutor(12) as pool:
             answers = list(pool.map(server.chat, map(content, case.prompts() * 3)))
     assert answers == [answer.token_ids for answer in reference(case.name)] * 3

@@ -211,6 +211,14 @@ def test_a_fault_on_one_rank_is_raised_on_all(fault, words):
     assert all(words in message for message in ranks(2, message_of, fault, timeout=60))
 
 
+def test_a_hook_inside_a_fused_block_still_runs():
+    whole, x = vit(), torch.randn(2, 3, 32, 32)
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    for both in (whole, model):
+        both.blocks[0].mlp.fc2.register_forward_hook(lambda _, __, out: out * 3)
+    assert error(model(x), whole(x)) < 1e-5
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="auto, data, weights"):
         vlm_tp_patch.parallelize(vit(), mode="rows")

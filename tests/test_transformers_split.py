@@ -28,7 +28,9 @@ def qwen(heads):
     from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel as Tower
 
     sizes = {"hidden_size": 8 * heads, "intermediate_size": 52, "out_hidden_size": 24, "window_size": 56}
-    config = Tower.config_class if "Vision" in Tower.config_class.__name__ else type(hf.Qwen2_5_VLConfig().vision_config)
+    config = (
+        Tower.config_class if "Vision" in Tower.config_class.__name__ else type(hf.Qwen2_5_VLConfig().vision_config)
+    )
     model = Tower(config(depth=2, num_heads=heads, fullatt_block_indexes=[1], **sizes))
     grid = torch.tensor([[1, 2, 2], [1, 8, 6], [1, 4, 2], [1, 2, 6]])
     return model, {"hidden_states": torch.randn(int(grid.prod(-1).sum()), 3 * 2 * 14 * 14), "grid_thw": grid}

@@ -112,7 +112,11 @@ def test_a_renamed_class_on_an_unknown_release(tmp_path):
 @pytest.mark.parametrize(
     "old, new, state",
     [
-        ("        return hidden_states, residual\n\n\n# Copied", "        return hidden_states, None\n\n\n# Copied", "not-needed"),
+        (
+            "        return hidden_states, residual\n\n\n# Copied",
+            "        return hidden_states, None\n\n\n# Copied",
+            "not-needed",
+        ),
         ("hidden_states = residual + hidden_states", "hidden_states = residual * 3 + hidden_states", "unsupported"),
     ],
 )

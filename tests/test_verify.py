@@ -5,7 +5,6 @@ import hashlib
 import json
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from support import COMMAND, OFF, call, engine_args, output, reference, run, sta
 
 from vlm_tp_patch.harness import (
     Answer,
-    Prompt,
     RunFailed,
     VllmRunner,
     compare_logprobs,

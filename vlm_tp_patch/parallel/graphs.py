@@ -24,6 +24,7 @@ from . import trees
 Collective = Callable[[torch.Tensor], torch.Tensor]
 Call = Callable[[dict[str, Any]], Any]
 
+SMALL_BLOCK = 2**20  # PyTorch serves requests up to this size from other segments
 _local = threading.local()
 
 
@@ -62,10 +63,10 @@ class Graphs:
             logging.getLogger("vlm_tp_patch").info("the vision tower runs without CUDA graphs: %s", error)
             return
         modules = list(self.model.modules())
-        self.tensors = [d for m in modules for d in (m._parameters, m._buffers) if d]
-        self.children = [m._modules for m in modules if m._modules]
+        self.tables = [d for m in modules for d in (m._parameters, m._buffers, m._modules) if d]
         self.hooks = [d for m in modules for d in (m._forward_hooks, m._forward_pre_hooks)]
-        self.key, self.captured = key, self._state()
+        self.tensors = [*self.model.parameters(), *self.model.buffers()]
+        self.key, self.addresses, self.structure = key, self._addresses(), self._structure()
 
     def run(self, method: str, call: Call, arguments: dict[str, Any]) -> Any:
         if not self.replays or self._key(method, arguments) != self.key:
@@ -73,14 +74,17 @@ class Graphs:
         pixels = next(iter(arguments.values()))
         if len(pixels) not in self.replays:
             return call(arguments)
-        if self._state() != self.captured:  # the graphs would read weights that are gone
-            self.replays.clear()
-            return call(arguments)
-        steps, output = self.replays[len(pixels)]
-        self.pixels[: len(pixels)].copy_(pixels)
-        for step in steps:
-            step()
-        return trees.on_tensors(torch.clone, output)
+        if self._addresses() == self.addresses:  # else the graphs would read memory that is gone
+            (first, *rest), output = self.replays[len(pixels)]
+            self.pixels[: len(pixels)].copy_(pixels)
+            first()
+            if self._structure() == self.structure:  # slow, so checked while the GPU works; nothing is sent yet
+                for step in rest:
+                    step()
+                return trees.on_tensors(torch.clone, output)
+            torch.cuda.synchronize(pixels.device)
+        self.replays, self.tensors = {}, []
+        return call(arguments)
 
     def _key(self, method: str, arguments: dict[str, Any]) -> Any:
         pixels, *rest = arguments.values()
@@ -92,14 +96,12 @@ class Graphs:
             return None
         return method, pixels.shape[1:], pixels.dtype, pixels.device, list(arguments), repr(rest)
 
-    def _state(self) -> Any:
-        """Checked before each replay, while the GPU waits."""
-        tensors, children = (chain.from_iterable(map(dict.values, d)) for d in (self.tensors, self.children))
-        return (
-            [t.data_ptr() for t in tensors if t is not None],
-            list(map(id, children)),
-            sum(map(len, self.hooks)),
-        )
+    def _addresses(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, self.tensors))
+
+    def _structure(self) -> Any:
+        """Changes when a parameter or module is replaced, or a hook is added."""
+        return list(map(id, chain.from_iterable(map(dict.values, self.tables)))), sum(map(len, self.hooks))
 
     def _capture_all(self, tower: Callable[[torch.Tensor], Any], example: torch.Tensor, most: int) -> None:
         self.pixels = torch.zeros((most, *example.shape[1:]), dtype=example.dtype, device=example.device)
@@ -143,13 +145,10 @@ class Graphs:
 
     def _claim_pool(self) -> Any:
         """Hold the pool's idle blocks as tensors, since memory profilers count only what is allocated."""
-        idle = [
-            block["size"]
-            for segment in torch.cuda.memory_snapshot()
-            if tuple(segment["segment_pool_id"]) == tuple(self.pool)
-            for block in segment["blocks"]
-            if block["state"] == "inactive"
-        ]
+        idle: list[int] = []
+        for segment in torch.cuda.memory_snapshot():
+            if tuple(segment["segment_pool_id"]) == tuple(self.pool) and segment["segment_type"] == "large":
+                idle += [b["size"] for b in segment["blocks"] if b["state"] == "inactive" and b["size"] > SMALL_BLOCK]
         held: list[torch.Tensor] = []
 
         def claim() -> None:
