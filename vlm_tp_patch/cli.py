@@ -113,9 +113,8 @@ def _status(args: argparse.Namespace) -> int:
             print(textwrap.fill(record.reason, 120, initial_indent=start, subsequent_indent=" " * len(start)))
     broken = [record.name for record in records if record.state in (FAILED, UNSUPPORTED)]
     if broken and not args.json:
-        print(
-            f"\nvLLM runs without {', '.join(broken)}. Use a release in docs/compatibility.md, or name them in {settings.SKIP}."
-        )
+        print(f"\nvLLM runs without {', '.join(broken)}. For those, use a release in docs/compatibility.md.")
+        print(f"To do without them and silence the warnings, set {settings.SKIP}={','.join(broken)}.")
     return 1 if broken else 0
 
 

@@ -27,7 +27,7 @@ def run(
     subject = timing.Subject(model, dtype or ("bfloat16" if gpus else "float32"), "cuda" if gpus else "cpu")
     tiles = list(tiles or ((10, 2) if gpus else (2,)))
     floor = timing.floor_ms_per_tile(subject) if gpus else None
-    rows = []
+    rows: list[dict[str, Any]] = []
     for tp in tp_sizes or ((1, 2, 4, 8) if gpus else (1, 2)):
         projected, figures = 0 < gpus < tp, {}
         for variant in ("stock", *(mode for mode in modes if tp > 1 or mode != "weights" or len(modes) == 1)):

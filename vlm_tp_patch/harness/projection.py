@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ ALL_REDUCE = {
 }
 
 
-def milliseconds(table: dict[int, tuple[float, ...]], ranks: int, size: int) -> float:
+def milliseconds(table: Mapping[int, tuple[float, ...]], ranks: int, size: int) -> float:
     """Interpolated by size in bytes, for the next group size that was published."""
     times, mib = table[min((n for n in table if n >= ranks), default=8)], size / 2**20
     i = min(bisect.bisect(MIB, mib), len(MIB) - 1)

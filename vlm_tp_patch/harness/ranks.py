@@ -26,7 +26,7 @@ def on_ranks(size: int, function: Callable[..., Any], *args: Any, backend: str =
             ).start()
             theirs.close()
             pipes.append(ours)
-        results = {}
+        results: dict[int, Any] = {}
         while len(results) < size:
             for pipe in multiprocessing.connection.wait([p for i, p in enumerate(pipes) if i not in results]):
                 rank = pipes.index(pipe)  # type: ignore[arg-type]

@@ -135,7 +135,8 @@ def trial_of(case: Case, tp: int = 2, timeout: float = 180) -> Trial:
             return runners.generate, {**args, "tensor_parallel_size": size}, prompts
         return model_level.minicpm_features, args, size
 
-    hf_job = (runners.generate_with_hf, args["model"], {}, prompts) if case.reference == "Hugging Face" else None
+    with_hf: tuple[Any, ...] = runners.generate_with_hf, args["model"], {}, prompts
+    hf_job = with_hf if case.reference == "Hugging Face" else None
     return Trial(case.name, job, hf_job, tp, timeout, case.modes, case.env, case.in_engine, patches=case.patches)
 
 

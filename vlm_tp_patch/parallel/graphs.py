@@ -63,7 +63,7 @@ class Graphs:
             logging.getLogger("vlm_tp_patch").info("the vision tower runs without CUDA graphs: %s", error)
             return
         modules = list(self.model.modules())
-        self.tables = [d for m in modules for d in (m._parameters, m._buffers, m._modules) if d]
+        self.tables: list[Any] = [d for m in modules for d in (m._parameters, m._buffers, m._modules) if d]
         self.hooks = [d for m in modules for d in (m._forward_hooks, m._forward_pre_hooks)]
         self.tensors = [*self.model.parameters(), *self.model.buffers()]
         self.key, self.addresses, self.structure = key, self._addresses(), self._structure()

@@ -127,7 +127,7 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
 def _vision_side(config: Any, dtype: torch.dtype) -> tuple[Any, str]:
     """The Hugging Face model with meta parameters and without its language model, and that one's name."""
 
-    def to_meta(_: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter:
+    def to_meta(_: nn.Module, name: str, param: nn.Parameter) -> Any:
         return param if param.is_meta else nn.Parameter(param.to("meta", dtype), requires_grad=False)
 
     config = copy.deepcopy(config)

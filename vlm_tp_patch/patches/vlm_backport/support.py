@@ -15,7 +15,7 @@ def refusal(config: Any, missing: str) -> ValueError:
     return ValueError(f"vlm_tp_patch can't serve {config.model_type} on this vLLM's Transformers backend: {missing}")
 
 
-def image_token_id(config: Any) -> int | None:
+def image_token_id(config: Any) -> Any:
     return getattr(config, "image_token_id", getattr(config, "image_token_index", None))
 
 

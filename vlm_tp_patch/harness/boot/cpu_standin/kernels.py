@@ -18,6 +18,11 @@ def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, wind
     return F.scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1)
 
 
+def attend_prompts(q: Any, k: Any, v: Any, lengths: list[int], scale: float, window: int | None = None) -> torch.Tensor:
+    prompts = zip(q.split(lengths), k.split(lengths), v.split(lengths))
+    return torch.cat([attend(queries, keys, values, scale, window) for queries, keys, values in prompts])
+
+
 def locate(table: torch.Tensor, length: int, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The block and offset of each of a sequence's tokens."""
     positions = torch.arange(length)
@@ -53,11 +58,10 @@ def sdpa_backend_forward(
     q, k, v = (t.reshape(len(t), -1, impl.head_size) for t in (q, k, v))
     cache = kv_cache.view(2, kv_cache.shape[1], -1, impl.num_kv_heads, impl.head_size)
     cache.flatten(1, 2)[:, batch.slot_mapping] = torch.stack([k, v])
-    sequences = []  # new tokens, all tokens, block table
+    sequences: list[tuple[int, int, Any]] = []  # new tokens, all tokens, block table
     if batch.num_prefills and batch.prefill_block_tables is None:  # whole prompts, not yet in the cache
         lengths = batch.seq_lens[: batch.num_prefills]
-        pieces = zip(*(t.split(lengths) for t in (q, k, v)))
-        return torch.cat([attend(*qkv, impl.scale, impl.sliding_window) for qkv in pieces]).flatten(1)
+        return attend_prompts(q, k, v, lengths, impl.scale, impl.sliding_window).flatten(1)
     if batch.num_prefills:
         starts = getattr(batch, "prefill_query_start_loc", None)
         new = (batch.query_start_loc if starts is None else starts).diff().tolist()
@@ -70,5 +74,6 @@ def sdpa_backend_forward(
     outputs = []
     for queries, (_new, length, table) in zip(q.split([s[0] for s in sequences]), sequences):
         block, offset = locate(table, length, cache.shape[2])
-        outputs.append(attend(queries, *cache[:, block, offset], impl.scale, impl.sliding_window))
+        keys, values = cache[:, block, offset]
+        outputs.append(attend(queries, keys, values, impl.scale, impl.sliding_window))
     return torch.cat(outputs).flatten(1)

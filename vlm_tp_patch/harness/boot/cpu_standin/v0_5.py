@@ -61,12 +61,10 @@ def _ops(ops: Any) -> None:
 
 
 def _xformers(backend: Any) -> None:
-    import torch
-
-    from .kernels import attend
+    from .kernels import attend_prompts
 
     def prefill(impl: Any, q: Any, k: Any, v: Any, batch: Any, *_: Any, **__: Any) -> Any:
-        return torch.cat([attend(*qkv, impl.scale) for qkv in zip(*(t.split(batch.seq_lens) for t in (q, k, v)))])
+        return attend_prompts(q, k, v, batch.seq_lens, impl.scale)
 
     backend.XFormersImpl._run_memory_efficient_xformers_forward = prefill
 
@@ -115,7 +113,8 @@ def _draft_counters(module: Any) -> None:
 def _minicpm(module: Any) -> None:
     import torch
 
-    module.BaseResampler.to = lambda self, device=None, **rest: torch.nn.Module.to(self, **rest)  # it asks for "cuda"
+    if hasattr(module, "BaseResampler"):  # which is moved to "cuda"
+        module.BaseResampler.to = lambda self, device=None, **rest: torch.nn.Module.to(self, **rest)
 
 
 HOOKS = {
@@ -128,7 +127,7 @@ HOOKS = {
     "model_executor.custom_op": lambda m: setattr(m.CustomOp, "dispatch_forward", lambda op: op.forward_native),
     "model_executor.layers.rotary_embedding": _rotary,
     "model_executor.layers.spec_decode_base_sampler": _draft_counters,
-    "model_executor.models.minicpmv": lambda m: hasattr(m, "BaseResampler") and _minicpm(m),
+    "model_executor.models.minicpmv": _minicpm,
     "spec_decode.metrics": lambda m: setattr(m.AsyncMetricsCollector, "init_gpu_tensors", _nothing),
     "worker.worker": _worker,
     "engine.llm_engine": _engine,
