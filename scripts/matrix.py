@@ -26,6 +26,9 @@ def run(release: str) -> bool:
             action: json.loads(subprocess.run([command, action, "--json"], stdout=subprocess.PIPE).stdout)
             for action in ("status", "verify")
         }
+    except (subprocess.CalledProcessError, json.JSONDecodeError):  # the cause is printed above
+        (RESULTS / f"{release}.json").unlink(missing_ok=True)
+        return False
     finally:
         if not existed:
             shutil.rmtree(HOME / release, ignore_errors=True)

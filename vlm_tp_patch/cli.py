@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import textwrap
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.action(args))
     except (ValueError, OSError) as error:
         print(f"vlm-tp-patch: {error}", file=sys.stderr)
+        return 2
+    except Exception:  # Python would exit with 1, which means a regression
+        traceback.print_exc()
         return 2
     except KeyboardInterrupt:
         return 130

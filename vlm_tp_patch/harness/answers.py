@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,7 @@ def compare_tokens(expected: Sequence[Answer], actual: Sequence[Answer], near_ti
         if at == min(len(want.token_ids), len(got.token_ids)):
             raise AssertionError(f"prompt {number}: expected {len(want.token_ids)} tokens, got {len(got.token_ids)}")
         a, b = want.token_ids[at], got.token_ids[at]
-        tops = want.logprobs[at], got.logprobs[at]
+        tops = _top(want, at), _top(got, at)
         if not (near_tie and all(a in top and b in top and abs(top[a] - top[b]) <= near_tie for top in tops)):
             raise AssertionError(
                 f"prompt {number}, token {at}: expected {a}, got {b}\n"
@@ -60,11 +61,15 @@ def compare_logprobs(
 
 def logprob_error(expected: Sequence[Answer], actual: Sequence[Answer]) -> float:
     differences = [
-        abs(want.logprobs[at][token] - got.logprobs[at][token])
+        abs(_top(want, at).get(token, math.nan) - _top(got, at).get(token, math.nan))
         for want, got in zip(expected, actual)
         for at, token in enumerate(want.token_ids[: _shared_length(want, got)])
     ]
-    return max((d if d == d else float("inf") for d in differences), default=0.0)
+    return max((math.inf if math.isnan(d) else d for d in differences), default=0.0)
+
+
+def _top(answer: Answer, at: int) -> dict[int, float]:
+    return answer.logprobs[at] if at < len(answer.logprobs) else {}
 
 
 def _shared_length(a: Answer, b: Answer) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from .verify import HANGS, RIGHT, Outcome, Row
+from .verify import HANGS, RIGHT, WRONG, Outcome, Row
 
 LOG_LINES = 40
 
@@ -49,7 +49,7 @@ def verify_text(rows: Sequence[Row], with_answers: bool) -> str:
             lines += [f"{side}: {text!r}" for side, texts in sides.items() for text in texts]
         if not row.holds:
             lines.append(f"\nREGRESSION in {row.case}, mode {row.mode}: {row.patched.detail}")
-            lines += [evidence(row.patched)] if row.patched.error is None else []
+            lines += [evidence(row.patched)] if row.patched.verdict != WRONG else []
     return "\n".join(lines)
 
 

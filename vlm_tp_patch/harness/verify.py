@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -63,6 +64,7 @@ class Trial:
     env: Mapping[str, str] = field(default_factory=dict)
     in_engine: bool = True
     half_precision: bool = False
+    tokens_only: bool = False
     patches: tuple[str, ...] = ()
 
     @property
@@ -114,11 +116,12 @@ class Trial:
             if not outcome.error <= FEATURE_TOLERANCE:
                 outcome.verdict, outcome.detail = WRONG, f"features differ by {outcome.error:.2g}"
             return outcome
-        outcome.error, outcome.answers = logprob_error(reference, run.value), [answer.text for answer in run.value]
+        error, outcome.answers = logprob_error(reference, run.value), [answer.text for answer in run.value]
+        outcome.error = error if math.isfinite(error) and not self.tokens_only else None
         # A GPU's float32 attention and convolutions round to TF32.
         tolerance, near_tie = (0.5, 0.26) if self.half_precision else (0.05, 0.02) if self.on_gpu else (1e-3, 0.0)
         try:
-            compare_logprobs(reference, run.value, tolerance, near_tie)
+            compare_logprobs(reference, run.value, math.inf if self.tokens_only else tolerance, near_tie)
         except AssertionError as difference:
             outcome.verdict, outcome.detail = WRONG, str(difference)
         return outcome
@@ -137,7 +140,9 @@ def trial_of(case: Case, tp: int = 2, timeout: float = 180) -> Trial:
 
     with_hf: tuple[Any, ...] = runners.generate_with_hf, args["model"], {}, prompts
     hf_job = with_hf if case.reference == "Hugging Face" else None
-    return Trial(case.name, job, hf_job, tp, timeout, case.modes, case.env, case.in_engine, patches=case.patches)
+    tokens_only = "method" in args.get("speculative_config", ())  # V1's logprobs for drafted tokens are unreliable
+    options: dict[str, Any] = {"in_engine": case.in_engine, "tokens_only": tokens_only, "patches": case.patches}
+    return Trial(case.name, job, hf_job, tp, timeout, case.modes, case.env, **options)
 
 
 def cause(failure: process.RunFailed) -> str:
