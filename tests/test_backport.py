@@ -20,9 +20,10 @@ def test_real_smolvlm_on_wide_and_tall_photographs(tp):
     assert f"data mode on {tp} rank" in runner.log
 
 
-def test_chunked_prefill_cuts_through_images():
-    finished = generate(CASE, max_num_batched_tokens=24, enable_chunked_prefill=True)
-    compare_logprobs(reference(CASE), finished.value)
+@pytest.mark.parametrize("case", [CASE, "pixtral"])  # Pixtral has text tokens among an image's
+def test_chunked_prefill_cuts_through_images(case):
+    finished = generate(case, max_num_batched_tokens=24, enable_chunked_prefill=True, timeout=60)
+    compare_logprobs(reference(case), finished.value)
     assert "max_num_batched_tokens=24" in finished.log
 
 

@@ -36,6 +36,12 @@ class Expansion(NamedTuple):
     tensors: dict[str, torch.Tensor]
 
 
+class Placeholder(PlaceholderRange):
+    def get_num_embeds(self) -> int:
+        """vLLM sizes its encoder budget by this, but charges an image its length: a larger one would wait for ever."""
+        return int(self.length)
+
+
 class Info(BaseProcessingInfo):
     last_token: str | None = None
 
@@ -130,7 +136,7 @@ class Processor(BaseMultiModalProcessor):
             MultiModalHasher.hash_kwargs(model_id=info.model_id, image=image, **hf_processor_mm_kwargs)
             for image in (images if return_mm_hashes else ())
         ]
-        ranges = [PlaceholderRange(at, len(e.ids), torch.tensor(e.embedded)) for at, e in zip(starts, expansions)]
+        ranges = [Placeholder(at, len(e.ids), torch.tensor(e.embedded)) for at, e in zip(starts, expansions)]
         return {
             "type": "multimodal",
             "prompt": prompt if isinstance(prompt, str) else tokenizer.decode(tokens),
