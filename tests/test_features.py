@@ -65,6 +65,22 @@ def test_it_steps_aside_for_vllms_own_encoder_graphs(changes, reason):
     assert modes == [] and reason in notes
 
 
+def test_it_steps_aside_for_batch_invariance():
+    modes, notes = describe(TIMM, {"VLLM_BATCH_INVARIANT": "1"})
+    assert modes == [] and "VLLM_BATCH_INVARIANT" in notes
+
+
+def _hidden_states(args):
+    with model_level.loaded(args) as model:
+        states = model.model.vision_tower(torch.ones(2, 3, 56, 56), output_hidden_states=True).hidden_states
+        return [state if state is None else len(state) for state in states]
+
+
+def test_only_the_hidden_state_that_the_model_reads_is_gathered():
+    gathered = call("llava-3-heads", on_ranks, 2, _hidden_states, engine_args("llava-3-heads")).value
+    assert gathered == [[None, None, 2, None]] * 2
+
+
 def quantized(case, folder, ignore):
     """A copy of the case's checkpoint whose linear layers are declared as FP8, but for those in `ignore`."""
     shutil.copytree(engine_args(case)["model"], folder, dirs_exist_ok=True)

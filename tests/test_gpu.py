@@ -95,6 +95,24 @@ def test_graphs_are_dropped_when_the_weights_move():
     assert error(model.cuda()(x), whole(x)) < 1e-5 and squatters and not tower_of(model).graphs.replays
 
 
+def test_graphs_keep_the_cached_tensors_and_workspace_that_they_read():
+    cache, whole, x = {}, vit().cuda(), torch.randn(2, 3, 32, 32, device="cuda")
+
+    class Cached(torch.nn.Module):
+        def forward(self, x):
+            return x + cache.setdefault("shift", torch.linspace(0, 3, 24, device="cuda"))
+
+    whole.norm_pre = Cached()
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    wanted = whole(x)
+    model(x)
+    cache.clear()
+    torch._C._cuda_clearCublasWorkspaces()
+    squatters = [torch.full((size,), 9.0, device="cuda") for size in (24,) * 200 + (2**23,) * 4]
+    assert error(model(x), wanted) < 1e-5 and tower_of(model).graphs.replays
+    assert all(bool((squatter == 9).all()) for squatter in squatters)
+
+
 def test_a_tower_that_reads_values_back_is_not_captured():
     class Branching(torch.nn.Conv2d):
         def forward(self, x):

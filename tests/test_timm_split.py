@@ -9,9 +9,11 @@ import timm
 import torch
 import torch.distributed as dist
 from timm import layers
+from torch.utils._python_dispatch import TorchDispatchMode
 from towers import error, half_precision_ratio, photographs, ranks, real_vit, roughen, vit
 
 import vlm_tp_patch
+from vlm_tp_patch.parallel.linear import ShardLoader
 from vlm_tp_patch.parallel.tower import tower_of
 
 EVERY_TIMM = pytest.mark.vllm("0.5.4", "newest")  # beside 0.5.4 is the oldest timm
@@ -217,6 +219,21 @@ def test_a_hook_inside_a_fused_block_still_runs():
     for both in (whole, model):
         both.blocks[0].mlp.fc2.register_forward_hook(lambda _, __, out: out * 3)
     assert error(model(x), whole(x)) < 1e-5
+
+
+def test_a_shard_loads_with_one_copy():
+    """vLLM 0.19's reload takes a layer for whole once as many elements are copied as it has."""
+    copied = []
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            copied.extend([args[0].numel()] * (func is torch.ops.aten.copy_.default))
+            return func(*args, **(kwargs or {}))
+
+    param, whole = torch.empty(3 * 8, 4), torch.randn(3 * 12, 4)
+    with Counter():
+        ShardLoader("qkv", (36, 4), 0, 8, 8, 3)(param, whole)
+    assert copied == [param.numel()] and torch.equal(param[8:12], whole[20:24]) and not param[12:16].any()
 
 
 def test_bad_arguments_are_named():

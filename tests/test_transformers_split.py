@@ -1,6 +1,7 @@
 """`parallelize()` on Transformers vision models, in real processes over gloo."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -38,10 +39,14 @@ def qwen(heads):
 
 def split_each_tower(heads, mode):
     torch.manual_seed(0)
+    (clip, inputs), unread = plain(hf.CLIPVisionModel, heads), {}
+    if "kwargs" in inspect.signature(clip.forward).parameters:
+        unread["image_sizes"] = [(28, 28)] * 2
     towers = {
         "CLIP": plain(hf.CLIPVisionModel, heads),
         "SigLIP": plain(hf.SiglipVisionModel, heads),
         "InternVL": plain(hf.InternVLVisionModel, heads),
+        "CLIP, given sizes that it ignores": (clip, {"pixel_values": inputs["pixel_values"][:2], **unread}),
         "DINOv2": plain(hf.Dinov2Model, heads),
         "Pixtral": pixtral(heads),
         "Qwen2.5-VL": qwen(heads),

@@ -27,15 +27,12 @@ def trial_of(
         raise CannotRun(str(error)) from None
     if model.startswith((".", os.sep)) and not os.path.isdir(model):
         raise CannotRun(f"model folder {model} does not exist")
-    text = text or ("Describe what you see." if files else "Once upon a time")
     try:
-        request = _prepare, model, trust, list(extra), text, len(files)
-        args, prompt, dtype, has_hf = process.call(
-            *request, timeout=timeout, on_gpu=environment.gpu_count() >= tp
-        ).value
+        request = _prepare, model, trust, list(extra), text, [os.path.abspath(file) for file in files]
+        finished = process.call(*request, timeout=timeout, on_gpu=environment.gpu_count() >= tp)
     except process.RunFailed as failure:
         raise CannotRun(f"{model}: {failure}") from failure
-    prompts = [Prompt(prompt, [os.path.abspath(file) for file in files])]
+    args, prompts, dtype, has_hf = finished.value
 
     def job(size: int) -> tuple[Any, ...]:
         return runners.generate, {**args, "tensor_parallel_size": size}, prompts, MAX_TOKENS
@@ -49,22 +46,29 @@ def trial_of(
     return Trial(model, job, hf_job, tp, timeout, (registry.settings.mode,), half_precision=dtype != "float32")
 
 
-def _prepare(model: str, trust: bool, extra: list[str], text: str, count: int) -> tuple[dict[str, Any], str, str, bool]:
-    """The engine's arguments, the full prompt, the dtype, and whether transformers implements the model."""
+def _prepare(
+    model: str, trust: bool, extra: list[str], text: str | None, files: list[str]
+) -> tuple[dict[str, Any], list[Prompt], str, bool]:
+    """The engine's arguments, the full prompts, the dtype, and whether transformers implements the model."""
     from transformers import AutoConfig
     from vllm.engine.arg_utils import EngineArgs
 
     args = {"model": model, "trust_remote_code": trust, **_engine_args(extra)}
     fields = {field.name for field in dataclasses.fields(EngineArgs)}
-    if count > 1 and "limit_mm_per_prompt" in fields:
-        args.setdefault("limit_mm_per_prompt", {"image": count})
+    if len(files) > 1 and "limit_mm_per_prompt" in fields:
+        args.setdefault("limit_mm_per_prompt", {"image": len(files)})
     if os.environ.get("VLM_TP_HARNESS_CPU"):
         args.setdefault("dtype", "float32")  # most CPUs are slow in half precision
     config = EngineArgs(**{**runners.engine_defaults(), **args}).create_engine_config().model_config
     has_hf = type(config.hf_config).__module__.startswith("transformers.") and not config.quantization
     has_hf = has_hf and runners.hf_class(AutoConfig.from_pretrained(model, trust_remote_code=False)) is not None
-    prompt = _prompt(model, args["trust_remote_code"], text, count)
-    return args, prompt, str(config.dtype).removeprefix("torch."), has_hf
+    sees = any(hasattr(config.hf_config, name) for name in ("vision_config", "vq_config", "timm_model_ids"))
+    pictures: list[list[Any]] = [files]
+    if sees and not files and not text:  # text alone would never reach the tower
+        pictures = [[images.pattern(640, 480, 0)], [images.pattern(400, 700, 1)]]
+    text = text or ("Describe what you see." if pictures[0] else "Once upon a time")
+    prompts = [Prompt(_prompt(model, args["trust_remote_code"], text, len(own)), own) for own in pictures]
+    return args, prompts, str(config.dtype).removeprefix("torch."), has_hf
 
 
 def _engine_args(extra: list[str]) -> dict[str, Any]:

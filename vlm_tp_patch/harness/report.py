@@ -47,6 +47,8 @@ def verify_text(rows: Sequence[Row], with_answers: bool) -> str:
         if with_answers:
             sides = {row.reference: row.expected, "stock": row.stock.answers, "patched": row.patched.answers}
             lines += [f"{side}: {text!r}" for side, texts in sides.items() for text in texts]
+            if row.holds and row.patched.weights_per_rank is None:
+                lines.append("No vision tower was split in this run; see docs/troubleshooting.md if you expected one.")
         if not row.holds:
             lines.append(f"\nREGRESSION in {row.case}, mode {row.mode}: {row.patched.detail}")
             lines += [evidence(row.patched)] if row.patched.verdict != WRONG else []

@@ -95,18 +95,21 @@ class Batch:
     packed_dim: int | None = None  # where a packing tower strings its outputs together
 
     @classmethod
-    def of(cls, arguments: dict[str, Any]) -> Batch | None:
-        """Recognise a call, whose first argument holds the pixels. None if its items can't be told apart."""
+    def of(cls, arguments: dict[str, Any], declared: Sequence[str]) -> Batch | None:
+        """Recognise a call, whose first argument holds the pixels. None if its items can't be told apart.
+
+        `declared` are the arguments that the method names; it may swallow others unread.
+        """
         first, pixels = next(iter(arguments.items()), ("", None))
         if not isinstance(pixels, torch.Tensor) or pixels.dim() < 2:
             return None
-        if arguments.get(GRID) is not None:
+        if GRID in declared and arguments.get(GRID) is not None:
             costs = arguments[GRID].prod(-1).tolist()
             batch = cls(arguments, {first: costs, GRID: [1] * len(costs)}, costs, 0)
         elif pixels.dim() != 4:
             return None
-        elif SIZES in arguments:
-            if arguments[SIZES] is None:
+        elif SIZES in declared:
+            if arguments.get(SIZES) is None:
                 return None
             costs = [int(height) * int(width) for height, width in arguments[SIZES]]
             batch = cls(arguments, dict.fromkeys((first, SIZES), [1] * len(costs)), costs, 1)

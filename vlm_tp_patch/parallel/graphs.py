@@ -15,9 +15,11 @@ from functools import partial
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from . import trees
 
@@ -43,6 +45,7 @@ class Graphs:
     def __init__(self, model: nn.Module, most: int) -> None:
         self.model, self.most = model, most
         self.key: Any = None
+        self.tensors: list[torch.Tensor] = []  # what the graphs read
         self.replays: dict[int, tuple[list[Callable[[], Any]], Any]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Graphs:
@@ -59,13 +62,15 @@ class Graphs:
             with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(pixels.device):
                 self._capture_all(lambda x: call({**arguments, name: x}), pixels, most)
         except Exception as error:
-            self.replays.clear()
+            self.replays, self.tensors = {}, []
             logging.getLogger("vlm_tp_patch").info("the vision tower runs without CUDA graphs: %s", error)
             return
         modules = list(self.model.modules())
         self.tables: list[Any] = [d for m in modules for d in (m._parameters, m._buffers, m._modules) if d]
         self.hooks = [d for m in modules for d in (m._forward_hooks, m._forward_pre_hooks)]
-        self.tensors = [*self.model.parameters(), *self.model.buffers()]
+        self.tensors = list(
+            {id(t): t for t in (*self.tensors, *self.model.parameters(), *self.model.buffers())}.values()
+        )
         self.key, self.addresses, self.structure = key, self._addresses(), self._structure()
 
     def run(self, method: str, call: Call, arguments: dict[str, Any]) -> Any:
@@ -105,15 +110,17 @@ class Graphs:
 
     def _capture_all(self, tower: Callable[[torch.Tensor], Any], example: torch.Tensor, most: int) -> None:
         self.pixels = torch.zeros((most, *example.shape[1:]), dtype=example.dtype, device=example.device)
-        self.pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for count in range(most, 0, -1):  # the smaller ones fit in the largest one's memory
-                with _gaps(lambda *_: None):
+        self.pool, counts = torch.cuda.graph_pool_handle(), range(most, 0, -1)  # the smaller ones fit in the largest
+        with _gaps(lambda *_: None):
+            for count in counts:
+                tower(self.pixels[:count])
+            with _no_waiting(), _Inputs() as inputs:
+                for count in counts:
                     tower(self.pixels[:count])
-                    if count == most:
-                        with _no_waiting():
-                            tower(self.pixels)
+        self.tensors = list(inputs.alive.values())
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):  # new to cuBLAS, whose workspace for it then lands in our pool
+            for count in counts:
                 self.replays[count] = self._capture(partial(tower, self.pixels[:count]))
             self.ballast = self._claim_pool()
         torch.cuda.synchronize()
@@ -156,6 +163,18 @@ class Graphs:
             self.pixels.zero_()  # a graph may not be empty
 
         return self._capture(claim), held
+
+
+class _Inputs(TorchFunctionMode):
+    """Finds the tensors that a call reads and that outlive it, such as those in a cache that may evict them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.alive.update({id(x): x for x in trees.leaves((args, kwargs)) if isinstance(x, torch.Tensor)})
+        return func(*args, **(kwargs or {}))
 
 
 def _in_place(collective: Collective, x: torch.Tensor) -> None:

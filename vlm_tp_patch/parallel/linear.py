@@ -34,8 +34,8 @@ class ShardLoader:
             )
         sections = whole.movedim(self.dim, 0).unflatten(0, (self.parts, -1))
         real = sections[:, self.start : self.start + self.count]
-        shard = real.new_zeros(self.parts, self.count, *real.shape[2:])
-        shard[:, : real.shape[1]] = real
+        padding = real.new_zeros(self.parts, self.count - real.shape[1], *real.shape[2:])
+        shard = torch.cat([real, padding], 1)  # no copy_ here: vLLM's reload counts them to tell when a layer is whole
         return shard.flatten(0, 1).movedim(0, self.dim).contiguous()
 
     def __call__(self, param: torch.Tensor, loaded_weight: torch.Tensor) -> None:

@@ -44,6 +44,7 @@ class Tower:
     ) -> None:
         self.model, self.ranks, self.name = model, ranks, name or type(model).__name__
         self.graphs = Graphs(model, graphed_items)
+        self.states_read: Sequence[int] = ()  # if known, the other hidden states are not gathered
         self.busy = False  # inside a call that is already shared
         self.indivisible: set[str] = set()  # calls whose output could not be put together
         self.whole_bytes = _bytes(model)
@@ -110,7 +111,8 @@ class Tower:
                     self._stop_sharing("items", reason)
         return list(encode(list(range(len(costs)))))
 
-    def run(self, method: str, call: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
+    def run(self, entry: _Entry, arguments: dict[str, Any]) -> Any:
+        method, call = entry.method, entry.call
         if self.sharding.split and arguments.get("output_attentions"):
             raise ValueError("output_attentions needs data mode: in weights mode a rank has only some heads")
 
@@ -122,7 +124,7 @@ class Tower:
         )
         with self.working():
             self.graphs.prepare(method, call, arguments)
-            batch = data.Batch.of(arguments) if sharing else None
+            batch = data.Batch.of(arguments, entry.names) if sharing else None
             if batch is not None and not batch.costs and batch.packed_dim is None:
                 return batch.run_empty(local)
             if batch is not None and len(batch.costs) > 1:
@@ -164,14 +166,16 @@ class _Entry:
         given = {**dict(zip(self.names, args)), **kwargs}
         if not self.names or self.names[0] not in given or len(given) < len(args) + len(kwargs):
             return self.__wrapped__(*args, **kwargs)
-        arguments = {self.names[0]: None, **given}
-        if data.SIZES in self.names:
-            arguments.setdefault(data.SIZES, None)
-        return self.tower.run(self.method, self._call, arguments)
+        return self.tower.run(self, {self.names[0]: None, **given})
 
-    def _call(self, arguments: dict[str, Any]) -> Any:
+    def call(self, arguments: dict[str, Any]) -> Any:
         pixels, *rest = arguments.items()
-        return self.__wrapped__(pixels[1], **dict(rest))
+        output, read = self.__wrapped__(pixels[1], **dict(rest)), self.tower.states_read
+        states = output.get("hidden_states") if read and isinstance(output, dict) else None
+        if states:
+            wanted = {index % len(states) for index in read}
+            output["hidden_states"] = tuple(state if i in wanted else None for i, state in enumerate(states))
+        return output
 
 
 def tower_of(model: nn.Module) -> Tower | None:

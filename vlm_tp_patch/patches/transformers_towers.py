@@ -86,6 +86,8 @@ def split_all(patch: str, engine: Engine, model: nn.Module, names: list[str], pr
     """Split the towers `names` of a Hugging Face model, and in weights mode their projectors too."""
     found = [towers.split(patch, engine, model.get_submodule(n), prefix + n, GRAPHED_ITEMS) for n in names]
     split = [tower for tower in found if tower]
+    for tower in split:
+        tower.states_read = discover.states_read(model)
     if split and split[0].mode == "weights":
         for name in discover.projectors(model, names[0]):
             if sum(isinstance(m, nn.Linear) for m in model.get_submodule(name).modules()) > 1:

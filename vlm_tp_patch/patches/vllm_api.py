@@ -83,6 +83,8 @@ class Engine:
             return "vLLM captures the encoder in its own CUDA graphs (cudagraph_mm_encoder)"
         if self.get("compilation_config.compile_mm_encoder"):
             return "vLLM compiles the encoder (compile_mm_encoder)"
+        if os.environ.get("VLLM_BATCH_INVARIANT", "0").strip() not in ("", "0"):
+            return "VLLM_BATCH_INVARIANT needs vLLM's own kernels"
         if self.get("lora_config.enable_tower_connector_lora"):
             return "LoRA adapters may change the tower"
         if self.get("offload_config.uva.cpu_offload_gb") or self.get("offload_config.prefetch.offload_group_size"):
@@ -115,19 +117,26 @@ class VllmRanks(Ranks):
         return self.control.exchange(message)
 
     def abandon(self, error: Exception) -> None:
-        """vLLM only logs most workers' errors, but it notices a worker's death and shuts down."""
+        """vLLM hears errors from the last stage's first rank only, but it notices any worker's death."""
         from vllm.distributed import get_pp_group
 
         if self.size == 1:
             return
+        heard = get_pp_group().is_last_rank and (self._all_are_raising() or self.rank == 0)
+        if not heard:
+            log().critical(
+                "the vision encoder failed on rank %d; ending it to free its peers", self.rank, exc_info=error
+            )
+            os._exit(1)
+
+    def _all_are_raising(self) -> bool:
         store, failure = shared_store(), f"vlm_tp_patch/failure/{next(_failures)}"
         store.set(f"{failure}/{dist.get_rank()}", "1")
         try:
-            store.wait([f"{failure}/{rank}" for rank in self.group.ranks], PATIENCE)  # is every rank raising?
+            store.wait([f"{failure}/{rank}" for rank in self.group.ranks], PATIENCE)
         except RuntimeError:
-            if self.rank > 0 or get_pp_group().world_size > 1:
-                log().critical("the vision encoder failed on rank %d alone; ending it", self.rank, exc_info=error)
-                os._exit(1)
+            return False
+        return True
 
     @contextmanager
     def alone(self) -> Iterator[None]:
