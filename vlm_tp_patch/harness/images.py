@@ -33,7 +33,8 @@ def load(image: Any) -> Any:
     from vllm.multimodal.utils import fetch_image
 
     check(image)
-    return fetch_image("data:image/png;base64," + base64.b64encode(Path(image).read_bytes()).decode())
+    decoded = fetch_image("data:image/png;base64," + base64.b64encode(Path(image).read_bytes()).decode())
+    return getattr(decoded, "media", decoded)  # later releases wrap it
 
 
 def pattern(width: int, height: int, seed: int) -> Any:
