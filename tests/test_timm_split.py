@@ -227,7 +227,8 @@ def test_a_shard_loads_with_one_copy():
 
     class Counter(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            copied.extend([args[0].numel()] * (func is torch.ops.aten.copy_.default))
+            if func is torch.ops.aten.copy_.default:
+                copied.append(args[0].numel())
             return func(*args, **(kwargs or {}))
 
     param, whole = torch.empty(3 * 8, 4), torch.randn(3 * 12, 4)

@@ -74,6 +74,8 @@ class Case:
                         "disable_logprobs_during_spec_decoding": False}  # fmt: skip
             engine = {"method": "medusa"} if release >= (0, 10) else {"disable_logprobs": False}  # V1 or V0
             return {**args, "speculative_config": {"model": draft, "num_speculative_tokens": 3, **engine}}
+        if self.family == "gemma3":
+            args["enable_prefix_caching"] = False  # 0.11 refuses it beside a sliding window
         if release >= (0, 5, 5):
             video = {"video": 0} if release >= (0, 12) and self.on_backend else {}
             args["limit_mm_per_prompt"] = {"image": max(len(p.images) for p in self.prompts()), **video}
@@ -133,9 +135,9 @@ CASES = {
         _timm("openvla", "openvla", {"depth": 2, "mlp_ratio": 0.25}),  # vLLM fixes the towers' widths
         _backend("llava-3-heads", "llava", heads=3),
         _backend("llava-onevision", "llava_onevision"),
-        _backend("gemma3", "gemma3", ((0,), (0, 10), "its image tokens need bidirectional attention")),
-        _backend("internvl", "internvl"),
-        _backend("pixtral", "pixtral"),
+        _backend("gemma3", "gemma3", ((0,), (0, 11), "the backend can't serve it at any TP size")),
+        _backend("internvl", "internvl", ((0, 10), (0, 11), "the backend can't serve it at any TP size")),
+        _backend("pixtral", "pixtral", ((0, 10), (0, 12), "the backend can't batch images of different sizes")),
         _chameleon("chameleon"),
         _chameleon("chameleon-30b", "chameleon-swin-norm", swin_norm=True, num_key_value_heads=2),
         _chameleon("chameleon-1-kv-head", num_key_value_heads=1),

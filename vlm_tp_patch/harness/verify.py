@@ -15,6 +15,7 @@ from .cases import Case
 
 RIGHT, WRONG, CRASHES, HANGS = "right", "wrong", "crashes", "hangs"
 FEATURE_TOLERANCE = 1e-5
+ONE_BATCH = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # else timing decides which prompts share a step
 Progress = Callable[[str], None]
 
 
@@ -102,7 +103,7 @@ class Trial:
             yield Row(self.name, mode, self.tp, level, device, source, stock, outcome, expected, self.patches)
 
     def _call(self, job: tuple[Any, ...], env: Mapping[str, str], timeout: float) -> process.Finished:
-        return process.call(*job, env={**self.env, **env}, timeout=timeout, on_gpu=self.on_gpu)
+        return process.call(*job, env={**ONE_BATCH, **self.env, **env}, timeout=timeout, on_gpu=self.on_gpu)
 
     def _outcome(self, reference: Any, env: Mapping[str, str], timeout: float) -> Outcome:
         try:
