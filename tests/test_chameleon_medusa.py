@@ -195,7 +195,9 @@ def _annotations(first):
                 methods[name] = value.compute_logits
     returns = {name: typing.get_type_hints(method).get("return") for name, method in methods.items()}
     uses = {name: inspect.getsource(method) for name, method in methods.items() if name[0].isupper()}
-    unchecked = [name for name, source in uses.items() if re.search(r"\blogits(\[|\.\w+\b| [*/+-]=)", source)]
+    uses_logits = r"\blogits(\[|\.\w+\b| [*/+-]=)"
+    unchecked = [name for name, source in uses.items() if re.search(uses_logits, source)]
+    unchecked = [name for name in unchecked if "logits is not None" not in uses[name]]
     return returns, typing.get_type_hints(CompletionOutput)["token_ids"], unchecked
 
 

@@ -119,6 +119,7 @@ def test_a_renamed_class_on_an_unknown_release(tmp_path):
         ),
         ("hidden_states = residual + hidden_states", "hidden_states = residual * 3 + hidden_states", "unsupported"),
     ],
+    ids=["fixed", "changed"],
 )
 def test_a_fork_that_fixed_or_changed_chameleons_layer(old, new, state, tmp_path):
     found = states(edited(tmp_path, (CHAMELEON, old, new)))[2]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..hooks.registry import registry, source_path, target_of
+from ..patches import vlm_backport
 from . import environment, process
 from .answers import Prompt
 from .images import pattern
@@ -27,7 +28,6 @@ class Case:
     reference: str = "Hugging Face"
     timm: dict[str, Any] = field(default_factory=dict)
     since: tuple[int, ...] = ()
-    lacking: tuple[tuple[int, ...], tuple[int, ...], str] | None = None  # from, before, why it can't run there
 
     @property
     def family(self) -> str:
@@ -50,8 +50,8 @@ class Case:
             return "timm is not installed"
         if self.on_backend and environment.release("transformers") < (4, 53):
             return "it needs transformers 4.53"
-        if self.lacking and self.lacking[0] <= release < self.lacking[1]:
-            return self.lacking[2]
+        if self.family == "gemma3" and vlm_backport.is_needed():
+            return "its image tokens need bidirectional attention"
         return None
 
     @property
@@ -114,9 +114,9 @@ def _timm(name: str, builder: str, timm: dict[str, Any], *patches: str, **rest: 
     return Case(name, (name, *patches), f"timm_models:{builder}", {}, TOWER_MODES, "stock TP=1", timm, **rest)
 
 
-def _backend(name: str, builder: str, lacking: Any = None, **options: Any) -> Case:
+def _backend(name: str, builder: str, **options: Any) -> Case:
     patches = ("transformers-towers", "transformers-vlm", "transformers-vlm-class")
-    return Case(name, patches, f"transformers_models:{builder}", options, TOWER_MODES, lacking=lacking)
+    return Case(name, patches, f"transformers_models:{builder}", options, TOWER_MODES)
 
 
 def _chameleon(name: str, *patches: str, **options: Any) -> Case:
@@ -135,14 +135,14 @@ CASES = {
         _timm("openvla", "openvla", {"depth": 2, "mlp_ratio": 0.25}),  # vLLM fixes the towers' widths
         _backend("llava-3-heads", "llava", heads=3),
         _backend("llava-onevision", "llava_onevision"),
-        _backend("gemma3", "gemma3", ((0,), (0, 11), "the backend can't serve it at any TP size")),
-        _backend("internvl", "internvl", ((0, 10), (0, 11), "the backend can't serve it at any TP size")),
-        _backend("pixtral", "pixtral", ((0, 10), (0, 12), "the backend can't batch images of different sizes")),
+        _backend("gemma3", "gemma3"),
+        _backend("internvl", "internvl"),
+        _backend("pixtral", "pixtral"),
         _chameleon("chameleon"),
         _chameleon("chameleon-30b", "chameleon-swin-norm", swin_norm=True, num_key_value_heads=2),
         _chameleon("chameleon-1-kv-head", num_key_value_heads=1),
         _chameleon("chameleon-dtype", "chameleon-image-dtype", dtype="bfloat16"),
         _medusa("medusa"),
-        _medusa("medusa-token-map", "medusa-token-map", token_map=True),
+        _medusa("medusa-token-map", "medusa-token-map", "medusa-head-size", token_map=True),
     )
 }

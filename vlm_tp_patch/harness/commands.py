@@ -65,7 +65,11 @@ def run_verify(args: argparse.Namespace) -> int:
     errors = []
     for make in trials:
         try:
-            rows += make().rows(_progress)
+            trial = make()
+            rows += trial.rows(_progress)
+        except verify.NotApplicable as reason:
+            left_out[trial.name] = str(reason)
+            print(f"vlm-tp-patch: {trial.name} is left out, because {reason}", file=sys.stderr)
         except verify.CannotRun as error:
             errors.append(str(error))
             print(f"vlm-tp-patch: could not run {error}", file=sys.stderr)

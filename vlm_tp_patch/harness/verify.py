@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..hooks.registry import registry
+from ..patches import vlm_backport
 from . import environment, model_level, process, runners
 from .answers import compare_logprobs, logprob_error
 from .cases import Case
@@ -21,6 +22,10 @@ Progress = Callable[[str], None]
 
 class CannotRun(Exception):
     """Nothing can be said about the shim, because the set-up or the reference failed."""
+
+
+class NotApplicable(Exception):
+    """Stock fails in a way that has nothing to do with TP, and that no patch is about."""
 
 
 @dataclass
@@ -66,6 +71,7 @@ class Trial:
     in_engine: bool = True
     half_precision: bool = False
     tokens_only: bool = False
+    needs_stock: bool = False  # the shim only splits this model; serving it is stock's job
     patches: tuple[str, ...] = ()
 
     @property
@@ -97,6 +103,11 @@ class Trial:
         usual = max((run.seconds for run in patched.values() if run.verdict == RIGHT), default=self.timeout)
         stock = self._outcome(reference, {"VLM_TP_PATCH": "0"}, min(self.timeout, 4 * usual + 20))
 
+        if self.needs_stock and all(run.verdict == CRASHES for run in (stock, *patched.values())):
+            alone = self._outcome(reference, {"VLM_TP_PATCH": "0"}, self.timeout, tp=1)
+            if all(run.detail == alone.detail for run in patched.values() or [stock]):
+                raise NotApplicable(f"stock fails on it at TP=1 too: {alone.detail}")
+
         level, device = "engine" if self.in_engine else "model", "GPU" if self.on_gpu else "CPU stand-in"
         expected = [answer.text for answer in reference] if self.in_engine else []
         for mode, outcome in (patched or {"off": stock}).items():
@@ -105,9 +116,9 @@ class Trial:
     def _call(self, job: tuple[Any, ...], env: Mapping[str, str], timeout: float) -> process.Finished:
         return process.call(*job, env={**ONE_BATCH, **self.env, **env}, timeout=timeout, on_gpu=self.on_gpu)
 
-    def _outcome(self, reference: Any, env: Mapping[str, str], timeout: float) -> Outcome:
+    def _outcome(self, reference: Any, env: Mapping[str, str], timeout: float, tp: int = 0) -> Outcome:
         try:
-            run = self._call(self.job(self.tp), env, timeout)
+            run = self._call(self.job(tp or self.tp), env, timeout)
         except process.RunFailed as failure:
             return Outcome(HANGS if failure.hung else CRASHES, detail=cause(failure), log=failure.log)
         outcome = Outcome(RIGHT, weights_per_rank=_share_of_weights(run.log), seconds=run.seconds, log=run.log)
@@ -143,6 +154,7 @@ def trial_of(case: Case, tp: int = 2, timeout: float = 180) -> Trial:
     hf_job = with_hf if case.reference == "Hugging Face" else None
     tokens_only = "method" in args.get("speculative_config", ())  # V1's logprobs for drafted tokens are unreliable
     options: dict[str, Any] = {"in_engine": case.in_engine, "tokens_only": tokens_only, "patches": case.patches}
+    options["needs_stock"] = case.on_backend and not vlm_backport.is_needed()
     return Trial(case.name, job, hf_job, tp, timeout, case.modes, case.env, **options)
 
 

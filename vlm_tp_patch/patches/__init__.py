@@ -165,6 +165,15 @@ PATCHES = (
         absent=_NO_MEDUSA,
     ),
     Patch(
+        "medusa-head-size",
+        (f"{_MODELS}.medusa",),
+        f"{_HERE}.medusa:head_size",
+        fault="With a `token_map` the heads don't load, at any TP size: they are built for the whole vocabulary.",
+        remedy="builds Medusa's heads for the tokens in its token_map",
+        needed_if="the heads are built from the whole vocabulary's size alone",
+        absent=_NO_MEDUSA,
+    ),
+    Patch(
         "medusa-draft-tp",
         ("vllm.spec_decode.spec_decode_worker",),
         f"{_HERE}.medusa:draft_tp",

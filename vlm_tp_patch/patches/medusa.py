@@ -50,6 +50,20 @@ def token_map(module: ModuleType, edits: Edits) -> None:
     edits.after(medusa, "load_weights", move)
 
 
+def head_size(module: ModuleType, edits: Edits) -> None:
+    medusa = need(module, "Medusa")
+    source = inspect.getsource(medusa)
+    if "org_num_embeddings" in source or not re.search(r"ParallelLMHead\(\s*config\.vocab_size", source):
+        raise NotNeeded("the heads allow for a truncated vocabulary")
+
+    def shrink(model: Any) -> None:
+        for number, head in enumerate(model.lm_heads):
+            if head.org_vocab_size != model.truncated_vocab_size:
+                model.lm_heads[number] = type(head)(model.truncated_vocab_size, head.embedding_dim)
+
+    edits.after(medusa, "__init__", shrink)
+
+
 def draft_tp(module: ModuleType, edits: Edits) -> None:
     def create(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         speculative = lookup(SimpleNamespace(**kwargs), "speculative_config", "vllm_config.speculative_config")

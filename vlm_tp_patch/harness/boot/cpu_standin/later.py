@@ -100,6 +100,12 @@ def _runner(module: Any) -> None:
             sys.modules.setdefault("vllm.compilation.pass_manager", passes)
             self.drafter.load_model(self.model)
 
+    def drafts_to_list(self: Any, *_: Any, **__: Any) -> None:  # stock copies them on a CUDA stream
+        if hasattr(self._draft_token_ids, "tolist"):
+            self._draft_token_ids = self._draft_token_ids.tolist()
+
+    runner._copy_draft_token_ids_to_cpu = drafts_to_list
+
 
 def _communicator(module: Any) -> None:
     import torch
