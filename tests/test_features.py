@@ -7,10 +7,10 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import OFF, call, engine_args, generate, reference
+from support import OFF, SMOLVLM, call, engine_args, generate, reference
 
 import vlm_tp_patch
-from vlm_tp_patch.harness import RunFailed, compare_logprobs, model_level, runners
+from vlm_tp_patch.harness import RunFailed, compare_logprobs, model_level, process, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.parallel.tower import tower_of
@@ -79,6 +79,26 @@ def _hidden_states(args):
 def test_only_the_hidden_state_that_the_model_reads_is_gathered():
     gathered = call("llava-3-heads", on_ranks, 2, _hidden_states, engine_args("llava-3-heads")).value
     assert gathered == [[None, None, 2, None]] * 2
+
+
+def test_stock_cannot_pad_smolvlms_vocabulary_for_three_ranks():
+    """test_serve.py runs it with the shim."""
+    args = {"model": SMOLVLM, "model_impl": "transformers", "load_format": "dummy", "dtype": "float32"}
+    with pytest.raises(RunFailed, match="49280 is not divisible by 3"):
+        process.call(on_ranks, 3, _describe, args, env=OFF)
+
+
+def _encoder_mode(args):
+    from vllm.engine.arg_utils import EngineArgs
+
+    config = EngineArgs(**{**runners.engine_defaults(), **args}).create_engine_config()
+    return config.model_config.multimodal_config.mm_encoder_tp_mode
+
+
+@pytest.mark.parametrize("case", [TIMM, "openvla", BACKEND])
+def test_vllms_option_for_data_mode_is_honoured(case):
+    args = engine_args(case, mm_encoder_tp_mode="data")
+    assert [call(case, _encoder_mode, args, env=env).value for env in (OFF, {}, OFF)] == ["weights", "data", "weights"]
 
 
 def quantized(case, folder, ignore):

@@ -31,15 +31,18 @@ class Server:
     def send(self, content):
         body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 8}
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=400)
-        body = json.dumps({**body, "return_token_ids": True})
+        body = json.dumps({**body, "return_token_ids": True, "logprobs": True})
         connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
         return connection
 
     def chat(self, content):
-        """The answer's tokens, or the status of a refusal."""
+        """The answer's tokens and logprobs, or the status of a refusal."""
         with contextlib.closing(self.send(content)) as connection:
             response = connection.getresponse()
-            return json.load(response)["choices"][0]["token_ids"] if response.status == 200 else response.status
+            if response.status != 200:
+                return response.status
+            choice = json.load(response)["choices"][0]
+            return choice["token_ids"], [step["logprob"] for step in choice["logprobs"]["content"]]
 
     def megabytes(self):
         texts = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in process.members(self.pid)]
@@ -58,6 +61,11 @@ def serving(folder, model, *options, env, before=(), tp=2):
             assert child.poll() is None and time.monotonic() < deadline, log.read_text()[-8000:]
             time.sleep(0.5)
         yield Server(port, child.pid, log)
+
+
+def like(answer):
+    logprobs = [top[token] for token, top in zip(answer.token_ids, answer.logprobs)]
+    return answer.token_ids, pytest.approx(logprobs, abs=1e-3)
 
 
 def picture(image):
@@ -84,7 +92,7 @@ def test_deepseek_vl2(mode, tmp_path):
     with serving(tmp_path, case.checkpoint(), *options, env=env, before=before) as server:
         with ThreadPoolExecutor(4) as pool:
             answers = list(pool.map(server.chat, map(content, case.prompts())))
-    assert answers == [answer.token_ids for answer in reference(case.name)]
+    assert answers == [like(answer) for answer in reference(case.name)]
     log = server.log.read_text()
     assert log.count(f"vision: {mode} mode on 2 ranks") == 2 and "mm-encoder-tp-mode data" not in log
     cached = [json.loads(file.read_text())["modelinfo"] for file in tmp_path.glob("modelinfos/*deepseek_vl2*")]
@@ -98,7 +106,7 @@ def test_data_parallel_engines(tmp_path):
     with serving(tmp_path, case.checkpoint(), *options, env=env) as server:
         with ThreadPoolExecutor(12) as pool:
             answers = list(pool.map(server.chat, map(content, case.prompts() * 3)))
-    assert answers == [answer.token_ids for answer in reference(case.name)] * 3
+    assert answers == [like(answer) for answer in reference(case.name)] * 3
     assert server.log.read_text().count("data mode on 2 ranks") == 4
 
 
@@ -108,7 +116,7 @@ def test_real_smolvlm_on_three_ranks(tmp_path):
     options += ["--mm-processor-kwargs", json.dumps(SMALL_TILES), "--skip-mm-profiling"]
     with serving(tmp_path, SMOLVLM, *options, env={"VLM_TP_PATCH": "1"}, tp=3) as server:
         answers = [server.chat([picture(p.images[0]), {"type": "text", "text": "What is this?"}]) for p in prompts]
-    assert answers == [answer.token_ids for answer in wanted]
+    assert answers == [like(answer) for answer in wanted]
     assert server.log.read_text().count("data mode on 3 ranks") == 3
 
 
@@ -129,7 +137,7 @@ def test_soak(tmp_path):
             with contextlib.closing(server.send(contents[number % 40])):
                 time.sleep(number / 100)
             return True
-        return server.chat(contents[number % 40]) == wanted[number % 40].token_ids
+        return server.chat(contents[number % 40]) == like(wanted[number % 40])
 
     options = ["--model-impl=transformers", "--max-model-len=512", "--limit-mm-per-prompt", '{"image": 1, "video": 0}']
     options += ["--mm-processor-cache-gb=0", "--no-enable-prefix-caching"]  # so that every image is encoded
@@ -139,6 +147,5 @@ def test_soak(tmp_path):
             with ThreadPoolExecutor(500) as pool:
                 assert [number for number, good in enumerate(pool.map(holds, range(500))) if not good] == []
             memory.append(server.megabytes())
-    print("MB after each wave:", memory)
     assert memory[1] < memory[0] * 1.03
     assert server.log.read_text().count("data mode on 2 ranks") == 2

@@ -16,7 +16,8 @@ import vlm_tp_patch
 from vlm_tp_patch.parallel.linear import ShardLoader
 from vlm_tp_patch.parallel.tower import tower_of
 
-EVERY_TIMM = pytest.mark.vllm("0.5.4", "newest")  # beside 0.5.4 is the oldest timm
+pytestmark = pytest.mark.vllm("0.9.2")  # they need no vLLM; that environment has the newest timm and time to spare
+EVERY_TIMM = pytest.mark.vllm("0.5.4", "0.9.2")  # beside 0.5.4 is the oldest timm
 
 
 class Doubled(layers.Mlp):

@@ -1,14 +1,20 @@
 """Edited copies of the real wheels: a patch is `unsupported` or right, and never wrong."""
 
+import importlib
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import COMMAND, OFF, engine_args, output, run
 
+import vlm_tp_patch
+from vlm_tp_patch.harness import model_level
 from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.hooks.registry import source_path
 
 DEEPSEEK = "vllm/model_executor/models/deepseek_vl2.py"
@@ -30,11 +36,6 @@ def edited(folder, *edits):
 
 
 def _features(args):
-    import torch
-
-    import vlm_tp_patch
-    from vlm_tp_patch.harness import model_level
-
     tiles = torch.randn(3, 3, 384, 384, generator=torch.Generator().manual_seed(0))
     with model_level.loaded(args) as model:
         features = model._pixel_values_to_embedding(tiles, torch.tensor([[1, 2]]))[0]
@@ -43,13 +44,8 @@ def _features(args):
 
 def errors_by_mode(args):
     """In a process that has the edited packages: each mode's error against stock at TP=1, and its status."""
-    import os
-
-    import vllm.engine.arg_utils  # noqa: F401  (once, before the forks)
-
-    import vlm_tp_patch
-    from vlm_tp_patch.harness.ranks import on_ranks
-
+    for module in "engine.arg_utils", "model_executor.model_loader", "model_executor.models.deepseek_vl2":
+        importlib.import_module(f"vllm.{module}")  # once, before the forks
     [(wanted, _)], found = on_ranks(1, _features, args), {}
     for mode in "data", "weights":
         os.environ.update(VLM_TP_PATCH="1", VLM_TP_PATCH_MODE=mode)
