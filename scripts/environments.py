@@ -49,7 +49,7 @@ def create(release: str, *options: str) -> Path:
     python = folder / "bin/python"
     env = {"UV_HTTP_TIMEOUT": "600", "UV_NATIVE_TLS": "1", **os.environ}
     if not python.exists():
-        wanted = interpreter("3.11" if release.startswith("0.5.") else "3.12")
+        wanted = interpreter("3.9" if release == "0.5.4" else "3.11" if release.startswith("0.5.") else "3.12")
         subprocess.run([uv(), "venv", "-q", "-p", wanted, folder], check=True, env=env)
     if release.startswith("0.5."):
         # Later outlines releases need pyairports, whose name now belongs to an empty package.

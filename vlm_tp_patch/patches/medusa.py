@@ -42,12 +42,15 @@ def token_map(module: ModuleType, edits: Edits) -> None:
     if not re.search(r"^\s*self\.token_map\.to\(", inspect.getsource(need(medusa, "load_weights")), re.MULTILINE):
         raise NotNeeded("the loader keeps the moved token_map")
 
-    def move(model: Any) -> None:
-        if model.token_map is not None:
-            moved = model.token_map.data.to(next(model.blocks.parameters()).device)
-            model.token_map = type(model.token_map)(moved, requires_grad=False)
+    def load_weights(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded = original(model, *args, **kwargs)
+        if model.token_map is None:
+            return loaded
+        moved = model.token_map.data.to(next(model.blocks.parameters()).device)
+        model.token_map = type(model.token_map)(moved, requires_grad=False)
+        return loaded and {*loaded, "token_map"}
 
-    edits.after(medusa, "load_weights", move)
+    edits.wrap(medusa, "load_weights", load_weights)
 
 
 def head_size(module: ModuleType, edits: Edits) -> None:
