@@ -74,8 +74,6 @@ class Case:
                         "disable_logprobs_during_spec_decoding": False}  # fmt: skip
             engine = {"method": "medusa"} if release >= (0, 10) else {"disable_logprobs": False}  # V1 or V0
             return {**args, "speculative_config": {"model": draft, "num_speculative_tokens": 3, **engine}}
-        if self.family == "gemma3":
-            args["enable_prefix_caching"] = False  # 0.11 refuses it beside a sliding window
         if release >= (0, 5, 5):
             video = {"video": 0} if release >= (0, 12) and self.on_backend else {}
             args["limit_mm_per_prompt"] = {"image": max(len(p.images) for p in self.prompts()), **video}
