@@ -50,7 +50,8 @@ def patch_cell(found: dict[str, Any], name: str) -> str:
 def case_cell(found: dict[str, Any], name: str) -> str:
     rows = [row for row in found["verify"]["rows"] if row["case"] == name]
     if not rows:
-        return "-" if name in found["verify"]["not_applicable"] else "**not run**"
+        why = found["verify"]["not_applicable"].get(name)
+        return "**not run**" if why is None else "fails at TP=1" if "TP=1" in why else "-"
     return rows[0]["stock"]["verdict"] + ("" if all(row["holds"] for row in rows) else ", **fails patched**")
 
 

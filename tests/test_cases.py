@@ -24,18 +24,18 @@ STOCK = {
     },
     "0.9.2": {
         "deepseek-vl2": ("right", ""),
-        "minicpm-v": ("crashes", "embedding_modules"),
+        "minicpm-v": ("crashes", "has no attribute"),
         **dict.fromkeys(["llava-3-heads", "llava-onevision", "internvl", "pixtral"], ("crashes", "")),
         "chameleon": ("right", ""),
         "chameleon-30b": ("wrong", ""),
         "chameleon-1-kv-head": (FAILS, ""),
-        "chameleon-dtype": (FAILS, "type"),
+        "chameleon-dtype": ("wrong", ""),
         "medusa": (FAILS, ""),
         "medusa-token-map": (FAILS, ""),
     },
     "0.35.0": {
         **dict.fromkeys(["deepseek-vl2", "openvla", "llava-onevision", "gemma3"], ("right", "")),
-        "minicpm-v": ("crashes", "embedding_modules"),
+        "minicpm-v": ("crashes", "has no attribute"),
         **dict.fromkeys(["llava-3-heads", "internvl", "pixtral"], ("crashes", "")),
     },
 }.get(environment.version("vllm"), {})

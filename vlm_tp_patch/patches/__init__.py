@@ -141,7 +141,7 @@ PATCHES = (
         "chameleon-image-dtype",
         (f"{_MODELS}.chameleon",),
         f"{_HERE}.chameleon:image_dtype",
-        fault="Pixels are cast to the checkpoint's dtype, which fails if the model runs in another.",
+        fault="Pixels are cast to the checkpoint's dtype, which fails or rounds them if the model runs in another.",
         remedy="casts Chameleon's pixels to the dtype that the model runs in",
         needed_if="the model casts to its config's dtype",
         absent=_NO_CHAMELEON,
