@@ -69,10 +69,9 @@ def test_an_old_transformers_is_refused_at_start_up():
 
 
 def _dummy_tokens(args):
-    from vllm.engine.arg_utils import EngineArgs
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
-    config = EngineArgs(**{**runners.engine_defaults(), **args}).create_engine_config().model_config
+    config = runners.engine_config(args).model_config
     info = MULTIMODAL_REGISTRY.create_processor(config).info
     real = [len(info.expand(pattern(*size, 0), {}).ids) for size in ((640, 480), (480, 640), (900, 900), (2000, 90))]
     return MULTIMODAL_REGISTRY.get_max_tokens_per_item_by_modality(config)["image"], real

@@ -89,10 +89,7 @@ def test_stock_cannot_pad_smolvlms_vocabulary_for_three_ranks():
 
 
 def _encoder_mode(args):
-    from vllm.engine.arg_utils import EngineArgs
-
-    config = EngineArgs(**{**runners.engine_defaults(), **args}).create_engine_config()
-    return config.model_config.multimodal_config.mm_encoder_tp_mode
+    return runners.engine_config(args).model_config.multimodal_config.mm_encoder_tp_mode
 
 
 @pytest.mark.parametrize("case", [TIMM, "openvla", BACKEND])
@@ -202,9 +199,7 @@ def test_weights_load_a_second_time_into_a_live_model(case):
 
 
 def _cache_keys(args):
-    from vllm.engine.arg_utils import EngineArgs
-
-    config = EngineArgs(**{**runners.engine_defaults(), **args}).create_engine_config()
+    config = runners.engine_config(args)
     return repr(config.compile_factors() if hasattr(config, "compile_factors") else config.compute_hash())
 
 

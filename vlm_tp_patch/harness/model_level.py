@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .ranks import on_ranks
-from .runners import engine_defaults
+from .runners import engine_config
 
 
 @contextlib.contextmanager
@@ -18,11 +18,10 @@ def loaded(engine_args: Mapping[str, Any]) -> Iterator[Any]:
     import torch.distributed as dist
     import vllm.config
     from vllm import distributed
-    from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model
 
     size = dist.get_world_size()
-    config = EngineArgs(**{**engine_defaults(), **engine_args, "tensor_parallel_size": size}).create_engine_config()
+    config = engine_config({**engine_args, "tensor_parallel_size": size})
     current = getattr(vllm.config, "set_current_vllm_config", contextlib.nullcontext)
     with current(config), torch.no_grad():
         distributed.init_distributed_environment(size, dist.get_rank(), local_rank=dist.get_rank(), backend="gloo")

@@ -59,7 +59,7 @@ def _prepare(
         args.setdefault("limit_mm_per_prompt", {"image": len(files)})
     if os.environ.get("VLM_TP_HARNESS_CPU"):
         args.setdefault("dtype", "float32")  # most CPUs are slow in half precision
-    config = EngineArgs(**{**runners.engine_defaults(), **args}).create_engine_config().model_config
+    config = runners.engine_config(args).model_config
     has_hf = type(config.hf_config).__module__.startswith("transformers.") and not config.quantization
     has_hf = has_hf and runners.hf_class(AutoConfig.from_pretrained(model, trust_remote_code=False)) is not None
     sees = any(hasattr(config.hf_config, name) for name in ("vision_config", "vq_config", "timm_model_ids"))

@@ -115,6 +115,12 @@ def engine_defaults() -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if name in known}
 
 
+def engine_config(engine_args: Mapping[str, Any]) -> Any:
+    from vllm.engine.arg_utils import EngineArgs
+
+    return EngineArgs(**{**engine_defaults(), **engine_args}).create_engine_config()
+
+
 def start_engine(engine_args: Mapping[str, Any]) -> Any:
     from vllm import LLM
 

@@ -151,11 +151,19 @@ def trial_of(case: Case, tp: int = 2, timeout: float = 180) -> Trial:
         return model_level.minicpm_features, args, size
 
     with_hf: tuple[Any, ...] = runners.generate_with_hf, args["model"], {}, prompts
-    hf_job = with_hf if case.reference == "Hugging Face" else None
-    tokens_only = "method" in args.get("speculative_config", ())  # V1's logprobs for drafted tokens are unreliable
-    options: dict[str, Any] = {"in_engine": case.in_engine, "tokens_only": tokens_only, "patches": case.patches}
-    options["needs_stock"] = case.on_backend and not vlm_backport.is_needed()
-    return Trial(case.name, job, hf_job, tp, timeout, case.modes, case.env, **options)
+    return Trial(
+        case.name,
+        job,
+        with_hf if case.reference == "Hugging Face" else None,
+        tp,
+        timeout,
+        case.modes,
+        case.env,
+        in_engine=case.in_engine,
+        tokens_only="method" in args.get("speculative_config", ()),  # V1's logprobs for drafted tokens are unreliable
+        needs_stock=case.on_backend and not vlm_backport.is_needed(),
+        patches=case.patches,
+    )
 
 
 def cause(failure: process.RunFailed) -> str:
