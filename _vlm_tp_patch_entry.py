@@ -12,7 +12,7 @@ def vllm_plugin() -> None:
 
 def command() -> int:
     try:
-        from vlm_tp_patch.cli import main
+        from vlm_tp_patch.cli.main import main
     except ValueError as error:  # a bad value in one of the variables
         print(f"vlm-tp-patch: {error}", file=sys.stderr)
         return 2

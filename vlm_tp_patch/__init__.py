@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from .hooks import settings as _settings
+from . import settings as _settings
 from .hooks.patch import Status
 from .hooks.registry import registry as _registry
 from .patches import PATCHES as _PATCHES
@@ -35,7 +35,7 @@ def parallelize(model: Any, group: Any = None, mode: str = "auto") -> Any:
     Every rank of `group` (torch.distributed's default group if None) makes this call, and then
     calls the model with the same input. `mode` is "auto", "data" or "weights".
     """
-    from .patches.standalone import parallelize
+    from .encoder.standalone import parallelize
 
     return parallelize(model, group, mode)
 
@@ -49,7 +49,7 @@ def register_plan(
     lets weights mode try it; `heads` and `widths` name the attributes that hold its head count and
     its inner width.
     """
-    from .parallel.plans import PLANS, Plan
+    from .encoder.analysis.plans import PLANS, Plan
 
     if not isinstance(class_name, str) or isinstance(widths, str):
         raise TypeError("register_plan() takes the name of a class, and widths as a tuple of names")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..hooks.registry import registry, source_path, target_of
-from ..patches import vlm_backport
+from ..patches import backport as vlm_backport
 from . import environment, process
 from .answers import Prompt
 from .images import pattern

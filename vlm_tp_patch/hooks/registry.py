@@ -13,9 +13,9 @@ from typing import Any
 
 import wrapt
 
-from . import settings
+from .. import settings
+from ..observe.log import log
 from .edits import Edits
-from .log import log
 from .patch import (
     APPLIED,
     FAILED,

@@ -18,7 +18,7 @@ PATCHES = (
     Patch(
         "deepseek-vl2",
         (f"{_MODELS}.deepseek_vl2",),
-        f"{_HERE}.timm_models:deepseek_vl2",
+        f"{_HERE}.towers.timm_models:deepseek_vl2",
         fault="Every rank runs the tower's attention, and before 0.10.1 its MLPs too.",
         remedy="splits DeepSeek-VL2's timm tower, in place of stock's MLP-only split",
         needed_if="the model exists",
@@ -27,7 +27,7 @@ PATCHES = (
     Patch(
         "minicpm-v",
         (f"{_MODELS}.minicpmv",),
-        f"{_HERE}.timm_models:minicpm_v",
+        f"{_HERE}.towers.timm_models:minicpm_v",
         fault="Every rank encodes every slice.",
         remedy="splits MiniCPM-V 2.0's timm tower; in data mode the resampler runs before the gather",
         needed_if="version 2.0 has a class of its own",
@@ -36,7 +36,7 @@ PATCHES = (
     Patch(
         "minicpm-v-start",
         (f"{_MODELS}.minicpmv",),
-        f"{_HERE}.timm_models:minicpm_v_start",
+        f"{_HERE}.towers.timm_models:minicpm_v_start",
         fault="MiniCPM-V 2.0 can't be built at any TP size: vLLM reads LoRA tables that its class lacks.",
         remedy="gives MiniCPM-V 2.0 empty LoRA tables",
         needed_if="the dispatching class reads an attribute that version 2.0 lacks",
@@ -45,7 +45,7 @@ PATCHES = (
     Patch(
         "openvla",
         (f"{_MODELS}.openvla",),
-        f"{_HERE}.timm_models:openvla",
+        f"{_HERE}.towers.timm_models:openvla",
         fault="Every rank runs both towers.",
         remedy="splits OpenVLA's two timm towers",
         needed_if="the model exists",
@@ -54,7 +54,7 @@ PATCHES = (
     Patch(
         "transformers-towers",
         (f"{_MODELS}.transformers.base", f"{_MODELS}.transformers"),
-        f"{_HERE}.transformers_towers:apply",
+        f"{_HERE}.towers.transformers_backend:apply",
         fault="Most of the tower is replicated, and 0.35 crashes if TP does not divide the vision heads.",
         remedy="splits the tower and projector of a model on the Transformers backend",
         needed_if="the backend serves images",
@@ -63,7 +63,7 @@ PATCHES = (
     Patch(
         "transformers-vlm",
         ("vllm.config",),
-        f"{_HERE}.vlm_backport:resolve",
+        f"{_HERE}.backport:resolve",
         fault="Up to 0.9.2 the Transformers backend serves text only.",
         remedy="resolves a config with a vision tower to our multimodal model class",
         needed_if="the backend has no multimodal class",
@@ -71,7 +71,7 @@ PATCHES = (
     Patch(
         "transformers-vlm-class",
         (f"{_MODELS}.registry",),
-        f"{_HERE}.vlm_backport:register",
+        f"{_HERE}.backport:register",
         fault="As for transformers-vlm.",
         remedy="registers that model class",
         needed_if="the backend has no multimodal class",
@@ -80,7 +80,7 @@ PATCHES = (
     Patch(
         "encoder-tp-mode",
         (f"{_MODELS}.registry",),
-        f"{_HERE}.engine:encoder_tp_mode",
+        f"{_HERE}.runtime.data_flag:encoder_tp_mode",
         fault="`--mm-encoder-tp-mode data` is ignored for these models, with a warning.",
         remedy="accepts --mm-encoder-tp-mode data for the models whose towers are split here",
         needed_if="vLLM has the option",
@@ -89,7 +89,7 @@ PATCHES = (
     Patch(
         "vocab-padding",
         ("vllm.model_executor.layers.vocab_parallel_embedding",),
-        f"{_HERE}.vocab:apply",
+        f"{_HERE}.fixes.vocab:apply",
         fault="The vocabulary is padded to a multiple of 64, which 3, 5, 6 or 7 ranks may not divide.",
         remedy="pads the vocabulary to a size that TP divides, where stock would stop",
         needed_if="the padding is an argument of the embedding",
@@ -97,7 +97,7 @@ PATCHES = (
     Patch(
         "logits-types",
         ("vllm.model_executor.layers.logits_processor",),
-        f"{_HERE}.annotations:logits",
+        f"{_HERE}.fixes.annotations:logits",
         fault="Logits are None on all ranks but the first, yet annotated as a tensor.",
         remedy="annotates LogitsProcessor and every compute_logits as returning Optional",
         needed_if="LogitsProcessor.forward is annotated as returning a plain tensor",
@@ -105,7 +105,7 @@ PATCHES = (
     Patch(
         "output-types",
         ("vllm.outputs",),
-        f"{_HERE}.annotations:token_ids",
+        f"{_HERE}.fixes.annotations:token_ids",
         fault="`CompletionOutput.token_ids` is annotated as a tuple but is an array.",
         remedy="annotates CompletionOutput.token_ids as a sequence of ints",
         needed_if="the annotation is a tuple",
@@ -113,7 +113,7 @@ PATCHES = (
     Patch(
         "chameleon-norm-loader",
         (f"{_MODELS}.chameleon",),
-        f"{_HERE}.chameleon:norm_loader",
+        f"{_HERE}.fixes.chameleon:norm_loader",
         fault="The q/k norms don't load at TP>1 up to 0.5.4, nor later with fewer KV heads than ranks.",
         remedy="loads each rank's heads of Chameleon's q/k norms",
         needed_if="the norms have no loader, or vLLM's plain row-parallel one",
@@ -122,7 +122,7 @@ PATCHES = (
     Patch(
         "chameleon-logits",
         (f"{_MODELS}.chameleon",),
-        f"{_HERE}.chameleon:logits",
+        f"{_HERE}.fixes.chameleon:logits",
         fault="Masking image tokens crashes the ranks that have no logits, and the engine hangs.",
         remedy="lets Chameleon's compute_logits return None",
         needed_if="a trial call without logits raises",
@@ -131,7 +131,7 @@ PATCHES = (
     Patch(
         "chameleon-swin-norm",
         (f"{_MODELS}.chameleon",),
-        f"{_HERE}.chameleon:swin_norm",
+        f"{_HERE}.fixes.chameleon:swin_norm",
         fault="With `swin_norm` (the 30B model) the last residual is added twice: wrong tokens, even at TP=1.",
         remedy="adds the residual once; this changes the outputs of swin_norm models, to Hugging Face's",
         needed_if="a trial call of the layer returns a residual that it has already added",
@@ -140,7 +140,7 @@ PATCHES = (
     Patch(
         "chameleon-image-dtype",
         (f"{_MODELS}.chameleon",),
-        f"{_HERE}.chameleon:image_dtype",
+        f"{_HERE}.fixes.chameleon:image_dtype",
         fault="Pixels are cast to the checkpoint's dtype, which fails or rounds them if the model runs in another.",
         remedy="casts Chameleon's pixels to the dtype that the model runs in",
         needed_if="the model casts to its config's dtype",
@@ -149,7 +149,7 @@ PATCHES = (
     Patch(
         "medusa-logits",
         (f"{_MODELS}.medusa",),
-        f"{_HERE}.medusa:logits",
+        f"{_HERE}.fixes.medusa:logits",
         fault="`compute_logits` and `sample` crash on the ranks that have no logits.",
         remedy="lets Medusa's compute_logits and sample return an empty list",
         needed_if="a trial call without logits raises",
@@ -158,7 +158,7 @@ PATCHES = (
     Patch(
         "medusa-token-map",
         (f"{_MODELS}.medusa",),
-        f"{_HERE}.medusa:token_map",
+        f"{_HERE}.fixes.medusa:token_map",
         fault="The loader moves `token_map` to the device but drops the result, and never reports it as loaded.",
         remedy="keeps Medusa's token_map on the rank's device, and reports it as loaded",
         needed_if="the loader discards the moved tensor",
@@ -167,7 +167,7 @@ PATCHES = (
     Patch(
         "medusa-head-size",
         (f"{_MODELS}.medusa",),
-        f"{_HERE}.medusa:head_size",
+        f"{_HERE}.fixes.medusa:head_size",
         fault="With a `token_map` the heads don't load, at any TP size: they are built for the whole vocabulary.",
         remedy="builds Medusa's heads for the tokens in its token_map",
         needed_if="the heads are built from the whole vocabulary's size alone",
@@ -176,7 +176,7 @@ PATCHES = (
     Patch(
         "medusa-draft-tp",
         ("vllm.spec_decode.spec_decode_worker",),
-        f"{_HERE}.medusa:draft_tp",
+        f"{_HERE}.fixes.medusa:draft_tp",
         fault="In the V0 engine only rank 0 runs the draft heads, which wait for the others for ever.",
         remedy="runs Medusa and MLPSpeculator drafts on one rank in the V0 engine",
         needed_if="vLLM has V0 speculative decoding",
@@ -185,7 +185,7 @@ PATCHES = (
     Patch(
         "processes",
         ("vllm.config.parallel", "vllm.config"),
-        f"{_HERE}.processes:apply",
+        f"{_HERE}.runtime.processes:apply",
         fault="A spawned or remote worker does not run the user's import.",
         remedy="sends the shim and its settings along with vLLM's configuration",
         needed_if="always",
@@ -193,7 +193,7 @@ PATCHES = (
     Patch(
         "rank-check",
         ("vllm.distributed.parallel_state",),
-        f"{_HERE}.agreement:rank_check",
+        f"{_HERE}.runtime.agreement:rank_check",
         fault="Ranks that are set up differently would wait for each other for ever.",
         remedy="stops start-up if a rank lacks the shim or has other versions or settings",
         needed_if="always",
@@ -201,7 +201,7 @@ PATCHES = (
     Patch(
         "load-check",
         (f"{_LOADER}.loader", f"{_LOADER}.utils"),
-        f"{_HERE}.agreement:load_check",
+        f"{_HERE}.runtime.agreement:load_check",
         fault="A patch could fail on some ranks only.",
         remedy="rolls back on all ranks a patch that failed on one, before the model is built",
         needed_if="always",
@@ -209,7 +209,7 @@ PATCHES = (
     Patch(
         "compile-cache",
         ("vllm.config.vllm", "vllm.config"),
-        f"{_HERE}.engine:compile_cache",
+        f"{_HERE}.runtime.data_flag:compile_cache",
         fault="The compile cache can't tell stock and patched models apart.",
         remedy="gives patched multimodal models compile-cache entries of their own",
         needed_if="vLLM has a compile cache",
@@ -217,7 +217,7 @@ PATCHES = (
     Patch(
         "sharded-state",
         (f"{_LOADER}.sharded_state_loader", f"{_LOADER}.loader"),
-        f"{_HERE}.engine:sharded_state",
+        f"{_HERE}.runtime.data_flag:sharded_state",
         fault="Shards saved from a split tower would load into stock's layout without an error.",
         remedy="refuses to save a split tower as sharded state",
         needed_if="always",

@@ -1,0 +1,183 @@
+"""The `verify` and `bench` commands and the harness's Python API, as users meet them."""
+
+import base64
+import hashlib
+import json
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from support import COMMAND, OFF, call, engine_args, output, reference, run, started, variables
+
+from vlm_tp_patch.harness import (
+    Answer,
+    RunFailed,
+    VllmRunner,
+    compare_logprobs,
+    compare_tokens,
+    images,
+    process,
+)
+from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.harness.ranks import on_ranks
+from vlm_tp_patch.harness.verify import integrity
+
+CASE = "llava-3-heads"
+
+
+def awkward_images(folder):
+    base, exif = images.pattern(90, 60, 0), Image.Exif()
+    exif[0x0112] = 6  # rotate by 90 degrees
+    alpha = base.copy()
+    alpha.putalpha(images.pattern(90, 60, 1).convert("L"))
+    alpha.save(folder / "alpha.png")
+    base.convert("P").save(folder / "palette.png", transparency=0)
+    base.convert("L").save(folder / "grey.png")
+    base.convert("CMYK").save(folder / "cmyk.jpg")
+    base.save(folder / "rotated.jpg", exif=exif)
+    base.save(folder / "café au lait.webp")
+    base.resize((1, 1)).save(folder / "dot.png")
+    base.resize((3000, 20)).save(folder / "wide.png")
+    return sorted(folder.iterdir())
+
+
+def test_own_model_with_images_as_people_have_them(tmp_path):
+    """Stock can't start this model at TP=2."""
+    model, files = CASES[CASE].checkpoint(), awkward_images(tmp_path)
+    extra = ["--", "--model-impl", "transformers", "--max-model-len", "512"]
+    done = run(COMMAND, "verify", "--model", model, "--image", *files, "--prompt", "What are these?", *extra)
+    assert done.returncode == 0, done.stdout + done.stderr
+    row = next(line.split() for line in done.stdout.splitlines() if line.startswith(model))
+    assert row[-4:-2] == ["crashes", "right"] and "CPU stand-in" in done.stdout
+    answers = dict(line.split(": ", 1) for line in done.stdout.splitlines() if line.startswith(("Hugging", "patched")))
+    assert answers["Hugging Face"] == answers["patched"]
+
+
+def test_bad_input_is_refused_at_once_and_by_name(tmp_path):
+    images.pattern(300, 300, 0).save(tmp_path / "cut.png")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "cut.png").read_bytes()[:900])
+    (tmp_path / "text.jpg").write_text("no image")
+    Image.new("1", (12000, 12000)).save(tmp_path / "huge.png")
+    for arguments, words in [
+        *((["--model", "m", "--image", tmp_path / name], f"{name} {why}") for name, why in [
+            ("cut.png", "can't be read"), ("text.jpg", "can't be read"),
+            ("huge.png", "is too large"), ("none.png", "does not exist"),
+        ]),
+        (["--model", "./nowhere"], "model folder ./nowhere does not exist"),
+        (["--case", "lava"], "there is no case 'lava'"),
+        (["--case", "medusa"], "is the last release that has it"),
+        (["--image", "a.png"], "need --model"),
+        (["--tp", "0"], "not a positive whole number"),
+    ]:  # fmt: skip
+        done = run(COMMAND, "verify", *arguments, timeout=15)
+        assert done.returncode == 2 and words in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.vllm("0.9.2")
+def test_remote_code_runs_only_when_trusted(tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
+    env = {"HF_MODULES_CACHE": tmp_path / "modules"}
+    done = run(COMMAND, "verify", "--model", tmp_path, env=env)
+    assert done.returncode == 2 and "trust" in done.stderr and not (tmp_path / "ran").exists()
+    run(COMMAND, "verify", "--model", tmp_path, "--trust-remote-code", env=env)
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.vllm("0.9.2")
+def test_a_fault_is_a_regression_when_the_shim_is_off():
+    done = run(COMMAND, "verify", "--case", "chameleon-30b", env=OFF)
+    assert done.returncode == 1 and "WRONG" in done.stdout
+    assert all(words in done.stdout for words in (", token ", "expected top logprobs", "actual top logprobs"))
+
+
+def _wait_for_ever():
+    import torch.distributed as dist
+
+    dist.barrier() if dist.get_rank() else time.sleep(1000)
+
+
+def test_a_hang_is_reported_with_every_ranks_stack_and_leaves_no_process():
+    with pytest.raises(RunFailed, match="no result within 4 s") as failure:
+        process.call(on_ranks, 2, _wait_for_ever, timeout=4)
+    stacks = failure.value.log.split("--- stack of process ")[1:]
+    assert failure.value.hung and sum("_wait_for_ever" in stack for stack in stacks) == 2
+    assert process.members(int(stacks[0].split()[0])) == []
+
+
+def marked(mark):
+    found = []
+    for file in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            found += [file.parent.name] * (mark.encode() in file.read_bytes())
+        except OSError:
+            continue
+    return found
+
+
+@pytest.mark.vllm("0.5.4")
+@pytest.mark.parametrize("number, code", [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_no_process_outlives_an_interrupted_run(number, code, tmp_path):
+    command, env = [COMMAND, "verify", "--case", "medusa"], variables({"MARK": tmp_path, **OFF}, standin=False)
+    options = {"stderr": subprocess.PIPE, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with started(command, env, **options) as child:
+        assert any(line.endswith("stock\n") for line in child.stderr)  # which hangs
+        time.sleep(3)
+        assert len(marked(f"MARK={tmp_path}")) >= 4
+        child.send_signal(number)
+        assert child.wait(15) == code
+        time.sleep(2)
+        assert marked(f"MARK={tmp_path}") == []
+
+
+def test_changed_and_missing_files_are_found(tmp_path, monkeypatch):
+    digest = base64.urlsafe_b64encode(hashlib.sha256(b"same").digest()).decode().rstrip("=")
+    for folder in ("pkg", "pkg-1.dist-info"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "pkg-1.dist-info/METADATA").write_text("Name: pkg\nVersion: 1\n")
+    (tmp_path / "pkg-1.dist-info/RECORD").write_text("".join(f"pkg/{n}.py,sha256={digest},4\n" for n in "abc"))
+    (tmp_path / "pkg/a.py").write_text("same")
+    (tmp_path / "pkg/b.py").write_text("edited")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert integrity.changed_files("pkg") == ["pkg/b.py", "pkg/c.py"]
+
+
+def test_a_near_tie_is_forgiven_only_when_asked_and_only_if_both_sides_see_it():
+    wanted = [Answer([1, 2, 3], "", [{1: -0.1}, {2: -1.0, 7: -1.05}, {3: -0.1}])]
+    close = [Answer([1, 7, 9], "", [{1: -0.1}, {7: -1.0, 2: -1.02}, {9: -0.1}])]
+    sure = [Answer([1, 7, 9], "", [{1: -0.1}, {7: -0.1, 2: -4.0}, {9: -0.1}])]
+    compare_tokens(wanted, close, near_tie=0.1)
+    for actual, near_tie in (close, 0), (sure, 0.1):
+        with pytest.raises(AssertionError, match="prompt 0, token 1: expected 2, got 7"):
+            compare_tokens(wanted, actual, near_tie)
+    with pytest.raises(AssertionError, match="logprobs differ"):
+        compare_logprobs([Answer([1], "", [{1: -0.1}])], [Answer([1], "", [{1: float("nan")}])])
+
+
+def _chameleon_in_bfloat16(folder, prompt, cast):
+    from vlm_tp_patch.harness import HfRunner
+
+    def to_dtype(inputs):
+        return {**inputs, "pixel_values": inputs["pixel_values"].bfloat16()}
+
+    return HfRunner(folder, "bfloat16", postprocess_inputs=to_dtype if cast else None).generate([prompt], 2)
+
+
+@pytest.mark.vllm("0.5.4")
+def test_the_python_api():
+    args, prompts = engine_args("chameleon"), CASES["chameleon"].prompts()
+    answers = VllmRunner(args["model"], tp=2, dtype="float32", max_model_len=2048).generate(prompts)
+    assert compare_logprobs(reference("chameleon"), answers) < 1e-3
+    [half] = call("chameleon", _chameleon_in_bfloat16, args["model"], prompts[1], True).value
+    assert type(answers[0].token_ids) is type(half.token_ids) is list
+    with pytest.raises(RunFailed, match="should be the same"):
+        call("chameleon", _chameleon_in_bfloat16, args["model"], prompts[1], False)
+
+
+def test_bench_measures_cpu_ranks():
+    report = json.loads(output(COMMAND, "bench", "--model", "test_vit", "--tp", "2", "--json"))
+    assert [(row["mode"], row["basis"]) for row in report["rows"]] == [("auto", "measured"), ("weights", "measured")]
+    assert all(row["speedup"] == row["stock"]["ms"] / row["patched"]["ms"] for row in report["rows"])

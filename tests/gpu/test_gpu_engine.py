@@ -1,0 +1,42 @@
+"""The tower's CUDA graphs inside real vLLM, across sleep and a weight reload."""
+
+import pytest
+from support import OFF, engine_args
+
+from vlm_tp_patch.encoder.tower import tower_of
+from vlm_tp_patch.harness import compare_logprobs, process, runners
+from vlm_tp_patch.harness.cases import CASES
+
+pytestmark = pytest.mark.gpu
+CASE = CASES["deepseek-vl2"]
+
+
+def _sleep_and_reload(args):
+    def ask():
+        llm.reset_mm_cache()
+        llm.llm_engine.reset_encoder_cache()
+        return runners.ask(llm, CASE.prompts())
+
+    llm = runners.start_engine(args)
+    answers = [ask()]
+    for level in 1, 2:  # the second discards the weights
+        llm.sleep(level)
+        llm.wake_up()
+        if level == 2:
+            llm.collective_rpc("reload_weights")
+        answers.append(ask())
+    return answers, llm.apply_model(lambda model: len(tower_of(model.vision).graphs.replays))[0]
+
+
+def test_answers_survive_sleep_and_reload():
+    options = {"gpu_memory_utilization": 0.1, "kv_cache_memory_bytes": 2**27, "enable_prefix_caching": False}
+    args = engine_args(
+        CASE.name, 1, dtype="float16", compilation_config={"mode": 0, "cudagraph_mode": "NONE"}, **options
+    )
+    env = {**CASE.env, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    run = process.call(_sleep_and_reload, {**args, "enable_sleep_mode": True}, env=env, on_gpu=True)
+    stock = process.call(runners.generate, args, CASE.prompts(), env={**env, **OFF}, on_gpu=True).value
+    answers, graphs = run.value
+    for own in answers:
+        compare_logprobs(stock, own, tolerance=0.05, near_tie=0.05)
+    assert graphs > 0

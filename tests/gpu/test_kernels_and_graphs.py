@@ -1,0 +1,218 @@
+"""Kernels, CUDA graphs and memory. CI has no GPU, so run `pytest -m gpu` on a machine that has one."""
+
+import copy
+import os
+
+import pytest
+import timm
+import torch
+import transformers
+from towers import error, half_precision_ratio, photographs, ranks, roughen, vit
+
+import vlm_tp_patch
+from vlm_tp_patch.encoder.fast import kernels
+from vlm_tp_patch.encoder.tower import tower_of
+from vlm_tp_patch.harness.bench import timing
+from vlm_tp_patch.harness.bench.run import DEEPSEEK_TOWER
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def exact_float32():
+    torch.backends.cudnn.allow_tf32 = False
+    with torch.no_grad():
+        yield
+
+
+def deepseek_tower():
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return roughen(timm.create_model(DEEPSEEK_TOWER, num_classes=0, dynamic_img_size=True, dynamic_img_pad=True))
+
+
+@pytest.mark.parametrize("width", [24, 1152, 3200])
+@pytest.mark.parametrize("options", [True, False])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 4e-3), (torch.float16, 5e-4)])
+def test_add_norm_kernel_equals_pytorch(width, options, dtype, tolerance):
+    from vlm_tp_patch.encoder.fast.triton_kernels import add_norm_triton
+
+    norm = roughen(torch.nn.LayerNorm(width, elementwise_affine=options)).to("cuda", dtype)
+    x, y = torch.randn(2, 3, 37, width, device="cuda", dtype=dtype)
+    vectors = torch.randn(2, width, device="cuda", dtype=dtype) if options else (None, None)
+    got = add_norm_triton(x, y, norm, *vectors)
+    want = kernels.add_norm_plain(
+        x.double(), y.double(), norm.double(), *(v if v is None else v.double() for v in vectors)
+    )
+    assert error(got, want) < tolerance
+    assert error(kernels.normalize(x, norm.to(dtype)), norm.double()(x.double())) < tolerance
+
+
+@pytest.mark.parametrize("form", ["tanh", "none"])
+def test_linear_activation_equals_pytorch(form):
+    linear, x = torch.nn.Linear(64, 136).to("cuda", torch.float16), torch.randn(2, 9, 64, device="cuda").half()
+    got = kernels.linear_activation(x, linear, torch.nn.GELU(form))
+    assert error(got, torch.nn.GELU(form)(linear.double()(x.double()))) < 5e-4
+
+
+def test_gelu_kernel_is_the_erf_form():
+    from vlm_tp_patch.encoder.fast.triton_kernels import gelu_triton
+
+    x = torch.linspace(-12, 12, 100_001, device="cuda")
+    assert (gelu_triton(x.clone()) - torch.nn.functional.gelu(x.double())).abs().max() < 1e-6  # tanh's is 5e-4 off
+
+
+def test_graphs_give_fresh_outputs_and_leave_other_shapes_to_eager():
+    whole = vit().cuda()
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    inputs = [
+        torch.randn(n, 3, side, side, device="cuda")
+        for n, side in [(2, 32), (2, 32), (1, 32), (10, 32), (11, 32), (2, 48)]
+    ]
+    outputs = [model.forward_features(x) for x in inputs]
+    assert sorted(tower_of(model).graphs.replays) == list(range(1, 11))
+    assert error(outputs, [whole.forward_features(x) for x in inputs]) < 1e-5
+
+
+def test_graphs_follow_new_weights():
+    whole, x = vit().cuda(), torch.randn(2, 3, 32, 32, device="cuda")
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    model(x)
+    for both in (whole, model):
+        both.blocks[0].mlp.fc2.bias.add_(torch.linspace(0, 1, 24, device="cuda"))
+    assert error(model(x), whole(x)) < 1e-5 and tower_of(model).graphs.replays
+    for both in (whole, model):
+        both.blocks[1].mlp.fc1.weight = torch.nn.Parameter(both.blocks[1].mlp.fc1.weight * 2)
+    assert error(model(x), whole(x)) < 1e-5
+
+
+def test_graphs_are_dropped_when_the_weights_move():
+    whole, x = vit().cuda(), torch.randn(2, 3, 32, 32, device="cuda")
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    model(x)
+    model.cpu()
+    squatters = [torch.full_like(param, 9) for param in whole.parameters()]  # they take the freed memory
+    assert error(model.cuda()(x), whole(x)) < 1e-5 and squatters and not tower_of(model).graphs.replays
+
+
+def test_graphs_keep_the_cached_tensors_and_workspace_that_they_read():
+    cache, whole, x = {}, vit().cuda(), torch.randn(2, 3, 32, 32, device="cuda")
+
+    class Cached(torch.nn.Module):
+        def forward(self, x):
+            return x + cache.setdefault("shift", torch.linspace(0, 3, 24, device="cuda"))
+
+    whole.norm_pre = Cached()
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    wanted = whole(x)
+    model(x)
+    cache.clear()
+    torch._C._cuda_clearCublasWorkspaces()
+    squatters = [torch.full((size,), 9.0, device="cuda") for size in (24,) * 200 + (2**23,) * 4]
+    assert error(model(x), wanted) < 1e-5 and tower_of(model).graphs.replays
+    assert all(bool((squatter == 9).all()) for squatter in squatters)
+
+
+def test_a_tower_that_reads_values_back_is_not_captured():
+    class Branching(torch.nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x) * (2 if x.mean() > 0 else 3)
+
+    whole = Branching(3, 4, 3).cuda().eval()
+    model, x = vlm_tp_patch.parallelize(copy.deepcopy(whole)), torch.rand(2, 3, 8, 8, device="cuda")
+    assert error([model(x), model(-x)], [whole(x), whole(-x)]) < 1e-6
+    assert not tower_of(model).graphs.replays
+
+
+def test_graph_memory_counts_as_allocated():
+    model = vlm_tp_patch.parallelize(deepseek_tower().bfloat16())
+    model.forward_features(torch.randn(1, 3, 384, 384, device="cuda", dtype=torch.bfloat16))
+    pool = [
+        s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) == tuple(tower_of(model).graphs.pool)
+    ]
+    assert sum(s["allocated_size"] for s in pool) >= 0.98 * sum(s["total_size"] for s in pool) > 0
+
+
+def test_transformers_tower_in_graphs():
+    config = transformers.SiglipVisionConfig(
+        hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4
+    )
+    whole = roughen(transformers.SiglipVisionModel(config)).cuda()
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    inputs = [torch.randn(n, 3, 224, 224, device="cuda") for n in (2, 2, 1, 12)]
+    got, want = ([m(x, output_hidden_states=True) for x in inputs] for m in (model, whole))
+    assert error(got, want) < 1e-5
+    assert tower_of(model).graphs.replays
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tiles", [2, 12])
+def test_real_size_tower_in_half_precision(dtype, tiles):
+    x = torch.randn(
+        tiles, 3, 384, 384, generator=torch.Generator().manual_seed(int.from_bytes(os.urandom(4), "big"))
+    ).cuda()
+    assert half_precision_ratio(deepseek_tower(), vlm_tp_patch.parallelize, x, dtype) <= 1.5
+
+
+def two_ranks_share_the_gpu():
+    torch.backends.cudnn.allow_tf32 = False
+    whole, results = deepseek_tower(), {}
+    for mode in ("data", "weights"):
+        x = torch.randn(3, 3, 384, 384, device="cuda")
+        model = vlm_tp_patch.parallelize(copy.deepcopy(whole), mode=mode)
+        with torch.no_grad():
+            exact = error(
+                [model.forward_features(x), model.forward_features(-x)],
+                [whole.forward_features(s * x) for s in (1, -1)],
+            )
+        ratio = half_precision_ratio(whole, lambda m: vlm_tp_patch.parallelize(m, mode=mode), x, torch.bfloat16)  # noqa: B023
+        results[mode] = exact, ratio, bool(tower_of(model).graphs.replays)
+    return results
+
+
+def test_two_ranks_over_gloo_agree_with_one():
+    for results in ranks(2, two_ranks_share_the_gpu, on_gpu=True):
+        print(results)
+        for exact, ratio, graphed in results.values():
+            assert exact <= 1e-5 and ratio <= 1.5 and graphed
+
+
+def test_real_weights_in_half_precision():
+    """REAL_TOWER names a folder with facebook/dinov2-small, for machines that can't download it."""
+    whole = (
+        transformers.AutoModel.from_pretrained(os.environ.get("REAL_TOWER", "facebook/dinov2-small"))
+        .float()
+        .cuda()
+        .eval()
+    )
+    ported = timm.create_model("vit_small_patch14_dinov2", dynamic_img_size=True).cuda().eval()
+    ported.patch_embed.proj.load_state_dict(whole.embeddings.patch_embeddings.projection.state_dict())
+    ported.cls_token.copy_(whole.embeddings.cls_token), ported.pos_embed.copy_(whole.embeddings.position_embeddings)
+    for block, layer in zip(ported.blocks, whole.encoder.layer):
+        *qkv, proj = [m for m in layer.attention.modules() if isinstance(m, torch.nn.Linear)]
+        qkv = sorted(
+            qkv, key=lambda m: "qkv".index(next(n for n, o in layer.named_modules() if o is m).rpartition(".")[2][0])
+        )
+        block.attn.qkv.load_state_dict({key: torch.cat([getattr(m, key) for m in qkv]) for key in ("weight", "bias")})
+        for ours, theirs in [
+            (block.attn.proj, proj),
+            (block.mlp, layer.mlp),
+            (block.norm1, layer.norm1),
+            (block.norm2, layer.norm2),
+        ]:
+            ours.load_state_dict(theirs.state_dict())
+        block.ls1.gamma.copy_(layer.layer_scale1.lambda1), block.ls2.gamma.copy_(layer.layer_scale2.lambda1)
+    ported.norm.load_state_dict(whole.layernorm.state_dict())
+    x = photographs(518).cuda()
+    assert error(ported.forward_features(x), whole(x).last_hidden_state) < 1e-3
+    for dtype in (torch.bfloat16, torch.float16):
+        ratio = half_precision_ratio(ported, vlm_tp_patch.parallelize, x, dtype)
+        print(dtype, ratio)
+        assert ratio <= 1.5
+
+
+def test_peak_memory_stays_near_stock_and_grows_linearly():
+    subject = timing.Subject(DEEPSEEK_TOWER, "bfloat16", "cuda")
+    (stock,), (few, many) = timing.measure(subject, 4, "stock", [40]), timing.measure(subject, 4, "auto", [40, 400])
+    assert few["peak_mb"] - stock["peak_mb"] <= 600
+    assert many["peak_mb"] - many["weights_mb"] <= 10 * (few["peak_mb"] - few["weights_mb"])

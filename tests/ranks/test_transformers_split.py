@@ -1,0 +1,87 @@
+"""`parallelize()` on Transformers vision models, in real processes over gloo."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+import transformers as hf
+from towers import error, ranks, roughen
+
+import vlm_tp_patch
+from vlm_tp_patch.encoder.splits.items import assign
+from vlm_tp_patch.encoder.tower import tower_of
+
+
+def plain(model_class, heads, **options):
+    sizes = {"hidden_size": 8 * heads, "intermediate_size": 52, "image_size": 28, "patch_size": 14}
+    config = model_class.config_class(num_attention_heads=heads, num_hidden_layers=2, **sizes, **options)
+    return model_class(config), {"pixel_values": torch.randn(5, 3, 28, 28), "output_hidden_states": True}
+
+
+def pixtral(heads):
+    model, _ = plain(hf.PixtralVisionModel, heads)
+    sizes = torch.tensor([[28, 28], [14, 14], [28, 14]])
+    return model, {"pixel_values": torch.randn(3, 3, 28, 28), "image_sizes": sizes}
+
+
+def qwen(heads):
+    from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel as Tower
+
+    sizes = {"hidden_size": 8 * heads, "intermediate_size": 52, "out_hidden_size": 24, "window_size": 56}
+    config = (
+        Tower.config_class if "Vision" in Tower.config_class.__name__ else type(hf.Qwen2_5_VLConfig().vision_config)
+    )
+    model = Tower(config(depth=2, num_heads=heads, fullatt_block_indexes=[1], **sizes))
+    grid = torch.tensor([[1, 2, 2], [1, 8, 6], [1, 4, 2], [1, 2, 6]])
+    return model, {"hidden_states": torch.randn(int(grid.prod(-1).sum()), 3 * 2 * 14 * 14), "grid_thw": grid}
+
+
+def split_each_tower(heads, mode):
+    torch.manual_seed(0)
+    (clip, inputs), unread = plain(hf.CLIPVisionModel, heads), {}
+    if "kwargs" in inspect.signature(clip.forward).parameters:
+        unread["image_sizes"] = [(28, 28)] * 2
+    towers = {
+        "CLIP": plain(hf.CLIPVisionModel, heads),
+        "SigLIP": plain(hf.SiglipVisionModel, heads),
+        "InternVL": plain(hf.InternVLVisionModel, heads),
+        "CLIP, given sizes that it ignores": (clip, {"pixel_values": inputs["pixel_values"][:2], **unread}),
+        "DINOv2": plain(hf.Dinov2Model, heads),
+        "Pixtral": pixtral(heads),
+        "Qwen2.5-VL": qwen(heads),
+    }
+    results = {}
+    for name, (whole, inputs) in towers.items():
+        model = vlm_tp_patch.parallelize(copy.deepcopy(roughen(whole)), mode=mode)
+        tower = tower_of(model)
+        done = len(tower.sharding.split) >= 4 if mode == "weights" else not tower.indivisible
+        results[name] = error(model(**inputs), whole(**inputs)) <= 1e-5, done or tower.describe()
+    return results
+
+
+@pytest.mark.vllm("0.9.2", "newest")
+@pytest.mark.parametrize("mode", ["data", "weights"])
+@pytest.mark.parametrize(("heads", "size"), [(3, 2), (25, 4), (16, 3)])
+def test_any_head_count_at_any_size(heads, size, mode):
+    for results in ranks(size, split_each_tower, heads, mode):
+        assert results == dict.fromkeys(results, (True, True))
+
+
+def test_images_are_dealt_by_size():
+    costs = [4, 48, 8, 12, 20, 4]
+    assert [sum(costs[i] for i in share) for share in assign(costs, 2)] == [48, 48]
+
+
+def whole_vlm():
+    torch.manual_seed(0)
+    vision = plain(hf.CLIPVisionModel, 3)[0].config
+    text = hf.LlamaConfig(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    whole = roughen(hf.LlavaForConditionalGeneration(hf.LlavaConfig(vision_config=vision, text_config=text)))
+    model, x = vlm_tp_patch.parallelize(copy.deepcopy(whole), mode="weights"), torch.randn(2, 3, 28, 28)
+    split = [name for name, module in model.named_modules() if tower_of(module)]
+    return split, error(model.model.get_image_features(x), whole.model.get_image_features(x)) <= 1e-5
+
+
+def test_in_a_whole_model_only_the_tower_is_split():
+    assert ranks(2, whole_vlm) == [(["model.vision_tower"], True)] * 2

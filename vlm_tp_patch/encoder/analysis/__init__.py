@@ -1,0 +1,1 @@
+"""Finds towers, layers and items, and tries each shortcut before it is taken."""

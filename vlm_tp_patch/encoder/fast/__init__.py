@@ -1,0 +1,1 @@
+"""Faster forms of a tower's parts, on any number of ranks."""

@@ -1,0 +1,1 @@
+"""Collectives, and the protocol that keeps a failure on one rank from hanging its peers."""

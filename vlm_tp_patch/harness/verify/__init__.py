@@ -1,0 +1,1 @@
+"""`vlm-tp-patch verify`: stock's and the shim's answers against a reference."""

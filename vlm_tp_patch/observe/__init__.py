@@ -1,0 +1,1 @@
+"""The log, and typed records of what ran. Needs the standard library only."""

@@ -1,0 +1,1 @@
+"""What the patches need from vLLM, in the same form on every release."""

@@ -1,0 +1,1 @@
+"""One file for each model or layer that stock gets wrong."""

@@ -1,0 +1,1 @@
+"""Reaching workers, agreeing among ranks, caches and saved files."""

@@ -1,0 +1,63 @@
+"""Reaches the processes that vLLM starts.
+
+Forked ones inherit the patches. Every other worker, spawned or on another machine, is sent vLLM's
+ParallelConfig, whose pickle now switches the shim on. The rest (API servers, model inspection)
+inherit VLM_TP_PATCH=1, which our vLLM plugin reads.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ... import settings
+from ...encoder.analysis.plans import PLANS, Plan
+from ...hooks.edits import Edits, need
+from ...hooks.registry import registry
+
+ENGINE_MODULES = ("vllm.engine.llm_engine", "vllm.v1.engine.llm_engine", "vllm.v1.engine.async_llm")
+
+
+def apply(module: ModuleType, edits: Edits) -> None:
+    def reduce(original: Callable[..., Any], config: Any, protocol: int) -> Any:
+        create, args, *rest = original(config, protocol)
+        names = (settings.MODE, settings.SKIP, settings.STRICT)
+        variables = {name: os.environ[name] for name in names if os.environ.get(name, "").strip()}
+        return (arrive, (variables, dict(PLANS), create, args), *rest)
+
+    edits.wrap(need(module, "ParallelConfig"), "__reduce_ex__", reduce)
+    edits.set_item(os.environ, settings.SWITCH, "1")
+    for model in _running_models():
+        text = f"{model} was built before vlm_tp_patch was switched on and stays unpatched: import it first"
+        registry.note("processes", text, warn=True)
+
+
+def arrive(variables: dict[str, str], plans: dict[str, Plan], create: Any, args: Any) -> Any:
+    """Unpickles a ParallelConfig. A variable that is set here stands, and rank-check reports the difference."""
+    missing = {name: value for name, value in variables.items() if not os.environ.get(name, "").strip()}
+    PLANS.update(plans)
+    if missing:
+        os.environ.update(missing)
+        registry.install()
+    return create(*args)
+
+
+def _running_models() -> list[str]:
+    engines = tuple(
+        getattr(sys.modules[name], kind)
+        for name in ENGINE_MODULES
+        for kind in ("LLMEngine", "AsyncLLM")
+        if hasattr(sys.modules.get(name), kind)
+    )
+    if not engines:
+        return []
+    frozen = gc.get_freeze_count()  # vLLM freezes the heap after start-up, which hides it from get_objects
+    gc.unfreeze()
+    found = [engine for engine in gc.get_objects() if issubclass(type(engine), engines)]
+    if frozen:
+        gc.freeze()
+    return [engine.model_config.model for engine in found if hasattr(engine, "model_config")]

@@ -1,0 +1,1 @@
+"""Splits the vision towers of the models that vLLM builds."""
