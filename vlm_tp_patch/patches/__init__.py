@@ -36,7 +36,7 @@ PATCHES = (
     Patch(
         "minicpm-v-start",
         (f"{_MODELS}.minicpmv",),
-        f"{_HERE}.towers.timm_models:minicpm_v_start",
+        f"{_HERE}.fixes.minicpm:lora_tables",
         fault="MiniCPM-V 2.0 can't be built at any TP size: vLLM reads LoRA tables that its class lacks.",
         remedy="gives MiniCPM-V 2.0 empty LoRA tables",
         needed_if="the dispatching class reads an attribute that version 2.0 lacks",
@@ -209,7 +209,7 @@ PATCHES = (
     Patch(
         "compile-cache",
         ("vllm.config.vllm", "vllm.config"),
-        f"{_HERE}.runtime.data_flag:compile_cache",
+        f"{_HERE}.runtime.compile_cache:apply",
         fault="The compile cache can't tell stock and patched models apart.",
         remedy="gives patched multimodal models compile-cache entries of their own",
         needed_if="vLLM has a compile cache",
@@ -217,7 +217,7 @@ PATCHES = (
     Patch(
         "sharded-state",
         (f"{_LOADER}.sharded_state_loader", f"{_LOADER}.loader"),
-        f"{_HERE}.runtime.data_flag:sharded_state",
+        f"{_HERE}.runtime.sharded_state:sharded_state",
         fault="Shards saved from a split tower would load into stock's layout without an error.",
         remedy="refuses to save a split tower as sharded state",
         needed_if="always",

@@ -17,7 +17,7 @@ from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from ...encoder.analysis import discover
-from ..compat.communicator import Engine
+from ..compat.options import Engine
 from ..towers import build as towers
 from ..towers import transformers_backend as transformers_towers
 from . import inputs, support

@@ -14,7 +14,7 @@ import torch
 from ...hooks.edits import Edits, need
 from ...hooks.patch import NotNeeded
 from ...hooks.registry import registry
-from ..compat.communicator import lookup
+from ..compat.introspection import lookup
 from . import missing_logits
 
 DRIVER_ONLY_DRAFTS = ("medusa", "mlp_speculator")

@@ -15,7 +15,9 @@ from ...encoder.analysis.plans import PLANS
 from ...hooks.edits import Edits, need
 from ...hooks.patch import FAILED, UNSUPPORTED
 from ...hooks.registry import registry
-from ..compat.communicator import PATIENCE, Engine, VllmRanks, arguments, shared_store
+from ..compat.communicator import PATIENCE, VllmRanks, shared_store
+from ..compat.introspection import arguments
+from ..compat.options import Engine
 from . import data_flag as engine
 
 

@@ -11,7 +11,9 @@ from torch import nn
 from ...encoder.tower import GRAPHED_ITEMS, SplitError, Tower
 from ...hooks.patch import FAILED
 from ...hooks.registry import registry
-from ..compat.communicator import Engine, Forbidden, VllmRanks, has_parallel_layers, is_skipped
+from ..compat.communicator import Forbidden, VllmRanks
+from ..compat.layers import has_parallel_layers, is_skipped
+from ..compat.options import Engine
 
 
 def step_aside(patch: str, engine: Engine, reason: str) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -16,7 +14,8 @@ from ...encoder.tower import GRAPHED_ITEMS, Tower
 from ...hooks.edits import Edits, need
 from ...hooks.patch import UNSUPPORTED, NotNeeded
 from ...hooks.registry import registry
-from ..compat.communicator import Engine, is_skipped
+from ..compat.layers import is_skipped
+from ..compat.options import Engine
 from . import build as towers
 
 
@@ -35,17 +34,6 @@ def minicpm_v(module: ModuleType, edits: Edits) -> None:
     need(model_class, "get_vision_hidden_states")
     # Slices come in too many sizes for CUDA graphs.
     _split_when_built("minicpm-v", model_class, edits, graphed_items=0, then=_share_slices)
-
-
-def minicpm_v_start(module: ModuleType, edits: Edits) -> None:
-    model_class = getattr(module, "MiniCPMV2_0", None)
-    source = inspect.getsource(need(module, "MiniCPMV")) if model_class else ""
-    read = re.findall(r"instance_cls\.(\w+)", source)
-    missing = {name for name in read if not hasattr(model_class, name)}
-    if not missing:
-        raise NotNeeded("no attribute is missing")
-    for name in missing:
-        edits.set(model_class, name, type(need(module.MiniCPMV, name))())
 
 
 def _split_when_built(

@@ -21,7 +21,9 @@ from ...encoder.tower import Tower
 from ...hooks.edits import Edits, need
 from ...hooks.patch import NotNeeded
 from .. import backport as vlm_backport
-from ..compat.communicator import Engine, VllmRanks, is_quantized, is_skipped
+from ..compat.communicator import VllmRanks
+from ..compat.layers import is_quantized, is_skipped
+from ..compat.options import Engine
 from . import build as towers
 
 PATCH = "transformers-towers"

@@ -1,0 +1,28 @@
+"""Recognises vLLM's kinds of layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def is_skipped(module: torch.nn.Module) -> bool:
+    """Whether vLLM has put a placeholder here: no images are allowed, or another pipeline stage encodes them."""
+    return type(module).__name__ in ("StageMissingLayer", "PPMissingLayer")
+
+
+def has_parallel_layers(module: torch.nn.Module) -> bool:
+    return any(
+        base.__module__.startswith("vllm.") and "Parallel" in base.__name__
+        for layer in module.modules()
+        for base in type(layer).__mro__
+    )
+
+
+def is_quantized(linear: torch.nn.Linear, quant_config: Any, prefix: str) -> bool:
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+
+    with torch.device("meta"):
+        layer = ReplicatedLinear(linear.in_features, linear.out_features, quant_config=quant_config, prefix=prefix)
+    return "Unquantized" not in type(layer.quant_method).__name__

@@ -1,0 +1,60 @@
+"""vLLM's options, as far as they bear on a tower."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from .introspection import lookup
+
+# Formats that hand whole tensors to each parameter's weight loader.
+WHOLE_TENSOR_FORMATS = (
+    *("auto", "hf", "pt", "safetensors", "npcache", "dummy", "mistral"),
+    *("fastsafetensors", "runai_streamer", "instanttensor"),
+)
+
+
+class Engine:
+    """The options that bear on a tower. `config` is a VllmConfig, or has the same attributes."""
+
+    loading: Any = None  # the config of the model being built, for constructors that aren't given it
+
+    def __init__(self, config: Any = None) -> None:
+        self.config = config or Engine.loading
+        self.multimodal = lookup(self.config, "model_config.multimodal_config")
+
+    def get(self, *paths: str) -> Any:
+        return lookup(self.config, *paths)
+
+    @property
+    def asks_for_data(self) -> bool:
+        return bool(lookup(self.multimodal, "mm_encoder_tp_mode") == "data")
+
+    def withdraw_data_mode(self) -> None:
+        """For a tower that stays stock: vLLM must not share out images to layers that it has sharded."""
+        if self.asks_for_data:
+            self.multimodal.mm_encoder_tp_mode = "weights"
+
+    @property
+    def allows_graphs(self) -> bool:
+        """Graphs are captured in the profiling run, so that their memory is counted."""
+        eager = self.get("model_config.enforce_eager") or lookup(self.multimodal, "skip_mm_profiling")
+        return self.config is not None and not eager
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why towers have to stay as stock builds them."""
+        load_format = self.get("load_config.load_format.value", "load_config.load_format") or "auto"
+        if str(load_format).lower() not in WHOLE_TENSOR_FORMATS:
+            return f"load format {load_format} holds weights in stock's layout"
+        if self.get("compilation_config.cudagraph_mm_encoder"):
+            return "vLLM captures the encoder in its own CUDA graphs (cudagraph_mm_encoder)"
+        if self.get("compilation_config.compile_mm_encoder"):
+            return "vLLM compiles the encoder (compile_mm_encoder)"
+        if os.environ.get("VLLM_BATCH_INVARIANT", "0").strip() not in ("", "0"):
+            return "VLLM_BATCH_INVARIANT needs vLLM's own kernels"
+        if self.get("lora_config.enable_tower_connector_lora"):
+            return "LoRA adapters may change the tower"
+        if self.get("offload_config.uva.cpu_offload_gb") or self.get("offload_config.prefetch.offload_group_size"):
+            return "weights are offloaded to the CPU"
+        return None

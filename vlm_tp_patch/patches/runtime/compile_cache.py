@@ -1,0 +1,31 @@
+"""Keeps compiled stock and patched models apart in vLLM's cache."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ... import __version__
+from ...hooks.edits import Edits, need
+from ...hooks.patch import NotNeeded
+from ...hooks.registry import registry, source_of
+from ..compat.introspection import lookup
+
+
+def apply(module: ModuleType, edits: Edits) -> None:
+    if "cache_dir" not in source_of("vllm.compilation.backends"):
+        raise NotNeeded("this vLLM has no compile cache")
+
+    def cache_key(original: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+        stock = original(config, *args, **kwargs)
+        if lookup(config, "model_config.multimodal_config") is None:
+            return stock
+        ours = repr((__version__, registry.settings.mode, registry.settings.skip))
+        if isinstance(stock, dict):
+            return {**stock, "vlm_tp_patch": ours}
+        return hashlib.sha256((stock + ours).encode()).hexdigest()[: len(stock)]
+
+    config_class = need(module, "VllmConfig")
+    edits.wrap(config_class, need(config_class, "compile_factors", "compute_hash").__name__, cache_key)
