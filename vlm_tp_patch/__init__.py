@@ -8,6 +8,8 @@ from typing import Any
 from . import settings as _settings
 from .hooks.patch import Status
 from .hooks.registry import registry as _registry
+from .observe import journal as _journal
+from .observe import records as _records
 from .patches import PATCHES as _PATCHES
 
 __version__ = "0.1.0"
@@ -35,9 +37,12 @@ def parallelize(model: Any, group: Any = None, mode: str = "auto") -> Any:
     Every rank of `group` (torch.distributed's default group if None) makes this call, and then
     calls the model with the same input. `mode` is "auto", "data" or "weights".
     """
-    from .encoder.standalone import parallelize
+    from .encoder import standalone
 
-    return parallelize(model, group, mode)
+    if not _registry.settings.enabled:
+        standalone.check_arguments(model, mode)
+        return model
+    return standalone.parallelize(model, group, mode)
 
 
 def register_plan(
@@ -56,6 +61,12 @@ def register_plan(
     PLANS[class_name] = Plan(tower, heads, tuple(widths))
 
 
+def _note(record: _records.Record) -> None:
+    if not isinstance(record, _records.CallRecord):
+        _registry.note(record.owner, record.describe())
+
+
+_journal.readers["log and status"] = _note
 _registry.declare(_PATCHES)
 try:
     install()

@@ -22,7 +22,7 @@ WEIGHTS = {"VLM_TP_PATCH_MODE": "weights"}
 def _describe(args):
     """What became of the towers when vLLM built and loaded the model."""
     with model_level.loaded(args) as model:
-        modes = [tower.mode for tower in map(tower_of, model.modules()) if tower]
+        modes = [tower.plan.mode for tower in map(tower_of, model.modules()) if tower]
         return modes, " | ".join(record.reason for record in vlm_tp_patch.status() if record.state == "applied")
 
 

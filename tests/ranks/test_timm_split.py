@@ -58,7 +58,7 @@ def split_each_variant():
     for name, (whole, reason) in variants().items():
         x, model = torch.randn(3, 3, 32, 48), vlm_tp_patch.parallelize(copy.deepcopy(whole), mode="weights")
         tower = tower_of(model)
-        results[name] = error(model(x), whole(x)), len(tower.sharding.split), reason, tower.describe()
+        results[name] = error(model(x), whole(x)), len(tower.plan.split_layers), reason, tower.plan.describe()
     return results, vlm_tp_patch.status()[-1].reason
 
 
@@ -172,7 +172,7 @@ def with_a_plan():
     found = []
     for whole in (vit(mlp_layer=Renamed), vit(mlp_layer=Doubled)):
         x, model = torch.randn(2, 3, 32, 32), vlm_tp_patch.parallelize(copy.deepcopy(whole), mode="weights")
-        found.append((len(tower_of(model).sharding.split), error(model(x), whole(x)) <= 1e-5))
+        found.append((len(tower_of(model).plan.split_layers), error(model(x), whole(x)) <= 1e-5))
     return found
 
 
@@ -250,10 +250,9 @@ def test_bad_arguments_are_named():
 def auto_modes():
     from vlm_tp_patch.encoder import tower
 
-    small = tower_of(vlm_tp_patch.parallelize(vit())).mode
     large = vit()
     large.ballast = torch.nn.Parameter(torch.zeros(1).expand(tower._memory(torch.device("cpu")) // 20))
-    return small, tower.Tower(large, tower_of(vlm_tp_patch.parallelize(vit())).ranks).mode
+    return tuple(tower_of(vlm_tp_patch.parallelize(model)).plan.mode for model in (vit(), large))
 
 
 def test_auto_splits_the_weights_only_of_a_tower_that_is_large_for_its_device():

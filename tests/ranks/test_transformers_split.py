@@ -9,7 +9,7 @@ import transformers as hf
 from towers import error, ranks, roughen
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder.splits.items import assign
+from vlm_tp_patch.encoder.analysis.items import deal
 from vlm_tp_patch.encoder.tower import tower_of
 
 
@@ -70,7 +70,7 @@ def test_any_head_count_at_any_size(heads, size, mode):
 
 def test_images_are_dealt_by_size():
     costs = [4, 48, 8, 12, 20, 4]
-    assert [sum(costs[i] for i in share) for share in assign(costs, 2)] == [48, 48]
+    assert [sum(costs[i] for i in share) for share in deal(costs, 2)] == [48, 48]
 
 
 def whole_vlm():

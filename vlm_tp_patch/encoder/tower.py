@@ -1,191 +1,162 @@
-"""Splits one vision tower in place: chooses the mode, has all ranks agree, and takes over its entry points."""
+"""Splits vision towers in place: plan on each rank, agree, apply."""
 
 from __future__ import annotations
 
 import inspect
-import logging
 import os
-import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ..observe import journal
+from ..observe.records import TowerPlan
+from . import changes
+from .call import Call
+from .changes import Change
 from .fast import blocks, stem
-from .fast.graphs import Graphs
-from .ranks.group import Ranks
-from .splits import items as data
+from .ranks.group import OutOfStep, Ranks
+from .ranks.protocol import PeerError, at_start_up, cause, first_difference
+from .runner import Runner
 from .splits import weights
 
 ENTRY_POINTS = ("forward", "forward_features", "forward_intermediates", "get_intermediate_layers")
 AUTO_SHARE = 0.1  # of a device's memory, above which `auto` splits the weights
 GRAPHED_ITEMS = 10
+GRAPHED_TRANSFORMERS_ITEMS = 4  # these towers often return every layer's output
 
 
 class SplitError(RuntimeError):
-    """A tower could not be split. Every rank raises it, and none has changed the tower."""
+    """Towers could not be split. Every rank raises it, and none has changed a tower."""
 
 
-class Tower:
-    """A split tower. All ranks create it together, and then call the model with the same input.
-
-    `device` is where the model will run, if it is not there yet.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        ranks: Ranks,
-        mode: str = "auto",
-        *,
-        name: str = "",
-        device: torch.device | None = None,
-        graphed_items: int = GRAPHED_ITEMS,
-    ) -> None:
-        self.model, self.ranks, self.name = model, ranks, name or type(model).__name__
-        self.graphs = Graphs(model, graphed_items)
-        self.states_read: Sequence[int] = ()  # if known, the other hidden states are not gathered
-        self.busy = False  # inside a call that is already shared
-        self.indivisible: set[str] = set()  # calls whose output could not be put together
-        self.whole_bytes = _bytes(model)
-        if mode == "auto":
-            tight = self.whole_bytes > AUTO_SHARE * _memory(device or self.device)
-            mode = "weights" if any(ranks.exchange(tight)) else "data"
-        self.mode = mode
-
-        failure, changes, self.sharding = None, [], weights.Sharding()
-        try:
-            if mode == "weights" and ranks.size > 1:
-                self.sharding = weights.plan(model, ranks, name)
-            changes = self.sharding.changes + blocks.plan(model) + stem.plan(model)
-            changes += [(model, key, _Entry(self, key)) for key in ENTRY_POINTS if hasattr(model, key)]
-        except Exception as error:
-            failure = error
-        self._agree(failure)
-        for change in changes:
-            setattr(*change)
-        self.sharding.changes = []
-        self.batch_norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        vars(model)["_vlm_tp_tower"] = self
-
-    def _agree(self, failure: Exception | None) -> None:
-        facts = {"mode": self.mode, "size in bytes": self.whole_bytes, "split layers": self.sharding.split}
-        reports = self.ranks.exchange((failure and f"{type(failure).__name__}: {failure}", facts))
-        for rank, (problem, _) in enumerate(reports):
-            if problem:
-                raise SplitError(f"splitting {self.name} failed on rank {rank}: {problem}") from failure
-        for rank, (_, theirs) in enumerate(reports):
-            for key, value in reports[0][1].items():
-                if theirs[key] != value:
-                    raise SplitError(f"{self.name}: rank 0 has {key} {value}, but rank {rank} has {theirs[key]}")
-
-    @property
-    def device(self) -> torch.device:
-        return next((param.device for param in self.model.parameters()), torch.device("cpu"))
-
-    @property
-    def sharing(self) -> bool:
-        """Whether a call made now would be shared out among the ranks."""
-        return self.mode == "data" and self.ranks.size > 1 and not self.busy
-
-    def describe(self) -> str:
-        text = (
-            f"{self.name}: {self.mode} mode on {self.ranks.size} rank{'s' * (self.ranks.size > 1)}, "
-            f"{_bytes(self.model) / 1e6:.3f} of {self.whole_bytes / 1e6:.3f} MB of weights per rank"
-        )
-        reasons: dict[str, dict[str, None]] = {}
-        for layer, reason in self.sharding.whole.items():
-            reasons.setdefault(reason, {})[layer] = None
-        for reason, layers in reasons.items():
-            names = layers if len(layers) < 4 else dict.fromkeys(re.sub(r"\.\d+\b", ".*", name) for name in layers)
-            text += f"; left whole: {', '.join(names)} ({reason})"
-        return text
-
-    def share(self, costs: Sequence[int], encode: Callable[[list[int]], Any]) -> list[torch.Tensor]:
-        """One tensor for each item, from `encode(item numbers)`, which may run more than the tower."""
-        if self.sharing and len(costs) > 1 and "items" not in self.indivisible:
-            with self.working():
-                try:
-                    return data.share_items(self.ranks, costs, encode, self.device)
-                except data.Indivisible as reason:
-                    self._stop_sharing("items", reason)
-        return list(encode(list(range(len(costs)))))
-
-    def run(self, entry: _Entry, arguments: dict[str, Any]) -> Any:
-        method, call = entry.method, entry.call
-        if self.sharding.split and arguments.get("output_attentions"):
-            raise ValueError("output_attentions needs data mode: in weights mode a rank has only some heads")
-
-        def local(share: dict[str, Any]) -> Any:
-            return self.graphs.run(method, call, share)
-
-        sharing = (
-            self.sharing and method not in self.indivisible and not any(norm.training for norm in self.batch_norms)
-        )
-        with self.working():
-            self.graphs.prepare(method, call, arguments)
-            batch = data.Batch.of(arguments, entry.names) if sharing else None
-            if batch is not None and not batch.costs and batch.packed_dim is None:
-                return batch.run_empty(local)
-            if batch is not None and len(batch.costs) > 1:
-                try:
-                    return batch.run(self.ranks, local, self.device)
-                except data.Indivisible as reason:
-                    self._stop_sharing(method, reason)
-            return local(arguments)
-
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        """Marks a call of the encoder: nested calls are not shared again, and a failure frees the peers."""
-        nested, self.busy = self.busy, True
-        try:
-            with torch.no_grad():
-                yield
-        except Exception as error:
-            if not nested:
-                self.ranks.abandon(error)
-            raise
-        finally:
-            self.busy = nested
-
-    def _stop_sharing(self, call: str, reason: Exception) -> None:
-        self.indivisible.add(call)
-        logging.getLogger("vlm_tp_patch").warning("%s: %s can't be shared among ranks: %s", self.name, call, reason)
+class Options(NamedTuple):
+    owner: str  # the patch that asks, for the records
+    mode: str = "auto"
+    device: torch.device | None = None  # where the tower will run, if it is not there yet
+    graphed_items: int = GRAPHED_ITEMS
+    # An engine gives all ranks the same input, batches items as it likes, and measures memory in the first call.
+    in_engine: bool = True
 
 
-class _Entry:
-    """Stands in for one of the tower's methods. An object, not a closure, so that deepcopy follows it."""
+class Tower(NamedTuple):
+    plan: TowerPlan
+    runner: Runner
 
-    def __init__(self, tower: Tower, method: str) -> None:
-        self.tower, self.method = tower, method
-        self.__wrapped__ = getattr(tower.model, method)
-        parameters = inspect.signature(self.__wrapped__).parameters.values()
-        self.names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(self.names, args)), **kwargs}
-        if not self.names or self.names[0] not in given or len(given) < len(args) + len(kwargs):
-            return self.__wrapped__(*args, **kwargs)
-        return self.tower.run(self, {self.names[0]: None, **given})
+class Planned(NamedTuple):
+    """Towers that all ranks have agreed to split, and that are still as they were."""
 
-    def call(self, arguments: dict[str, Any]) -> Any:
-        pixels, *rest = arguments.items()
-        output, read = self.__wrapped__(pixels[1], **dict(rest)), self.tower.states_read
-        states = output.get("hidden_states") if read and isinstance(output, dict) else None
-        if states:
-            wanted = {index % len(states) for index in read}
-            output["hidden_states"] = tuple(state if i in wanted else None for i, state in enumerate(states))
-        return output
+    towers: list[Tower]
+    changes: list[Change]
+
+    def __add__(self, other: Planned) -> Planned:  # type: ignore[override]
+        return Planned(self.towers + other.towers, self.changes + other.changes)
+
+    def apply(self) -> list[Tower]:
+        changes.make(self.changes)
+        for tower in self.towers:
+            journal.publish(tower.plan)
+        return self.towers
+
+
+def plan_towers(models: Mapping[str, nn.Module], ranks: Ranks, options: Options) -> Planned:
+    """All of them, by name, or SplitError. Every rank calls it, and later calls the models with the same input."""
+    planned = Planned([], [])
+    for name, model in models.items():
+        planned += _agreed_plan(model, name, ranks, options)
+    return planned
 
 
 def tower_of(model: nn.Module) -> Tower | None:
     return vars(model).get("_vlm_tp_tower")
 
 
-def _bytes(model: nn.Module) -> int:
-    return sum(param.numel() * param.element_size() for param in model.parameters())
+def _agreed_plan(model: nn.Module, path: str, ranks: Ranks, options: Options) -> Planned:
+    name = path or type(model).__name__
+    what = f"splitting {name}"
+
+    def is_tight() -> bool:
+        device = options.device or next((param.device for param in model.parameters()), torch.device("cpu"))
+        return options.mode == "auto" and _bytes(model.parameters()) > AUTO_SHARE * _memory(device)
+
+    def facts(planned: Planned) -> dict[str, Any]:
+        plan = planned.towers[0].plan
+        return {"mode": plan.mode, "size in bytes": plan.whole_bytes, "split layers": plan.split_layers}
+
+    try:
+        _, tight = at_start_up(ranks, is_tight, bool, what)
+        mode = options.mode if options.mode != "auto" else "weights" if any(tight) else "data"
+        planned, everyone = at_start_up(ranks, lambda: _plan(model, path, name, mode, ranks, options), facts, what)
+    except OutOfStep:
+        raise
+    except PeerError as error:
+        raise SplitError(str(error)) from None
+    except Exception as error:
+        raise SplitError(f"{what} failed on rank {ranks.rank}: {cause(error)}") from error
+    difference = first_difference(everyone)
+    if difference:
+        rank, fact = difference
+        raise SplitError(f"{name}: rank 0 has {fact} {everyone[0][fact]}, but rank {rank} has {everyone[rank][fact]}")
+    return planned
+
+
+def _plan(model: nn.Module, path: str, name: str, mode: str, ranks: Ranks, options: Options) -> Planned:
+    records = journal.TowerJournal(options.owner, name)
+    sharding = weights.plan(model, ranks.size) if mode == "weights" and ranks.size > 1 else weights.Sharding({}, {})
+    sharded, fused = sharding.changes(model, path, ranks, records), blocks.plan(model)
+
+    shards = [change for change in sharded if isinstance(change.value, nn.Module)]
+    replaced = _bytes(p for change in shards for p in getattr(change.owner, change.attribute).parameters())
+    whole_bytes = _bytes(model.parameters())
+    plan = TowerPlan(
+        options.owner,
+        name,
+        mode,
+        ranks.size,
+        bytes_per_rank=whole_bytes - replaced + _bytes(p for change in shards for p in change.value.parameters()),
+        whole_bytes=whole_bytes,
+        split_layers=tuple(weights.join(path, layer) for layer in sharding.split),
+        whole_layers={weights.join(path, layer): reason for layer, reason in sharding.whole.items()},
+        fused_blocks=len(fused),
+    )
+    tower = Tower(plan, Runner(model, plan, ranks, records, options.graphed_items, options.in_engine))
+    inner = [*sharded, *fused, *stem.plan(model)]
+    # The tower may itself be a layer that is split, as a projector is.
+    own = {change.attribute: change.value for change in inner if change.owner is model}
+    entries = [
+        Change(model, method, _Entry(tower.runner, method, getattr(model, method), own.get(method)))
+        for method in ENTRY_POINTS
+        if hasattr(model, method)
+    ]
+    return Planned([tower], [*inner, *entries, Change(model, "_vlm_tp_tower", tower)])
+
+
+class _Entry:
+    """Stands in for one of the tower's methods. An object, not a closure, so that deepcopy follows it."""
+
+    def __init__(self, runner: Runner, method: str, stock: Any, replacement: Any) -> None:
+        self.runner, self.method = runner, method
+        self.__wrapped__, self.function = stock, replacement or stock
+        parameters = inspect.signature(stock).parameters.values()
+        self.positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self.by_keyword = all(p.kind != p.POSITIONAL_ONLY for p in list(parameters)[1:])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(self.positional, args)), **kwargs}  # Signature.bind takes four times as long
+        first = self.positional[0] if self.positional else None
+        if first in given and len(given) == len(args) + len(kwargs) and self.by_keyword:
+            return self.runner.run(Call(self.method, self.function, self.positional, {first: None, **given}))
+        packed = {"arguments": args, **kwargs}  # no batch of pixels, so it runs whole
+        return self.runner.run(Call(self.method, self._unpacking, (), packed))
+
+    def _unpacking(self, args: Any, /, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def _bytes(parameters: Iterable[torch.Tensor]) -> int:
+    return sum(param.numel() * param.element_size() for param in parameters)
 
 
 def _memory(device: torch.device) -> int:

@@ -1,12 +1,14 @@
-"""Nested tuples, lists and dicts of tensors.
+"""Values that hold tensors: a call's arguments, and whatever a tower returns.
 
-torch's own version is private, and leaves reference cycles that keep GPU memory until Python collects them.
+torch's own version is private, knows registered types only, and leaves reference cycles that keep GPU memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import io
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,26 +19,56 @@ def leaves(tree: Any) -> list[Any]:
     return [tree]
 
 
-def apply(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same tree with `function` applied to each leaf."""
-    if isinstance(tree, dict):
-        items = {key: apply(function, branch) for key, branch in tree.items()}
-        return items if type(tree) is dict else type(tree)(**items)  # such as a transformers ModelOutput
-    if isinstance(tree, (list, tuple)):
-        branches = [apply(function, branch) for branch in tree]
-        return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
-    return function(tree)
-
-
-def on_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    return apply(lambda leaf: function(leaf) if torch.is_tensor(leaf) else leaf, tree)
-
-
-def rebuild(tree: Any, new_leaves: Iterable[Any]) -> Any:
-    remaining = iter(new_leaves)
-    return apply(lambda _: next(remaining), tree)
+def tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def is_constant(leaf: Any) -> bool:
     """Whether a leaf is sure to hide no tensor."""
     return leaf is None or isinstance(leaf, (int, float, str))
+
+
+class Parts(NamedTuple):
+    """Any value, taken apart by pickle, which keeps types, keys and order without calling constructors."""
+
+    outline: bytes  # the value without its tensors; equal for values that differ in their tensors alone
+    tensors: list[torch.Tensor]
+    classes: dict[str, type]  # the outline only names them, so they need not be importable
+
+
+def take_apart(value: Any) -> Parts:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    return Parts(file.getvalue(), pickler.tensors, pickler.classes)
+
+
+def put_together(outline: bytes, tensors: Sequence[torch.Tensor], classes: Mapping[str, type]) -> Any:
+    return _Unpickler(outline, tensors, classes).load()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.fast = True  # no references to earlier objects, which would make the bytes depend on identity
+        self.tensors: list[torch.Tensor] = []
+        self.classes: dict[str, type] = {}
+
+    def persistent_id(self, value: Any) -> int | str | None:
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(value)
+            return len(self.tensors) - 1
+        if isinstance(value, type):
+            name = f"{value.__module__}.{value.__qualname__}"
+            if self.classes.setdefault(name, value) is value:
+                return name
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, outline: bytes, tensors: Sequence[torch.Tensor], classes: Mapping[str, type]) -> None:
+        super().__init__(io.BytesIO(outline))
+        self.tensors, self.classes = tensors, classes
+
+    def persistent_load(self, key: Any) -> Any:
+        return self.tensors[key] if isinstance(key, int) else self.classes[key]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import re
 from typing import Any
 
 from torch import nn
@@ -36,19 +34,6 @@ def projectors(model: nn.Module, tower: str) -> list[str]:
         for name, _ in model.get_submodule(parent).named_children()
         if name != own and "audio" not in name and any(word in name for word in PROJECTOR_WORDS)
     ]
-
-
-def states_read(model: Any) -> list[int]:
-    """Which of its tower's hidden states `get_image_features` picks by the config. Empty if that is not plain."""
-    layers = getattr(model.config, "vision_feature_layer", None)
-    try:
-        source = inspect.getsource(model.get_image_features)
-    except (AttributeError, OSError, TypeError):
-        return []
-    by_config = r"\.hidden_states\[(vision_feature_layer\]|(\w+)\] for \2 in vision_feature_layer\b)"
-    if layers is None or not 0 < len(re.findall(by_config, source)) == source.count(".hidden_states"):
-        return []
-    return [layers] if isinstance(layers, int) else list(layers)
 
 
 def _is_tower(module: nn.Module, vision: Any) -> bool:

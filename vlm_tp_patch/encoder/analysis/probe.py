@@ -5,16 +5,20 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
+from .. import trees
 from .plans import plan_for
 
 TOLERANCE = 5e-6  # relative L2; rounding alone stays near 1e-6
 TOKENS = 6
-LIBRARIES = ("timm.", "transformers.", "torch.nn.")
+LIBRARIES = ("timm.", "transformers.", "torch.")
 
 
 class Unfit(Exception):
@@ -34,14 +38,20 @@ def noise(*shape: int) -> torch.Tensor:
 
 
 def check_known(layer: nn.Module) -> None:
-    """A trial covers one input size, so it only vouches for library code and for registered classes."""
+    """A trial covers a few inputs, so it only vouches for library code and for registered classes."""
     for module in layer.modules():
         if module._forward_hooks or module._forward_pre_hooks:
             raise Unfit("it has forward hooks")
         if "forward" in vars(module):
             raise Unfit("its forward was replaced on the instance")
-        if not (type(module).forward.__module__.startswith(LIBRARIES) or plan_for(module) or plan_for(layer)):
+        if not (is_library_code(type(module).forward) or plan_for(module) or plan_for(layer)):
             raise Unfit(f"{type(module).__name__} has a forward of its own; see register_plan()")
+
+
+def is_library_code(function: Any) -> bool:
+    """By where its code was written. A wrapper may copy the name and module of what it wraps."""
+    home = function.__globals__["__name__"] if type(function) is FunctionType else ""
+    return home.startswith(LIBRARIES)
 
 
 def twin(layer: nn.Module) -> nn.Module:
@@ -54,8 +64,10 @@ def twin(layer: nn.Module) -> nn.Module:
     for buffer in layer.buffers():
         if buffer.is_meta:
             raise Unfit("it has buffers without values")
-        memo[id(buffer)] = buffer.to("cpu", torch.float32 if buffer.is_floating_point() else None, copy=True)
-    clone = copy.deepcopy(layer, memo).eval()
+        floating = buffer.is_floating_point()
+        memo[id(buffer)] = noise(*buffer.shape).abs() + 0.5 if floating else buffer.to("cpu", copy=True)
+    clone = copy.deepcopy(layer, memo)
+    clone.eval()  # LeViT's returns nothing
     for module in clone.modules():
         config = getattr(module, "config", None)
         if config is not None and hasattr(config, "_attn_implementation"):
@@ -86,5 +98,32 @@ def first(output: Any) -> Any:
     return output[0] if isinstance(output, tuple) else output
 
 
-def same(got: torch.Tensor, want: torch.Tensor) -> bool:
-    return got.shape == want.shape and bool((got - want).norm() <= TOLERANCE * want.norm())
+def same(got: torch.Tensor, want: torch.Tensor, tolerance: float = TOLERANCE) -> bool:
+    if got.shape != want.shape or got.dtype != want.dtype:
+        return False
+    if not want.is_floating_point():
+        return torch.equal(got, want)
+    return bool((got - want).norm() <= tolerance * want.norm() < torch.inf)
+
+
+def settings_of(module: nn.Module) -> dict[str, Any]:
+    """The plain attributes that a trial ran with. Its result holds while `has_settings` is true."""
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if trees.is_constant(value) and name != "training"}
+
+
+def has_settings(module: nn.Module, settings: dict[str, Any]) -> bool:
+    now = vars(module)
+    return all(trees.is_constant(now.get(name, now)) and now[name] == value for name, value in settings.items())
+
+
+class Reads(TorchFunctionMode):
+    """Finds the tensors that a call reads and that outlive it: weights, buffers and whatever a cache holds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.alive.update({id(x): x for x in trees.tensors((args, kwargs))})
+        return func(*args, **(kwargs or {}))

@@ -1,218 +1,112 @@
-"""CUDA graphs of a tower for small batches, where launching the kernels takes longer than running them.
+"""When a tower's CUDA graphs are captured, replayed and dropped.
 
-A collective is never captured. A graph ends before it and the next begins after it, so any
-communicator works, and a rank that replays sends exactly what a rank that runs eagerly does.
+They serve small batches, where launching the kernels takes longer than running them. A rank decides on its own,
+since it sends the same with and without them.
 """
 
 from __future__ import annotations
 
-import logging
-import threading
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from itertools import chain
-from types import SimpleNamespace
+from collections.abc import Callable, Hashable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
 
+from ...observe.journal import TowerJournal
 from .. import trees
+from ..analysis.probe import Unfit
+from ..analysis.watch import Watch
+from ..call import Call
+from ..ranks.protocol import cause
+from .capture import Captured, capture
 
-Collective = Callable[[torch.Tensor], torch.Tensor]
-Call = Callable[[dict[str, Any]], Any]
-
-SMALL_BLOCK = 2**20  # PyTorch serves requests up to this size from other segments
-_local = threading.local()
-
-
-def outside_graph(collective: Collective, x: torch.Tensor) -> torch.Tensor:
-    """Run `collective(x)`; while a tower is being captured, leave a gap for it instead."""
-    gap = getattr(_local, "gap", None)
-    if gap is None:
-        return collective(x)
-    gap(collective, x)
-    return x
+# A capture costs some hundred calls. With these limits, a model that keeps changing is not slowed down for good.
+FREE_CAPTURES, CALLS_FOR_A_CAPTURE = 4, 2000
 
 
 class Graphs:
-    """Graphs for 1 to `most` items of the form that the first call has. Other calls run eagerly."""
+    """For 1 to `most` items of one form of call. Other calls run eagerly.
 
-    def __init__(self, model: nn.Module, most: int) -> None:
-        self.model, self.most = model, most
-        self.key: Any = None
-        self.tensors: list[torch.Tensor] = []  # what the graphs read
-        self.replays: dict[int, tuple[list[Callable[[], Any]], Any]] = {}
+    `first_call_only`: the host counts memory in the first call, so no other form is captured later.
+    """
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Graphs:
-        return Graphs(self.model, 0)
+    def __init__(self, watch: Watch, journal: TowerJournal, most: int, first_call_only: bool) -> None:
+        self.watch, self.journal, self.most, self.first_call_only = watch, journal, most, first_call_only
+        self.captured: Captured | None = None
+        self._form: Hashable = None  # that of the latest capture
+        self._refused: set[Hashable] = set()
+        self._calls = self._captures = 0
 
-    def prepare(self, method: str, call: Call, arguments: dict[str, Any]) -> None:
-        """Capture on the first call. In vLLM that is the profiling run, before the KV cache is sized."""
-        most, self.most = self.most, 0
-        key = self._key(method, arguments) if most else None
-        if key is None or any(_foreign_hooks(m) for m in self.model.modules()):
+    def __reduce__(self) -> Any:
+        return Graphs, (self.watch, self.journal, self.most, self.first_call_only)
+
+    def prepare(self, call: Call) -> None:
+        """Capture, if there are no graphs and this call allows it."""
+        self._calls += 1
+        if self.captured is not None and self.captured.reads_have_moved():
+            self.drop()
+        if self.captured is not None or not self.most or not getattr(call.pixels, "is_cuda", False):
             return
-        name, pixels = next(iter(arguments.items()))
         try:
-            with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(pixels.device):
-                self._capture_all(lambda x: call({**arguments, name: x}), pixels, most)
+            form = self._form_of(call)
+            if form in self._refused:
+                return
+            if self.first_call_only and self._calls > 1 and form != self._form:
+                raise Unfit("the engine's memory profile did not include graphs for this form of call")
+            if self._captures >= FREE_CAPTURES + self._calls // CALLS_FOR_A_CAPTURE:
+                raise Unfit("the model keeps changing")
+            self._capture(call, form)
+        except Unfit as reason:
+            self.journal.fell_back(f"{call.method} runs without CUDA graphs", str(reason))
+
+    def start(self, call: Call) -> Callable[[], Any] | None:
+        """Launch the first graph, which sends nothing. The function runs the rest, and returns the output."""
+        captured = self.captured
+        try:
+            if captured is None or self._form_of(call) != self._form or len(call.pixels) not in captured.replays:
+                return None
+        except Unfit:
+            return None
+        (first, *rest), output = captured.replays[len(call.pixels)]
+        captured.pixels[: len(call.pixels)].copy_(call.pixels)
+        first()
+
+        def finish() -> Any:
+            for step in rest:
+                step()
+            return trees.put_together(output.outline, [x.clone() for x in output.tensors], output.classes)
+
+        return finish
+
+    def drop(self) -> None:
+        """Give their memory back. The next call captures again."""
+        self._refused.clear()
+        if self.captured is not None:
+            torch.cuda.synchronize(self.captured.pixels.device)
+            self.captured = None
+            torch.cuda.empty_cache()
+
+    def _capture(self, call: Call, form: Hashable) -> None:
+        if self.watch.has_changed():  # the caller has yet to notice, and a capture notes the model anew
+            return
+        if any(module.training for module in self.watch.model.modules()):
+            raise Unfit("a part of it is in training mode")
+        self._captures += 1
+        try:
+            self.captured, self._form = capture(call, self.most, self.watch), form
         except Exception as error:
-            self.replays, self.tensors = {}, []
-            logging.getLogger("vlm_tp_patch").info("the vision tower runs without CUDA graphs: %s", error)
-            return
-        modules = list(self.model.modules())
-        self.tables: list[Any] = [d for m in modules for d in (m._parameters, m._buffers, m._modules) if d]
-        self.hooks = [d for m in modules for d in (m._forward_hooks, m._forward_pre_hooks)]
-        self.tensors = list(
-            {id(t): t for t in (*self.tensors, *self.model.parameters(), *self.model.buffers())}.values()
-        )
-        self.key, self.addresses, self.structure = key, self._addresses(), self._structure()
+            self._refused.add(form)
+            raise Unfit(str(error) if isinstance(error, Unfit) else cause(error).splitlines()[0]) from None
+        finally:
+            self.watch.note()
 
-    def run(self, method: str, call: Call, arguments: dict[str, Any]) -> Any:
-        if not self.replays or self._key(method, arguments) != self.key:
-            return call(arguments)
-        pixels = next(iter(arguments.values()))
-        if len(pixels) not in self.replays:
-            return call(arguments)
-        if self._addresses() == self.addresses:  # else the graphs would read memory that is gone
-            (first, *rest), output = self.replays[len(pixels)]
-            self.pixels[: len(pixels)].copy_(pixels)
-            first()
-            if self._structure() == self.structure:  # slow, so checked while the GPU works; nothing is sent yet
-                for step in rest:
-                    step()
-                return trees.on_tensors(torch.clone, output)
-            torch.cuda.synchronize(pixels.device)
-        self.replays, self.tensors = {}, []
-        return call(arguments)
-
-    def _key(self, method: str, arguments: dict[str, Any]) -> Any:
-        pixels, *rest = arguments.values()
-        if not (isinstance(pixels, torch.Tensor) and pixels.is_cuda and pixels.dim() == 4 and len(pixels)):
-            return None
-        if self.model.training or torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing():
-            return None
+    def _form_of(self, call: Call) -> Hashable:
+        pixels, *rest = call.arguments.values()
+        if not (isinstance(pixels, torch.Tensor) and pixels.is_cuda and pixels.dim() == 4):
+            raise Unfit("its input is not a stack of images")
         if not all(trees.is_constant(x) or isinstance(x, set) for x in trees.leaves(rest)):
-            return None
-        return method, pixels.shape[1:], pixels.dtype, pixels.device, list(arguments), repr(rest)
-
-    def _addresses(self) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, self.tensors))
-
-    def _structure(self) -> Any:
-        """Changes when a parameter or module is replaced, or a hook is added."""
-        return list(map(id, chain.from_iterable(map(dict.values, self.tables)))), sum(map(len, self.hooks))
-
-    def _capture_all(self, tower: Callable[[torch.Tensor], Any], example: torch.Tensor, most: int) -> None:
-        self.pixels = torch.zeros((most, *example.shape[1:]), dtype=example.dtype, device=example.device)
-        self.pool, counts = torch.cuda.graph_pool_handle(), range(most, 0, -1)  # the smaller ones fit in the largest
-        with _gaps(lambda *_: None):
-            for count in counts:
-                tower(self.pixels[:count])
-            with _no_waiting(), _Inputs() as inputs:
-                for count in counts:
-                    tower(self.pixels[:count])
-        self.tensors = list(inputs.alive.values())
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):  # new to cuBLAS, whose workspace for it then lands in our pool
-            for count in counts:
-                self.replays[count] = self._capture(partial(tower, self.pixels[:count]))
-            self.ballast = self._claim_pool()
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-
-    def _capture(self, run: Callable[[], Any]) -> tuple[list[Callable[[], Any]], Any]:
-        steps: list[Callable[[], Any]] = []
-        graphs: list[torch.cuda.CUDAGraph] = []
-
-        def begin() -> None:
-            graphs.append(torch.cuda.CUDAGraph())
-            graphs[-1].capture_begin(self.pool, capture_error_mode="thread_local")
-            steps.append(graphs[-1].replay)
-
-        def gap(collective: Collective, x: torch.Tensor) -> None:
-            graphs[-1].capture_end()
-            steps.append(partial(_in_place, collective, _alias(x)))
-            begin()
-
-        begin()
-        try:
-            with _gaps(gap):
-                output = trees.on_tensors(torch.Tensor.contiguous, run())
-        finally:
-            graphs[-1].capture_end()
-        if not all(trees.is_constant(x) or torch.is_tensor(x) and x.is_cuda for x in trees.leaves(output)):
-            raise TypeError("its output holds more than CUDA tensors")
-        return steps, trees.on_tensors(_alias, output)
-
-    def _claim_pool(self) -> Any:
-        """Hold the pool's idle blocks as tensors, since memory profilers count only what is allocated."""
-        idle: list[int] = []
-        for segment in torch.cuda.memory_snapshot():
-            if tuple(segment["segment_pool_id"]) == tuple(self.pool) and segment["segment_type"] == "large":
-                idle += [b["size"] for b in segment["blocks"] if b["state"] == "inactive" and b["size"] > SMALL_BLOCK]
-        held: list[torch.Tensor] = []
-
-        def claim() -> None:
-            held.extend(self.pixels.new_empty(size, dtype=torch.uint8) for size in sorted(idle, reverse=True))
-            self.pixels.zero_()  # a graph may not be empty
-
-        return self._capture(claim), held
-
-
-class _Inputs(TorchFunctionMode):
-    """Finds the tensors that a call reads and that outlive it, such as those in a cache that may evict them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.alive: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.alive.update({id(x): x for x in trees.leaves((args, kwargs)) if isinstance(x, torch.Tensor)})
-        return func(*args, **(kwargs or {}))
-
-
-def _in_place(collective: Collective, x: torch.Tensor) -> None:
-    result = collective(x)
-    if result is not x:
-        x.copy_(result)
-
-
-def _alias(x: torch.Tensor) -> torch.Tensor:
-    """The memory of contiguous `x` without owning it, so that the pool can use it again."""
-    interface = {"shape": (x.nbytes,), "typestr": "|u1", "data": (x.data_ptr(), False), "version": 2}
-    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=x.device)
-    return raw.view(x.dtype).view(x.shape)
-
-
-def _foreign_hooks(module: nn.Module) -> bool:
-    """A replay calls no hooks. Those of transformers only collect outputs, which the graph holds."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-
-
-@contextmanager
-def _gaps(gap: Callable[[Collective, torch.Tensor], None]) -> Iterator[None]:
-    _local.gap = gap
-    try:
-        yield
-    finally:
-        _local.gap = None
-
-
-@contextmanager
-def _no_waiting() -> Iterator[None]:
-    """Raise if the tower reads a value back from the GPU, which a graph would freeze."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
+            raise Unfit("it takes tensors besides the pixels")
+        if self.watch.model.training or torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing():
+            raise Unfit("it is called in training mode, under autocast or inside another graph")
+        if self.watch.foreign_hooks():
+            raise Unfit("it has forward hooks, which a replay would not call")
+        return call.method, pixels.shape[1:], pixels.dtype, pixels.device, tuple(call.arguments), repr(rest)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-import logging
 from typing import Any, Optional
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+
+from ...observe.log import log
 
 Vector = Optional[torch.Tensor]
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -22,14 +24,16 @@ def add_norm(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: Vector
     return add_norm_plain(x, y, norm, scale, carry)
 
 
-def linear_activation(x: torch.Tensor, linear: nn.Linear, activation: nn.Module) -> torch.Tensor:
+def linear_activation(x: torch.Tensor, linear: Any, activation: nn.Module) -> torch.Tensor:
+    """From the layer's weights, and for GELU from its form alone: on a CPU too, so that the trial sees what runs."""
     half, form = x.is_cuda and x.dtype in (torch.float16, torch.bfloat16), _gelu_form(activation)
     if half and form == "tanh" and linear.bias is not None:  # cuBLAS applies this form inside the product
         flat = torch._addmm_activation(linear.bias, x.flatten(0, -2), linear.weight.t(), use_gelu=True)
         return flat.unflatten(0, x.shape[:-1])
+    product = F.linear(x, linear.weight, linear.bias)
     if half and form == "none" and _triton(x):
-        return _triton(x).gelu_triton(linear(x).contiguous())
-    return activation(linear(x))
+        return _triton(x).gelu_triton(product.contiguous())
+    return activation(product) if form is None else F.gelu(product, approximate=form)
 
 
 def _gelu_form(activation: nn.Module) -> str | None:
@@ -41,7 +45,8 @@ def normalize(x: torch.Tensor, norm: nn.LayerNorm) -> torch.Tensor:
 
 
 def _layer_norm(x: torch.Tensor, norm: nn.LayerNorm) -> torch.Tensor:
-    return nn.LayerNorm.forward(norm, x)  # what the kernel computes, so that a trial notices a subclass that differs
+    """What the kernel computes, so that a trial notices a forward that differs."""
+    return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
 
 
 def _fits(x: torch.Tensor, norm: nn.LayerNorm) -> bool:
@@ -68,6 +73,6 @@ def _load_triton(device: torch.device) -> Any:
         x = torch.ones(1, 16, device=device)
         triton_kernels.add_norm_triton(x, x, nn.LayerNorm(16, device=device), None, None)
     except Exception as error:
-        logging.getLogger("vlm_tp_patch").warning("Triton does not work here, using PyTorch's kernels: %s", error)
+        log().warning("Triton does not work here, using PyTorch's kernels: %s", error)
         return None
     return triton_kernels

@@ -10,21 +10,42 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..splits.weights import Change
+from ..analysis import probe
+from ..changes import Change
 
 
 class PatchProduct:
     """Stands in for the forward of a convolution whose patches don't overlap: it is one matrix product."""
 
     def __init__(self, conv: nn.Conv2d) -> None:
-        self.conv = conv
+        self.conv, self.tried = conv, _geometry(conv)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
         conv, (height, width) = self.conv, self.conv.kernel_size
-        if x.dim() != 4 or not x.numel():
-            return type(conv).forward(conv, x)
-        patches = x.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5).flatten(3)
-        return F.linear(patches, conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
+        holds_a_patch = input.dim() == 4 and len(input) and input.shape[2] >= height and input.shape[3] >= width
+        if not holds_a_patch or _geometry(conv) != self.tried or not input.is_contiguous():
+            return type(conv).forward(conv, input)
+        patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5).flatten(3)
+        # Laid out as the convolution's output is, since the caller may take a view of it.
+        return F.linear(patches, conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2).contiguous()
+
+
+def _geometry(conv: nn.Conv2d) -> tuple[Any, ...]:
+    steps = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
+    return type(conv).forward, type(conv.weight), conv.weight.shape, conv.weight.is_contiguous(), *steps
+
+
+def _is_one_product(conv: nn.Conv2d) -> bool:
+    """The trial, on images that whole patches don't fill."""
+    try:
+        probe.check_known(conv)
+        with probe.sandbox():
+            twin: Any = probe.twin(conv)
+            x = probe.noise(2, conv.in_channels, 2 * conv.kernel_size[0] + 1, 3 * conv.kernel_size[1] + 2)
+            got, want = PatchProduct(twin)(x), twin(x)
+            return probe.same(got, want) and got.stride() == want.stride()
+    except (probe.Unfit, RuntimeError):
+        return False
 
 
 class PositionEmbedding:
@@ -45,28 +66,42 @@ class _ResizeByProducts(TorchFunctionMode):
         given = kwargs or {}
         size = given.get("size")
         if func is F.interpolate and given.get("antialias") and isinstance(size, (list, tuple)) and len(size) == 2:
-            (x,), how = args, (given["mode"], given.get("align_corners"))
-            rows, columns = (_resizer(x.shape[2 + i], size[i], *how, x.device, x.dtype) for i in (0, 1))
-            return rows @ x.contiguous() @ columns.T
+            (x,), options = args, tuple((name, value) for name, value in given.items() if name != "size")
+            matrices = _resizers(tuple(x.shape[2:]), tuple(size), options, x.device, x.dtype)
+            if matrices is not None:
+                return matrices[0] @ x.contiguous() @ matrices[1]
         return func(*args, **given)
 
 
-@functools.cache  # a few kilobytes each, and CUDA graphs keep reading them
-def _resizer(old: int, new: int, mode: str, corners: Any, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    with torch.inference_mode(False):
-        identity = torch.eye(old, dtype=torch.float64, device="cpu")[None, None]
-        return F.interpolate(identity, (new, old), mode=mode, align_corners=corners, antialias=True)[0, 0].to(
-            device, dtype
-        )
+@functools.lru_cache(256)  # a few kilobytes each
+def _resizers(
+    old: tuple[int, ...], new: tuple[int, ...], options: Any, device: torch.device, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The matrices for rows and for columns, if in a trial they give what resizing does."""
+
+    def matrix(before: int, after: int) -> torch.Tensor:
+        identity = torch.eye(before, dtype=torch.float64)[None, None]
+        return F.interpolate(identity, (after, before), **dict(options))[0, 0]
+
+    try:
+        with torch.inference_mode(False), probe.sandbox():
+            rows, columns = matrix(old[0], new[0]), matrix(old[1], new[1]).T
+            x = probe.noise(1, 2, *old).double()
+            if not probe.same(rows @ x @ columns, F.interpolate(x, new, **dict(options))):
+                return None
+            return rows.to(device, dtype), columns.to(device, dtype)
+    except (RuntimeError, ValueError, TypeError, IndexError):  # stock's call says what is wrong
+        return None
 
 
 def plan(model: nn.Module) -> list[Change]:
-    changes: list[Change] = []
+    changes = []
     for module in model.modules():
-        if type(module) is nn.Conv2d and module.in_channels <= 4 and "forward" not in vars(module):
+        if type(module) is nn.Conv2d and module.in_channels <= 4:
             plain = module.padding in ((0, 0), "valid") and module.dilation == (1, 1) and module.groups == 1
-            if plain and module.kernel_size == module.stride and min(module.stride) >= 8:
-                changes.append((module, "forward", PatchProduct(module)))
+            if plain and module.kernel_size == module.stride and min(module.stride) >= 8 and _is_one_product(module):
+                changes.append(Change(module, "forward", PatchProduct(module)))
         elif getattr(module, "dynamic_img_size", False) and hasattr(type(module), "_pos_embed"):
-            changes.append((module, "_pos_embed", PositionEmbedding(module)))
+            if "_pos_embed" not in vars(module):
+                changes.append(Change(module, "_pos_embed", PositionEmbedding(module)))
     return changes

@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+import pickle
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+START_UP = timedelta(minutes=5)  # for a peer that builds the same model
+FAILING = timedelta(seconds=15)  # for a peer that may be about to raise the same error
+SLOT = 4096  # bytes for each rank's message; a longer one takes a second round
+HEADER = 8
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its earlier name
+_TAGS = {"start-up": 0x766C01, "failing": 0x766C02}  # unlike any that the host program would use
+
+
+class OutOfStep(RuntimeError):
+    """A peer is not where this rank expects it, so nothing more can be agreed with it."""
 
 
 class Ranks:
@@ -18,16 +33,23 @@ class Ranks:
         """Sum `x` over the ranks. It may be overwritten."""
         return x
 
-    def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
-        """Join one-dimensional tensors of equal length, in rank order."""
-        return flat
+    def prepare_gather(self, flat: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Take the memory for an all-gather of equally long `flat`. The function runs it, giving a row a rank."""
+        return lambda: flat[None]
 
     def exchange(self, message: Any) -> list[Any]:
         """Swap small Python objects."""
         return [message]
 
-    def abandon(self, error: Exception) -> None:
-        """Release peers that may be waiting for this rank, which is about to raise `error`."""
+    def meet(self, patience: timedelta = START_UP) -> None:
+        """Wait for every rank, with a time limit. At start-up it goes before each exchange."""
+
+    def abandon(self, error: Exception, peers_wait: bool) -> None:
+        """Release the peers of this rank, which is about to raise `error`. `peers_wait`: in the tower's all-reduce."""
+
+    def forbid_collectives(self) -> AbstractContextManager[None]:
+        """For the host's code, run by some ranks only: its collectives raise Indivisible, where they would hang."""
+        return nullcontext()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Ranks:
         return self  # a copy of a model lives in the same group
@@ -41,19 +63,86 @@ class TorchRanks(Ranks):
             raise ValueError(f"rank {dist.get_rank()} is not a member of the given process group")
         super().__init__(dist.get_rank(group), dist.get_world_size(group))
         self.group = group
+        backends = dist.get_backend_config(group)
+        self.on_gloo, self.on_cpu = "cpu:gloo" in backends, "cpu:" in backends
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.contiguous()
         dist.all_reduce(x, group=self.group)
         return x
 
-    def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
+    def prepare_gather(self, flat: torch.Tensor) -> Callable[[], torch.Tensor]:
         with torch.inference_mode(False):  # gloo's thread may not write to inference tensors
-            joined = torch.empty(self.size, len(flat), dtype=flat.dtype, device=flat.device)
-            dist.all_gather(list(joined.unbind()), flat, group=self.group)
-        return joined.view(-1)
+            rows = torch.empty(self.size, len(flat), dtype=flat.dtype, device=flat.device)
+
+        def gather() -> torch.Tensor:
+            with torch.inference_mode(False):
+                _all_gather(rows.view(-1), flat, group=self.group)
+            return rows
+
+        return gather
 
     def exchange(self, message: Any) -> list[Any]:
-        messages: list[Any] = [None] * self.size
+        """Without a CPU backend it goes through the current GPU, which the tower sets to its own."""
+        return exchange(self.group or dist.group.WORLD, message, "cpu" if self.on_cpu else "cuda")
+
+    def meet(self, patience: timedelta = START_UP) -> None:
+        if self.on_gloo:  # NCCL has a watchdog of its own
+            meet(self.group or dist.group.WORLD, patience)
+
+    def abandon(self, error: Exception, peers_wait: bool) -> None:
+        if peers_wait and self.on_gloo:
+            all_are_failing(self.group or dist.group.WORLD)
+
+
+def exchange(group: Any, message: Any, device: str = "cpu") -> list[Any]:
+    """In one collective, where torch's all_gather_object takes two."""
+    payload, slot = pickle.dumps(message), SLOT
+    framed = len(payload).to_bytes(HEADER, "big") + payload
+    while True:
+        frames = _swap_bytes(group, framed[:slot].ljust(slot), device)
+        longest = HEADER + max(int.from_bytes(frame[:HEADER], "big") for frame in frames)
+        if longest <= slot:
+            return [pickle.loads(frame[HEADER:]) for frame in frames]
+        slot = longest
+
+
+def _swap_bytes(group: Any, mine: bytes, device: str) -> list[bytearray]:
+    received = bytearray(len(mine) * group.size())
+    with torch.inference_mode(False):
+        on_host = torch.frombuffer(received, dtype=torch.uint8)
+        rows = on_host.to(device)
+        sent = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(device)
+        dist.all_gather(list(rows.chunk(group.size())), sent, group=group)
+        on_host.copy_(rows)
+    return [received[start : start + len(mine)] for start in range(0, len(received), len(mine))]
+
+
+def meet(group: Any, patience: timedelta) -> None:
+    absent = _first_absent(group, "start-up", patience)
+    if absent is not None:
+        raise OutOfStep(
+            f"rank {absent} has ended, or did not join rank {group.rank()} within {patience.total_seconds():.0f} s "
+            "while vlm_tp_patch set up the model; its own log has the cause"
+        )
+
+
+def all_are_failing(group: Any) -> bool:
+    """If not, gloo has closed the group's connections, so the peers that wait on it raise too."""
+    return _first_absent(group, "failing", FAILING) is None
+
+
+def _first_absent(group: Any, occasion: str, patience: timedelta) -> int | None:
+    """A roll call over gloo. Only its point-to-point waits take a time limit on every rank and every release."""
+    peer, waits = -1, []
+    try:
         with torch.inference_mode(False):
-            dist.all_gather_object(messages, message, group=self.group)
-        return messages
+            for peer in range(group.size()):
+                for post in (group.recv, group.send) if peer != group.rank() else ():
+                    token = torch.zeros(1, dtype=torch.uint8, device="cpu")
+                    waits.append((peer, post([token], peer, _TAGS[occasion])))
+        for peer, work in waits:  # noqa: B007  (the handler names the peer)
+            work.wait(patience)
+    except RuntimeError:
+        return peer
+    return None

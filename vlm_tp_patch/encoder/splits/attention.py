@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-MASKS = ("attn_mask", "attention_mask", "causal_attention_mask")
-ARGUMENTS = (*MASKS, "is_causal", "output_attentions")
+from ..analysis.layers import MASKS
 
 
 class LocalAttention:
-    """Stands in for `layer.forward`. `columns` names the fused projection, or those of q, k and v."""
+    """Stands in for the layer's forward. `columns` names the fused projection, or those of q, k and v."""
 
-    def __init__(self, layer: nn.Module, columns: tuple[str, ...], row: str, head_dim: int, paired: bool) -> None:
-        self.layer, self.columns, self.row, self.head_dim, self.paired = layer, columns, row, head_dim, paired
-        self.names = list(inspect.signature(layer.forward).parameters)
+    def __init__(self, columns: tuple[str, ...], row: str, head_dim: int, paired: bool) -> None:
+        self.columns, self.row, self.head_dim, self.paired = columns, row, head_dim, paired
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer, given = self.layer, {**dict(zip(self.names, args)), **kwargs}
-        x = given[self.names[0]]
+    def __call__(self, layer: nn.Module, x: torch.Tensor, **given: Any) -> Any:
         heads = [layer.get_submodule(name)(x).unflatten(-1, (-1, self.head_dim)) for name in self.columns]
         if len(heads) == 1:
             heads = list(heads[0].chunk(3, -2))

@@ -1,15 +1,24 @@
-"""Linear layers that hold one rank's zero-padded shard and load it from a whole checkpoint tensor."""
+"""Linear layers that hold one rank's zero-padded shard and load it from a whole checkpoint tensor.
+
+To their callers they act as the whole layer, which is right whatever happens between them. Only inside `narrow()`,
+where a trial has shown that to hold, do they keep to this rank's columns and save the exchange.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..fast.graphs import outside_graph
+from ..ranks.gaps import outside_graph
 from ..ranks.group import Ranks
+
+_narrow: ContextVar[bool] = ContextVar("narrow", default=False)
 
 
 @dataclass
@@ -54,12 +63,20 @@ class ColumnLinear(nn.Module):
 
     def __init__(self, whole: nn.Linear, name: str, ranks: Ranks, count: int, parts: int) -> None:
         super().__init__()
-        self.in_features, self.out_features = whole.in_features, count * parts
+        self.in_features, self.out_features, self.ranks = whole.in_features, count * parts, ranks
+        self.parts, self.whole_width = parts, whole.out_features // parts
         self.weight = _shard(whole.weight, f"{name}.weight", 0, ranks.rank, count, parts)
         self.bias = None if whole.bias is None else _shard(whole.bias, f"{name}.bias", 0, ranks.rank, count, parts)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return F.linear(x, self.weight, self.bias)
+        own = F.linear(x, self.weight, self.bias)
+        if _narrow.get():
+            return own
+        # A sum with zeros for the others' columns, since only a result shaped like its input fits a graph's gap.
+        count, rank, size = self.out_features // self.parts, self.ranks.rank, self.ranks.size
+        spread = F.pad(own.unflatten(-1, (self.parts, count)), (rank * count, (size - 1 - rank) * count))
+        every = outside_graph(self.ranks.all_reduce, spread.contiguous())
+        return every[..., : self.whole_width].contiguous().flatten(-2)
 
 
 class RowLinear(nn.Module):
@@ -72,5 +89,23 @@ class RowLinear(nn.Module):
         self.bias = whole.bias
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not _narrow.get():
+            x = own_slices(x, -1, self.ranks.rank, self.in_features)
         partial = F.linear(x, self.weight, self.bias if self.ranks.rank == 0 else None)
         return outside_graph(self.ranks.all_reduce, partial)
+
+
+def own_slices(whole: torch.Tensor, dim: int, rank: int, count: int) -> torch.Tensor:
+    """This rank's `count` slices along `dim`, with zeros for those past the end."""
+    real = whole.movedim(dim, -1)[..., rank * count : (rank + 1) * count]
+    return F.pad(real, (0, count - real.shape[-1])).movedim(-1, dim).contiguous()
+
+
+@contextmanager
+def narrow() -> Iterator[None]:
+    """Inside, a ColumnLinear returns this rank's columns alone, and a RowLinear expects just those."""
+    token = _narrow.set(True)
+    try:
+        yield
+    finally:
+        _narrow.reset(token)

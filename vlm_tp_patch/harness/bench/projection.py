@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -40,9 +40,9 @@ class ProjectedRanks(Ranks):
         self.milliseconds += milliseconds(ALL_REDUCE, self.size, x.nbytes)
         return x
 
-    def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
+    def prepare_gather(self, flat: torch.Tensor) -> Callable[[], torch.Tensor]:
         self.milliseconds += milliseconds(ALL_GATHER, self.size, flat.nbytes * self.size)
-        return flat.new_empty(len(flat) * self.size)
+        return lambda: flat.new_empty(self.size, len(flat))
 
     def exchange(self, message: Any) -> list[Any]:
         return [message] * self.size

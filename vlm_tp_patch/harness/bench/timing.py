@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ...encoder import changes
 from ...encoder.ranks.group import Ranks, TorchRanks
 from ...encoder.splits import weights
-from ...encoder.splits.linear import ColumnLinear, RowLinear
-from ...encoder.tower import Tower
-from ...patches.towers.transformers_backend import GRAPHED_ITEMS
+from ...encoder.splits.linear import ColumnLinear, RowLinear, narrow
+from ...encoder.tower import GRAPHED_ITEMS, GRAPHED_TRANSFORMERS_ITEMS, Options, plan_towers
+from ...observe.journal import TowerJournal
 from .projection import ProjectedRanks
 
 SECONDS_PER_FIGURE = 0.4
@@ -53,9 +54,9 @@ class Subject:
 def split_as_stock(model: nn.Module, method: str, ranks: Ranks) -> None:
     """The newest vLLM shards a timm tower's MLPs, unaligned, and a Transformers tower's attention."""
     if ranks.size > 1 and method == "forward":
-        for owner, name, value in weights.plan(model, ranks).changes:
-            if "Attention" in type(owner).__name__:
-                setattr(owner, name, value)
+        found = weights.plan(model, ranks.size)
+        attention = found._replace(split={path: recipe for path, recipe in found.split.items() if recipe.head_dim})
+        changes.make(attention.changes(model, "", ranks, TowerJournal("bench", "stock")))
     elif ranks.size > 1:
         mlps: list[Any] = [m for m in model.modules() if type(m).__name__ == "Mlp"]
         for mlp in mlps:
@@ -75,8 +76,10 @@ def measure(subject: Subject, tp: int, variant: str, tiles: list[int]) -> list[d
     if variant == "stock":
         split_as_stock(model, method, ranks)
     else:
-        mode = Tower(model, ranks, variant, **({"graphed_items": GRAPHED_ITEMS} if method == "forward" else {})).mode  # type: ignore[arg-type]
-    call = getattr(model, method)
+        graphed = GRAPHED_TRANSFORMERS_ITEMS if method == "forward" else GRAPHED_ITEMS
+        (tower,) = plan_towers({"": model}, ranks, Options("bench", variant, graphed_items=graphed)).apply()
+        mode = tower.plan.mode
+    call = narrow()(getattr(model, method)) if variant == "stock" else getattr(model, method)
     if on_gpu:
         call(subject.pixels(1, side))
     common = {"setup_s": time.perf_counter() - start, "weights_mb": sum(p.nbytes for p in model.parameters()) / 1e6}

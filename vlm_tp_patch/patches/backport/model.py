@@ -18,8 +18,7 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from ...encoder.analysis import discover
 from ..compat.options import Engine
-from ..towers import build as towers
-from ..towers import transformers_backend as transformers_towers
+from ..towers import build, transformers_backend
 from . import inputs, support
 
 PATCH = "transformers-vlm"
@@ -40,12 +39,13 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
         self.vision_side, self.text_name = _vision_side(config, self.dtype)
 
         engine, names = Engine(vllm_config), discover.towers(self.vision_side)
-        self.towers = []
-        if engine.obstacle:
-            towers.step_aside(PATCH, engine, engine.obstacle)
-        else:
-            self.towers = transformers_towers.split_all(PATCH, engine, self.vision_side, names, "model.")
-        transformers_towers.materialize(self.vision_side)
+        planned = (
+            None
+            if build.steps_aside(PATCH, engine)
+            else transformers_backend.plan(PATCH, engine, self.vision_side, names)
+        )
+        self.towers = planned.apply() if planned else []
+        transformers_backend.materialize(self.vision_side)
 
         text = copy.deepcopy(config.get_text_config())
         self.language_model = TransformersForCausalLM(
@@ -65,16 +65,15 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
         def encode(items: Iterable[int]) -> list[torch.Tensor]:
             return [self._encode(images[i], costs[i]) for i in items]
 
-        if self.towers and transformers_towers.spreads_evenly(self.towers[0], costs):
-            return towers.share(self.towers[0], costs, encode)
-        return encode(range(len(images)))
+        shared = transformers_backend.share_images(self.towers[0], costs, encode) if self.towers else None
+        return encode(range(len(images))) if shared is None else shared
 
     def _encode(self, tensors: dict[str, torch.Tensor], tokens: int) -> torch.Tensor:
         method = self.vision_side.get_image_features
         takes = inspect.signature(method).parameters
         open_ended = any(p.kind == p.VAR_KEYWORD for p in takes.values())
         given = {name: getattr(self.config, name) for name in takes if hasattr(self.config, name)}
-        given.update({k: v.to(self.dtype) if v.is_floating_point() else v for k, v in tensors.items()})
+        given.update({k: v.to(self.dtype if v.is_floating_point() else v.dtype, copy=True) for k, v in tensors.items()})
         features = method(**{name: value for name, value in given.items() if name in takes or open_ended})
         parts = [features] if isinstance(features, torch.Tensor) else features
         rows = torch.cat([part.reshape(-1, self.config.get_text_config().hidden_size) for part in parts])

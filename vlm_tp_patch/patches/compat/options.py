@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from .introspection import lookup
@@ -14,14 +17,24 @@ WHOLE_TENSOR_FORMATS = (
 )
 
 
+_loading: ContextVar[Any] = ContextVar("the config of the model being built", default=None)
+
+
 class Engine:
     """The options that bear on a tower. `config` is a VllmConfig, or has the same attributes."""
 
-    loading: Any = None  # the config of the model being built, for constructors that aren't given it
-
     def __init__(self, config: Any = None) -> None:
-        self.config = config or Engine.loading
+        self.config = config or _loading.get()
         self.multimodal = lookup(self.config, "model_config.multimodal_config")
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Inside, `Engine()` has this config: old releases give their models' constructors none."""
+        token = _loading.set(self.config)
+        try:
+            yield
+        finally:
+            _loading.reset(token)
 
     def get(self, *paths: str) -> Any:
         return lookup(self.config, *paths)
@@ -42,8 +55,14 @@ class Engine:
         return self.config is not None and not eager
 
     @property
+    def owns_its_workers(self) -> bool:
+        """False if a worker is the user's own process, or one that vLLM would recover after an error."""
+        launched = self.get("parallel_config.distributed_executor_backend") == "external_launcher"
+        return not (launched or self.get("parallel_config.enable_fault_tolerance"))
+
+    @property
     def obstacle(self) -> str | None:
-        """Why towers have to stay as stock builds them."""
+        """Why towers have to stay as stock builds them. Ranks may differ in it, so it has to be agreed."""
         load_format = self.get("load_config.load_format.value", "load_config.load_format") or "auto"
         if str(load_format).lower() not in WHOLE_TENSOR_FORMATS:
             return f"load format {load_format} holds weights in stock's layout"

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from datetime import timedelta
 from importlib import metadata
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
 
 from ... import __version__, settings
 from ...encoder.analysis.plans import PLANS
+from ...encoder.ranks.group import Ranks
+from ...encoder.ranks.protocol import at_start_up
 from ...hooks.edits import Edits, need
 from ...hooks.patch import FAILED, UNSUPPORTED
 from ...hooks.registry import registry
-from ..compat.communicator import PATIENCE, VllmRanks, shared_store
+from ..compat.communicator import VllmRanks
 from ..compat.introspection import arguments
+from ..compat.loading import ModelBuilding
 from ..compat.options import Engine
-from . import data_flag as engine
+from . import data_flag
+
+PATIENCE = timedelta(seconds=15)  # for a rank that has already joined the groups
+AFTER_LOADING = timedelta(minutes=15)  # a draft is built after the target's weights are read, at each rank's own pace
 
 
 class RankMismatch(RuntimeError):
@@ -32,7 +39,7 @@ def rank_check(module: ModuleType, edits: Edits) -> None:
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return original(*args, **kwargs)
-        store, mine = shared_store(), _facts()
+        store, mine = dist.distributed_c10d._get_default_store(), _facts()
         store.set(f"vlm_tp_patch/{dist.get_rank()}", json.dumps(mine))
         result = original(*args, **kwargs)  # forming the groups waits for all their members
         for rank in sorted({rank for group in groups for rank in group().ranks}):
@@ -72,28 +79,39 @@ def _facts() -> dict[str, str]:
 
 
 def load_check(module: ModuleType, edits: Edits) -> None:
-    resolve = need(module, "get_model_architecture")
+    seam = ModelBuilding(module)
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = arguments(original, *args, **kwargs)
-        config = given.get("vllm_config") or SimpleNamespace(**given)
-        # Resolving the class imports its module, which applies that model's patches.
-        model_class = given.get("model_class") or resolve(given.get("model_config") or config.model_config)[0]
-        registry.refresh()
-        _roll_back_together()
-        engine.check_data_mode(Engine(config), model_class)
-        outer, Engine.loading = Engine.loading, config
-        try:
-            return original(*args, **kwargs)
-        finally:
-            Engine.loading = outer
+        engine = Engine(seam.config(given))
+        ranks = VllmRanks(engine) if dist.is_initialized() else Ranks()
 
-    edits.wrap(module, "initialize_model" if hasattr(module, "initialize_model") else "_initialize_model", initialize)
+        def import_the_class() -> type:  # which applies that model's patches
+            model_class = seam.model_class(given)
+            registry.refresh()
+            return model_class
+
+        def build() -> Any:
+            model_class, broken = at_start_up(ranks, import_the_class, lambda _: _broken_patches(), "finding the model")
+            _roll_back_together(broken)
+            data_flag.check_data_mode(engine, model_class)
+            with engine.loading():
+                return original(*args, **kwargs)
+
+        if engine.get("speculative_config"):
+            ranks.meet(AFTER_LOADING)
+        # A rank that fails anywhere in it says so here, to peers that may be waiting in any exchange inside.
+        return at_start_up(ranks, build, what="building the model")[0]
+
+    edits.wrap(module, seam.function, initialize)
 
 
-def _roll_back_together() -> None:
-    broken = {r.name: (r.state, r.reason) for r in registry.status() if r.state in (FAILED, UNSUPPORTED)}
-    for rank, theirs in enumerate(VllmRanks().exchange(broken) if dist.is_initialized() else ()):
+def _broken_patches() -> dict[str, tuple[str, str]]:
+    return {r.name: (r.state, r.reason) for r in registry.status() if r.state in (FAILED, UNSUPPORTED)}
+
+
+def _roll_back_together(broken: list[dict[str, tuple[str, str]]]) -> None:
+    for rank, theirs in enumerate(broken):
         for name, (state, reason) in theirs.items():
             if registry.state(name) not in (FAILED, UNSUPPORTED):
                 registry.give_up(name, state, f"on rank {rank}: {reason}")

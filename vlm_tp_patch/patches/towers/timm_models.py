@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
-from ...encoder.splits.items import take
+from ...encoder.analysis.items import take
+from ...encoder.ranks.protocol import Indivisible
 from ...encoder.tower import GRAPHED_ITEMS, Tower
 from ...hooks.edits import Edits, need
 from ...hooks.patch import UNSUPPORTED, NotNeeded
 from ...hooks.registry import registry
 from ..compat.layers import is_skipped
 from ..compat.options import Engine
-from . import build as towers
+from . import build
+
+STOCK_SPLIT = "patch_vit_for_tp"  # DeepSeek-VL2's method that shards the MLPs alone
+SLICE_FIELDS = ("pixel_values", "tgt_sizes")
 
 
 def deepseek_vl2(module: ModuleType, edits: Edits) -> None:
@@ -43,26 +49,46 @@ def _split_when_built(
     graphed_items: int = GRAPHED_ITEMS,
     then: Callable[[Any, Tower], None] | None = None,
 ) -> None:
-    def build(original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def construct(original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
         engine = Engine(kwargs.get("vllm_config"))
-        if engine.obstacle:
-            towers.step_aside(patch, engine, engine.obstacle)
+        if build.steps_aside(patch, engine):
             return original(model, *args, **kwargs)
-        vars(model)["patch_vit_for_tp"] = lambda vit, *_, **__: vit  # stock's MLP-only split, where it has one
-        original(model, *args, **kwargs)
-        del vars(model)["patch_vit_for_tp"]
+        with _putting_off_stocks_split(model) as stocks_splits:
+            original(model, *args, **kwargs)
         found = _timm_towers(model)
-        if not found and not any(map(is_skipped, model.children())):
+        if found:
+            planned = build.plan(patch, engine, found, graphed_items)
+        elif any(map(is_skipped, model.children())):
+            return registry.note(patch, f"{patch} has nothing to split: vLLM does not run the tower here")
+        else:
+            planned = None
             engine.withdraw_data_mode()
             registry.give_up(patch, UNSUPPORTED, f"{model_class.__name__} has no timm tower")
-        elif not found:
-            registry.note(patch, f"{patch} has nothing to split: vLLM does not run the tower here")
-        for name, vision in found.items():
-            tower = towers.split(patch, engine, vision, name, graphed_items)
-            if tower and then:
+        if planned is None:
+            for split in stocks_splits:
+                split()
+            return
+        for tower in planned.apply():
+            if then:
                 then(model, tower)
 
-    edits.wrap(model_class, "__init__", build)
+    edits.wrap(model_class, "__init__", construct)
+
+
+@contextmanager
+def _putting_off_stocks_split(model: nn.Module) -> Iterator[list[Callable[[], Any]]]:
+    """Yields the calls that were not made. They work in place, so they can follow if our split fails."""
+    calls: list[Callable[[], Any]] = []
+
+    def put_off(tower: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        calls.append(partial(getattr(type(model), STOCK_SPLIT), model, tower, *args, **kwargs))
+        return tower
+
+    vars(model)[STOCK_SPLIT] = put_off
+    try:
+        yield calls
+    finally:
+        del vars(model)[STOCK_SPLIT]
 
 
 def _timm_towers(model: nn.Module) -> dict[str, nn.Module]:
@@ -80,14 +106,25 @@ def _share_slices(model: Any, tower: Tower) -> None:
     def get_vision_hidden_states(data: Any) -> torch.Tensor:
         fields = data if isinstance(data, dict) else vars(data)
         slices = fields["pixel_values"]
-        if not tower.sharing or len(slices) < 2:
-            return stock(data)
-        ones = [1] * len(slices)
-        own = [name for name in ("pixel_values", "tgt_sizes") if fields.get(name) is not None]
+        given = [name for name in SLICE_FIELDS if fields.get(name) is not None]
 
         def encode(items: list[int]) -> torch.Tensor:
-            return stock({**fields, **{name: take(fields[name], ones, items) for name in own}})
+            return stock(_Slices({name: take(fields[name], [1] * len(slices), items) for name in given}))
 
-        return torch.stack(towers.share(tower, [piece.numel() for piece in slices], encode))
+        shared = tower.runner.share([piece.numel() for piece in slices], encode)
+        return stock(data) if shared is None else torch.stack(shared)
 
     model.get_vision_hidden_states = get_vision_hidden_states
+
+
+class _Slices(dict[str, Any]):
+    """The slices of all images, with nothing that tells one image's from the next's.
+
+    vLLM's contract makes images independent. For code that can't tell them apart, so are their slices.
+    """
+
+    def __missing__(self, name: str) -> Any:
+        raise Indivisible(f"it reads {name}, so one image's slices may affect each other")
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name, default) if name in SLICE_FIELDS else self[name]

@@ -6,7 +6,6 @@ projector are hidden while it does that and split afterwards, so the language mo
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -16,46 +15,46 @@ import torch
 from torch import nn
 
 from ...encoder.analysis import discover
-from ...encoder.splits import items as data
-from ...encoder.tower import Tower
-from ...hooks.edits import Edits, need
+from ...encoder.analysis.items import deal, take
+from ...encoder.tower import GRAPHED_TRANSFORMERS_ITEMS, Planned, Tower
+from ...hooks.edits import Edits
 from ...hooks.patch import NotNeeded
-from .. import backport as vlm_backport
+from .. import backport
+from ..compat import backend as releases
 from ..compat.communicator import VllmRanks
 from ..compat.layers import is_quantized, is_skipped
 from ..compat.options import Engine
-from . import build as towers
+from . import build
 
 PATCH = "transformers-towers"
-GRAPHED_ITEMS = 4  # fewer than for timm: these towers often return every layer's output
+PREFIX = "model."  # of the Hugging Face model's names, in vLLM's
+MOST_UNEVEN = 1.25  # the busiest rank's load over the mean, up to which whole images are shared
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
-    if vlm_backport.is_needed():
+    if backport.is_needed():
         raise NotNeeded("this backend serves text only; transformers-vlm adds images and splits their towers")
-    backend = need(module, "Base", "TransformersBase", "TransformersModel")
-    method = need(backend, "replace_modules", "recursive_replace", "tensor_parallel").__name__
-    edits.wrap(backend, method, _replace_layers)
+    edits.wrap(*releases.layer_swapping(module), _replace_layers)
 
 
 def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
     model, engine = backend.model, Engine(getattr(backend, "vllm_config", None))
-    if engine.multimodal is None or VllmRanks().size == 1:
+    if engine.multimodal is None or VllmRanks(engine).size == 1:
         return original(backend, *args, **kwargs)
     names = discover.towers(model)
     hidden = [*names, *dict.fromkeys(p for name in names for p in discover.projectors(model, name))]
-    obstacle = engine.obstacle or _obstacle(model, engine, hidden)
-    if obstacle:
-        towers.step_aside(PATCH, engine, obstacle)
+    stays_stock = build.steps_aside(PATCH, engine, lambda: _obstacle(model, engine, hidden))
+    planned = None if stays_stock else plan(PATCH, engine, model, names)
+    if planned is None:
         return original(backend, *args, **kwargs)
     with _hiding(model, hidden):
         result = original(backend, *args, **kwargs)
-    split = split_all(PATCH, engine, model, names, "model.")
+    towers = planned.apply()
     for name in hidden:
-        _use_vllm_convolutions(model.get_submodule(name))
+        releases.use_vllm_convolutions(model.get_submodule(name))
         materialize(model.get_submodule(name))
-    if split and hasattr(backend, "embed_multimodal"):
-        _share_images(backend, split[0])
+    if towers and hasattr(backend, "embed_multimodal"):
+        _share_in_embed_multimodal(backend, towers[0])
     return result
 
 
@@ -86,17 +85,21 @@ def _hiding(model: nn.Module, names: list[str]) -> Iterator[None]:
             children[key] = module
 
 
-def split_all(patch: str, engine: Engine, model: nn.Module, names: list[str], prefix: str) -> list[Tower]:
-    """Split the towers `names` of a Hugging Face model, and in weights mode their projectors too."""
-    found = [towers.split(patch, engine, model.get_submodule(n), prefix + n, GRAPHED_ITEMS) for n in names]
-    split = [tower for tower in found if tower]
-    for tower in split:
-        tower.states_read = discover.states_read(model)
-    if split and split[0].mode == "weights":
-        for name in discover.projectors(model, names[0]):
-            if sum(isinstance(m, nn.Linear) for m in model.get_submodule(name).modules()) > 1:
-                towers.split(patch, engine, model.get_submodule(name), prefix + name, 0, "weights")
-    return split
+def plan(patch: str, engine: Engine, model: nn.Module, names: list[str]) -> Planned | None:
+    """For the towers `names` of a Hugging Face model, and in weights mode for their projectors too."""
+
+    def by_vllms_names(paths: list[str]) -> dict[str, nn.Module]:
+        return {PREFIX + path: model.get_submodule(path) for path in paths}
+
+    def has_two_linears(path: str) -> bool:
+        return sum(isinstance(m, nn.Linear) for m in model.get_submodule(path).modules()) > 1
+
+    towers = build.plan(patch, engine, by_vllms_names(names), GRAPHED_TRANSFORMERS_ITEMS)
+    if towers is None or not towers.towers or towers.towers[0].plan.mode != "weights":
+        return towers
+    paths = list(filter(has_two_linears, discover.projectors(model, names[0])))
+    projectors = build.plan(patch, engine, by_vllms_names(paths), 0, "weights")
+    return None if projectors is None else towers + projectors
 
 
 def materialize(root: nn.Module) -> None:
@@ -111,40 +114,28 @@ def materialize(root: nn.Module) -> None:
                 setattr(module, name, made[param])
 
 
-def _use_vllm_convolutions(root: nn.Module) -> None:
-    """vLLM works around PyTorch releases whose Conv3d is very slow."""
-    replace = getattr(sys.modules.get("vllm.model_executor.models.transformers.utils"), "replace_conv_class", None)
-    for parent in list(root.modules()) if replace else ():
-        for name, child in list(parent.named_children()):
-            if replace and isinstance(child, nn.Conv3d):
-                setattr(parent, name, replace(child))
+def share_images(tower: Tower, costs: Sequence[int], encode: Callable[[list[int]], Any]) -> list[torch.Tensor] | None:
+    """Shares out whole images, projector included, if they spread evenly. On None the tower shares their tiles.
+
+    The first call is always the tower's: in it all ranks run the trial and capture, and vLLM measures the memory.
+    """
+    loads = [sum(costs[i] for i in share) for share in deal(costs, tower.plan.ranks)]
+    spread_evenly = max(loads) <= MOST_UNEVEN * sum(loads) / len(loads)
+    return tower.runner.share(costs, encode) if spread_evenly and tower.runner.has_run else None
 
 
-def spreads_evenly(tower: Tower, costs: Sequence[int]) -> bool:
-    """Whether to share out whole images, projector included, instead of the tower's tiles."""
-    if not tower.sharing or tower.graphs.most and tower.device.type == "cuda":  # all ranks capture first
-        return False
-    loads = [sum(costs[i] for i in share) for share in data.assign(costs, tower.ranks.size)]
-    return max(loads) <= 1.25 * sum(loads) / len(loads)
-
-
-def _share_images(backend: Any, tower: Tower) -> None:
+def _share_in_embed_multimodal(backend: Any, tower: Tower) -> None:
     stock = backend.embed_multimodal
 
     def embed_multimodal(**inputs: Any) -> Any:
-        patches = inputs.get("num_image_patches")
-        if not isinstance(patches, torch.Tensor) or inputs.get("image_embeds") is not None:
-            return stock(**inputs)
-        counts, ones = patches.flatten().tolist(), [1] * patches.numel()
-        sized = {name: len(value) for name, value in inputs.items() if isinstance(value, (torch.Tensor, list))}
-        rows = {name: ones if length == len(ones) else counts for name, length in sized.items()}
-        costs = inputs.get("num_image_tokens", patches).flatten().tolist()
-        if any(sized[name] != sum(rows[name]) for name in rows) or not spreads_evenly(tower, costs):
+        images = releases.images_in(inputs) if tower.runner.can_share else None
+        if images is None:
             return stock(**inputs)
 
-        def encode(items: list[int]) -> Any:
-            return stock(**{**inputs, **{name: data.take(inputs[name], rows[name], items) for name in rows}})
+        def encode(chosen: list[int]) -> Any:
+            return stock(**{**inputs, **{name: take(inputs[name], rows, chosen) for name, rows in images.rows.items()}})
 
-        return towers.share(tower, costs, encode)
+        shared = share_images(tower, images.costs, encode)
+        return stock(**inputs) if shared is None else shared
 
     backend.embed_multimodal = embed_multimodal

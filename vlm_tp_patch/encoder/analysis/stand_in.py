@@ -1,0 +1,103 @@
+"""A whole tower with random float32 weights, for trials.
+
+The real weights won't do. They may be dummies or zeros that hide a dependence until others are loaded, and half
+precision rounds by more than a weak dependence changes.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..changes import Change
+from . import randomness
+from .watch import hook_tables, is_foreign
+
+OFFSETS, OFFSET = 256, 16  # weights of one shape are overlapping windows on one tensor, this many and this far apart
+STATISTICS = {"running_mean": 0.0, "running_var": 1.0}
+
+
+def stand_in_for(model: nn.Module, shared: Iterable[Any]) -> nn.Module:
+    """It takes about one block's memory. `shared` objects are not copied, and the user's hooks are left out."""
+    memo: dict[int, Any] = {id(value): value for value in shared}
+    pools: dict[Any, torch.Tensor] = {}
+    for number, (name, param) in enumerate(model.named_parameters()):
+        memo[id(param)] = _random_weight(name, param, number, pools) if param.is_floating_point() else param
+    for name, buffer in model.named_buffers():
+        if buffer.is_floating_point():
+            value = STATISTICS.get(name.rpartition(".")[2])
+            own = buffer.to(torch.float32, copy=True)
+            memo[id(buffer)] = own if value is None else own.fill_(value)
+    for module in model.modules():
+        for table in hook_tables(module):
+            if any(map(is_foreign, table.values())):
+                memo[id(table)] = OrderedDict((key, hook) for key, hook in table.items() if not is_foreign(hook))
+
+    clone = copy.deepcopy(model, memo)
+    for module in clone.modules():
+        config = vars(module).get("config")
+        if "flash" in (getattr(config, "_attn_implementation", None) or ""):  # which takes no float32
+            config._attn_implementation = "sdpa"  # type: ignore[union-attr]
+        if isinstance(module, (nn.Linear, nn.modules.conv._ConvNd)):
+            module.register_forward_hook(_Gain())
+    return clone
+
+
+def _random_weight(name: str, param: torch.Tensor, number: int, pools: dict[Any, torch.Tensor]) -> nn.Parameter:
+    is_bias = name.endswith("bias")
+    kind = param.shape, param.device, is_bias
+    if kind not in pools:
+        pool = torch.randn(param.numel() + OFFSETS * OFFSET, dtype=torch.float32, device=param.device)
+        if is_bias:
+            pools[kind] = pool.mul_(0.1)
+        elif max(param.shape, default=1) == param.numel():  # a scale
+            pools[kind] = pool.mul_(0.1).add_(0.7)
+        else:
+            pools[kind] = pool.mul_((len(param) / max(1, param.numel())) ** 0.5)
+    start = number % OFFSETS * OFFSET
+    return nn.Parameter(pools[kind][start : start + param.numel()].view(param.shape), requires_grad=False)
+
+
+class _Gain:
+    """Scales a layer's output by a factor that its first call fixes, so that depth neither drowns nor blows it up."""
+
+    def __init__(self) -> None:
+        self.factor: float | None = None
+
+    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Any:
+        if not isinstance(output, torch.Tensor):
+            return None
+        if self.factor is None:
+            with torch._C.DisableTorchFunction():  # this read is not the tower's
+                self.factor = float(output.square().mean().clamp_min(1e-30)) ** -0.5
+        return output * self.factor
+
+
+@contextmanager
+def exact_arithmetic(device: torch.device) -> Iterator[None]:
+    """Seeded float32 without gradients, TF32 or cuDNN's approximate convolutions."""
+    with ExitStack() as stack:
+        for context in torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+            stack.enter_context(context)
+        stack.enter_context(randomness.left_as_found(device))
+        for generator in randomness.RandomState(device).generators:
+            generator.manual_seed(0)
+        for switch in _precision_switches() if device.type == "cuda" else ():
+            stack.callback(setattr, switch.owner, switch.attribute, getattr(switch.owner, switch.attribute))
+            setattr(*switch)
+        yield
+
+
+def _precision_switches() -> list[Change]:
+    matmul = torch.backends.cuda.matmul
+    if hasattr(torch.backends, "fp32_precision"):  # a torch that has it refuses a mix with the older switch
+        no_tf32 = Change(matmul, "fp32_precision", "ieee")
+    else:
+        no_tf32 = Change(matmul, "allow_tf32", False)
+    return [no_tf32, Change(torch.backends.cudnn, "enabled", False)]

@@ -1,0 +1,17 @@
+"""Changes to a model are planned as data, and made only once all ranks have a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+
+class Change(NamedTuple):
+    owner: Any
+    attribute: str
+    value: Any
+
+
+def make(changes: Iterable[Change]) -> None:
+    for change in changes:
+        setattr(*change)

@@ -1,0 +1,59 @@
+"""Turns vLLM's collectives into an error while only some ranks run, where they would hang."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ...encoder import trees
+from ...encoder.ranks.protocol import Indivisible
+
+REASON = "it calls a collective, which needs every rank"
+
+
+class _Refusal:
+    """Stands in for whatever a coordinator talks through."""
+
+    def __init__(self) -> None:
+        self.was_asked = False
+
+    def __getattr__(self, name: str) -> Any:
+        self.was_asked = True
+        raise Indivisible(REASON)
+
+
+@contextmanager
+def collectives_forbidden() -> Iterator[None]:
+    """Every collective of every coordinator needs a process group, a communicator or a queue. So these are taken
+    away, and no list of methods has to keep up with vLLM. Raises Indivisible even if the code inside hid the error."""
+    refusal = _Refusal()
+    taken = [(vars(group), name, value) for group in _coordinators() for name, value in _channels(group)]
+    for attributes, name, _ in taken:
+        attributes[name] = refusal
+    try:
+        yield
+    except Exception:
+        if not refusal.was_asked:
+            raise
+    finally:
+        for attributes, name, value in taken:
+            attributes[name] = value
+    if refusal.was_asked:
+        raise Indivisible(REASON)
+
+
+def _coordinators() -> list[Any]:
+    from vllm.distributed import parallel_state
+
+    found = [value for value in vars(parallel_state).values() if isinstance(value, parallel_state.GroupCoordinator)]
+    return [group for group in dict.fromkeys(found) if group.world_size > 1]
+
+
+def _channels(group: Any) -> list[tuple[str, Any]]:
+    def is_data(value: Any) -> bool:
+        return all(trees.is_constant(leaf) or isinstance(leaf, (torch.device, set)) for leaf in trees.leaves(value))
+
+    return [(name, value) for name, value in vars(group).items() if not is_data(value)]
