@@ -7,20 +7,18 @@ from vlm_tp_patch.harness.verify.trial import cause
 from vlm_tp_patch.patches import NEWEST_TESTED
 
 os.environ.update({name: value for name, value in environment.QUIET.items() if "HARNESS" not in name})
+NEWEST = ".".join(map(str, NEWEST_TESTED))
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each test belongs to some vLLM releases; elsewhere it is deselected. Only GPU tests are ever skipped."""
+    """A test in engine/ belongs to some vLLM releases, and is deselected beside others. Only GPU tests are skipped."""
     installed = environment.version("vllm") or "none"
-    newest = ".".join(map(str, NEWEST_TESTED))
 
     def belongs(item):
-        marker = item.get_closest_marker("vllm")
-        if item.get_closest_marker("gpu") and environment.gpu_count():
+        if item.path.parent.name != "engine":
             return True
-        return installed.startswith(
-            tuple(newest if r == "newest" else r for r in (marker.args if marker else [newest]))
-        )
+        marker = item.get_closest_marker("vllm")
+        return installed.startswith(tuple(r.replace("newest", NEWEST) for r in (marker.args if marker else [NEWEST])))
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)

@@ -1,13 +1,18 @@
 """Small towers, and the measure of "same result"."""
 
 import copy
+from typing import NamedTuple
 
 import timm
 import torch
+from sweep.arithmetic import Arithmetic
+from sweep.compare import difference
 from torch.utils._pytree import tree_flatten
 
+from vlm_tp_patch.encoder.tower import tower_of
 from vlm_tp_patch.harness import process
 from vlm_tp_patch.harness.ranks import on_ranks
+from vlm_tp_patch.observe import journal, records
 
 
 def ranks(size, function, *args, **options):
@@ -40,6 +45,32 @@ def error(got, want):
     assert [x.shape for x in got] == [x.shape for x in want]
     errors = [(a.double() - b.double()).norm() / b.double().norm() for a, b in zip(got, want) if b.numel()]
     return float(torch.stack(errors).max()) if errors else 0.0
+
+
+class Outcome(NamedTuple):
+    difference: object  # from the unsplit model's output; None if there is none
+    share: float  # of the unsplit model's multiplications, on this rank
+    fallbacks: str
+
+
+def compared(call, split, whole):
+    """`call(split)` against `call(whole)`. The work is counted on a repeat, since the first call may run a trial."""
+    published, outputs, products = [], [], []
+    journal.readers["test"] = published.append
+    for model in whole, split, split:
+        torch.manual_seed(1)
+        with torch.no_grad(), Arithmetic() as arithmetic:
+            outputs.append(call(model))
+        products.append(arithmetic.products)
+    del journal.readers["test"]
+    fallbacks = "; ".join(record.describe() for record in published if isinstance(record, records.Fallback))
+    found = difference(outputs[1], outputs[0]) or difference(outputs[2], outputs[0])
+    return Outcome(found, products[2] / products[0], fallbacks)
+
+
+def captured(model):
+    """A split tower's CUDA graphs, or None."""
+    return tower_of(model).runner.graphs.captured
 
 
 def half_precision_ratio(whole, split, x, dtype, method="forward_features"):

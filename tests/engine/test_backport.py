@@ -1,9 +1,10 @@
 """Images on the Transformers backend of a release where it serves text only. test_cases.py has four families."""
 
 import pytest
+import work
 from support import OFF, SMALL_TILES, SMOLVLM, call, engine_args, generate, reference, smolvlm_case
 
-from vlm_tp_patch.harness import Prompt, RunFailed, VllmRunner, compare_logprobs, process, runners
+from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, process, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
 
@@ -12,12 +13,13 @@ CASE = "llava-onevision"
 
 
 @pytest.mark.parametrize("tp", [1, 3])
-def test_real_smolvlm_on_wide_and_tall_photographs(tp):
+def test_real_smolvlm_on_wide_and_tall_photographs(tp, tmp_path):
     prompts, wanted = smolvlm_case()
-    options = {"max_model_len": 1024, "limit_mm_per_prompt": {"image": 1}, "mm_processor_kwargs": SMALL_TILES}
-    runner = VllmRunner(SMOLVLM, tp, model_impl="transformers", dtype="float32", max_num_seqs=2, **options)
-    compare_logprobs(wanted, runner.generate(prompts))
-    assert f"data mode on {tp} rank" in runner.log
+    args = {"model": SMOLVLM, "model_impl": "transformers", "dtype": "float32", "tensor_parallel_size": tp}
+    args.update(max_model_len=1024, max_num_seqs=2, limit_mm_per_prompt={"image": 1}, mm_processor_kwargs=SMALL_TILES)
+    finished = process.call(work.counting, work.generate, args, prompts, env={"WORK": f"{tmp_path}/work"}, timeout=900)
+    compare_logprobs(wanted, finished.value)
+    work.assert_images_are_shared(tmp_path / "work", tp, most=1 if tp == 1 else 0.7)
 
 
 @pytest.mark.parametrize("case", [CASE, "pixtral"])  # Pixtral has text tokens among an image's

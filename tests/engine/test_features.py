@@ -6,8 +6,10 @@ import shutil
 
 import pytest
 import torch
+import work
 from safetensors.torch import save_file
 from support import OFF, SMOLVLM, call, engine_args, generate, reference
+from sweep.compare import difference
 
 import vlm_tp_patch
 from vlm_tp_patch.encoder.tower import tower_of
@@ -33,10 +35,10 @@ def describe(name, env=WEIGHTS, **changes):
 
 
 @pytest.mark.parametrize("case", [TIMM, BACKEND])
-def test_pipeline_parallelism(case):
-    finished = generate(case, env=WEIGHTS, pipeline_parallel_size=2)
-    compare_logprobs(reference(case), finished.value)
-    assert "weights mode on 2 ranks" in finished.log
+def test_pipeline_parallelism(case, tmp_path):
+    job = work.counting, work.generate, engine_args(case, pipeline_parallel_size=2), CASES[case].prompts()
+    compare_logprobs(reference(case), call(case, *job, env={**WEIGHTS, "WORK": f"{tmp_path}/work"}).value)
+    work.assert_divided(tmp_path / "work", case, "weights")
 
 
 @pytest.mark.parametrize("case", [TIMM, BACKEND])
@@ -44,7 +46,7 @@ def test_an_image_limit_of_0(case):
     limits = dict.fromkeys(engine_args(case)["limit_mm_per_prompt"], 0)
     finished = generate(case, env=WEIGHTS, prompts=CASES[case].prompts()[:1], limit_mm_per_prompt=limits)
     compare_logprobs(reference(case)[:1], finished.value)
-    assert "vLLM does not run" in finished.log or "mode on 2 ranks" in finished.log
+    assert "vLLM does not run" in finished.log and "mode on 2 ranks" not in finished.log
 
 
 @pytest.mark.parametrize("case", [TIMM, BACKEND])
@@ -71,14 +73,16 @@ def test_it_steps_aside_for_batch_invariance():
 
 
 def _hidden_states(args):
+    pixels = torch.randn(2, 3, 56, 56, generator=torch.Generator().manual_seed(0))
     with model_level.loaded(args) as model:
-        states = model.model.vision_tower(torch.ones(2, 3, 56, 56), output_hidden_states=True).hidden_states
-        return [state if state is None else len(state) for state in states]
+        return model.model.vision_tower(pixels, output_hidden_states=True).hidden_states
 
 
-def test_only_the_hidden_state_that_the_model_reads_is_gathered():
-    gathered = call("llava-3-heads", on_ranks, 2, _hidden_states, engine_args("llava-3-heads")).value
-    assert gathered == [[None, None, 2, None]] * 2
+def test_every_hidden_state_is_stocks():
+    case = "llava-3-heads"
+    [wanted] = call(case, on_ranks, 1, _hidden_states, engine_args(case), env=OFF).value
+    for states in call(case, on_ranks, 2, _hidden_states, engine_args(case)).value:
+        assert difference(states, wanted) is None and len(states) == 4
 
 
 def test_stock_cannot_pad_smolvlms_vocabulary_for_three_ranks():
@@ -145,7 +149,7 @@ def test_a_lora_adapter(tmp_path):
     stock = call(BACKEND, _with_lora, engine_args(BACKEND, 1), str(tmp_path), env=OFF).value
     patched = call(BACKEND, _with_lora, engine_args(BACKEND), str(tmp_path))
     assert patched.value == stock and stock[0] != stock[1]
-    assert "mode on 2 ranks" in patched.log or "LoRA needs vLLM's own layers" in patched.log
+    assert "LoRA needs vLLM's own layers" in patched.log and "mode on 2 ranks" not in patched.log
 
 
 def _embeddings(args):

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import work
 from support import OFF, call, engine_args, reference, run
 
 import vlm_tp_patch
@@ -20,8 +21,8 @@ import os, pickle, sys
 if __name__ == "__main__":  # so that a spawned worker does not run the import again
     os.environ.update({variables})
     import vlm_tp_patch
-    from vlm_tp_patch.harness import runners
-    answers = runners.generate(*pickle.load(open(sys.argv[1], "rb")))
+    import work
+    answers = work.generate(*pickle.load(open(sys.argv[1], "rb")))
     pickle.dump(answers, open(sys.argv[1], "wb"))
     os._exit(0)
 """
@@ -32,7 +33,8 @@ def run_script(name, folder, *before, env=None, variables=None, **changes):
     script, job = folder / "script.py", folder / "job"
     script.write_text(SCRIPT.format(variables=variables or {}))
     job.write_bytes(pickle.dumps((engine_args(name, **changes), CASES[name].prompts())))
-    done = run(*before, sys.executable, script, job, standin=True, env={**CASES[name].env, **(env or {})})
+    env = {**CASES[name].env, "WORK": folder / "work", **(env or {})}
+    done = run(*before, sys.executable, script, job, standin=True, env=env, path=[work.ON_PATH])
     log = done.stdout + done.stderr
     assert done.returncode == 0, log[-8000:]
     compare_logprobs(reference(name), pickle.loads(job.read_bytes()))
@@ -42,8 +44,8 @@ def run_script(name, folder, *before, env=None, variables=None, **changes):
 def test_spawned_workers_when_vllm_plugins_lists_only_others(tmp_path):
     env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_PLUGINS": "lora_filesystem_resolver"}
     env["VLLM_LORA_RESOLVER_CACHE_DIR"] = tmp_path
-    log = run_script("deepseek-vl2", tmp_path, env=env, variables={"VLM_TP_PATCH_MODE": "weights"})
-    assert log.count("vision: weights mode on 2 ranks") == 2
+    run_script("deepseek-vl2", tmp_path, env=env, variables={"VLM_TP_PATCH_MODE": "weights"})
+    work.assert_divided(tmp_path / "work", "deepseek-vl2", "weights")
 
 
 @pytest.mark.vllm("0.5.4")
@@ -65,6 +67,7 @@ def test_ray_workers_of_a_cluster_that_was_started_without_our_variables(tmp_pat
     options = {"env": env, "variables": {"VLM_TP_PATCH_MODE": "weights"}, "distributed_executor_backend": "ray"}
     log = run_script("deepseek-vl2", tmp_path, *before, **options)
     assert len(set(re.findall(r"RayWorker\w* pid=(\d+).*vision: weights mode on 2 ranks", log))) == 2, log
+    work.assert_divided(tmp_path / "work", "deepseek-vl2", "weights")
 
 
 def _import_late(args):

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import work
 from support import COMMAND, OFF, SMALL_TILES, SMOLVLM, call, reference, smolvlm_case, started, variables
 
 from vlm_tp_patch.harness import Prompt, process, runners
@@ -25,19 +26,21 @@ STANDIN = ["--dtype=float32", "--enforce-eager", "--kernel-config", '{"enable_ji
 
 
 class Server:
-    def __init__(self, port, pid, log):
-        self.port, self.pid, self.log = port, pid, log
+    def __init__(self, port, pid, log, work):
+        self.port, self.pid, self.log, self.work = port, pid, log, work
 
-    def send(self, content):
+    def send(self, content, headers=None):
         body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 8}
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=400)
         body = json.dumps({**body, "return_token_ids": True, "logprobs": True})
-        connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+        connection.request(
+            "POST", "/v1/chat/completions", body, {"Content-Type": "application/json", **(headers or {})}
+        )
         return connection
 
-    def chat(self, content):
+    def chat(self, content, headers=None):
         """The answer's tokens and logprobs, or the status of a refusal."""
-        with contextlib.closing(self.send(content)) as connection:
+        with contextlib.closing(self.send(content, headers)) as connection:
             response = connection.getresponse()
             if response.status != 200:
                 return response.status
@@ -54,13 +57,14 @@ def serving(folder, model, *options, env, before=(), tp=2):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*before, VLLM, "serve", model, "--host=127.0.0.1", f"--port={port}", f"-tp={tp}", *STANDIN, *options]
-    log = folder / "server.log"
-    with log.open("w") as file, started(command, variables(env), stdout=file, stderr=file, cwd=folder) as child:
+    log, env = folder / "server.log", variables({**env, "WORK": folder / "work"}, path=[work.ON_PATH])
+    with log.open("w") as file, started(command, env, stdout=file, stderr=file, cwd=folder) as child:
         deadline = time.monotonic() + 400
         while "Application startup complete" not in log.read_text():
             assert child.poll() is None and time.monotonic() < deadline, log.read_text()[-8000:]
             time.sleep(0.5)
-        yield Server(port, child.pid, log)
+        work.begin(env["WORK"])
+        yield Server(port, child.pid, log, env["WORK"])
 
 
 def like(answer):
@@ -93,8 +97,8 @@ def test_deepseek_vl2(mode, tmp_path):
         with ThreadPoolExecutor(4) as pool:
             answers = list(pool.map(server.chat, map(content, case.prompts())))
     assert answers == [like(answer) for answer in reference(case.name)]
-    log = server.log.read_text()
-    assert log.count(f"vision: {mode} mode on 2 ranks") == 2 and "mm-encoder-tp-mode data" not in log
+    work.assert_divided(server.work, case.name, mode)
+    assert "mm-encoder-tp-mode data" not in server.log.read_text()
     cached = [json.loads(file.read_text())["modelinfo"] for file in tmp_path.glob("modelinfos/*deepseek_vl2*")]
     assert [info["supports_multimodal_encoder_tp_data"] for info in cached] == [False]
 
@@ -105,9 +109,10 @@ def test_data_parallel_engines(tmp_path):
     env = {**case.env, "VLM_TP_PATCH": "1", "VLLM_CPU_SIM_MULTI_NUMA": "0"}  # or each worker wants a NUMA node
     with serving(tmp_path, case.checkpoint(), *options, env=env) as server:
         with ThreadPoolExecutor(12) as pool:
-            answers = list(pool.map(server.chat, map(content, case.prompts() * 3)))
+            engines = [{"X-data-parallel-rank": "0"}] * 4 + [{"X-data-parallel-rank": "1"}] * 4 + [None] * 4
+            answers = list(pool.map(server.chat, map(content, case.prompts() * 3), engines))
     assert answers == [like(answer) for answer in reference(case.name)] * 3
-    assert server.log.read_text().count("data mode on 2 ranks") == 4
+    work.assert_images_are_shared(server.work, 2, engines=2)
 
 
 def test_real_smolvlm_on_three_ranks(tmp_path):
@@ -117,7 +122,7 @@ def test_real_smolvlm_on_three_ranks(tmp_path):
     with serving(tmp_path, SMOLVLM, *options, env={"VLM_TP_PATCH": "1"}, tp=3) as server:
         answers = [server.chat([picture(p.images[0]), {"type": "text", "text": "What is this?"}]) for p in prompts]
     assert answers == [like(answer) for answer in wanted]
-    assert server.log.read_text().count("data mode on 3 ranks") == 3
+    work.assert_images_are_shared(server.work, 3, most=0.6)
 
 
 def test_soak(tmp_path):
@@ -148,4 +153,4 @@ def test_soak(tmp_path):
                 assert [number for number, good in enumerate(pool.map(holds, range(500))) if not good] == []
             memory.append(server.megabytes())
     assert memory[1] < memory[0] * 1.03
-    assert server.log.read_text().count("data mode on 2 ranks") == 2
+    work.assert_images_are_shared(server.work, 2, most=0.95)

@@ -1,4 +1,4 @@
-"""Kernels, CUDA graphs and memory. CI has no GPU, so run `pytest -m gpu` on a machine that has one."""
+"""Kernels, CUDA graphs and memory. CI has no GPU, so run `pytest tests/gpu` on a machine that has one."""
 
 import copy
 import os
@@ -7,11 +7,11 @@ import pytest
 import timm
 import torch
 import transformers
-from towers import error, half_precision_ratio, photographs, ranks, roughen, vit
+from towers import captured, compared, error, half_precision_ratio, photographs, ranks, roughen, vit
 
 import vlm_tp_patch
 from vlm_tp_patch.encoder.fast import kernels
-from vlm_tp_patch.encoder.tower import tower_of
+from vlm_tp_patch.harness import process
 from vlm_tp_patch.harness.bench import timing
 from vlm_tp_patch.harness.bench.run import DEEPSEEK_TOWER
 
@@ -70,7 +70,7 @@ def test_graphs_give_fresh_outputs_and_leave_other_shapes_to_eager():
         for n, side in [(2, 32), (2, 32), (1, 32), (10, 32), (11, 32), (2, 48)]
     ]
     outputs = [model.forward_features(x) for x in inputs]
-    assert sorted(tower_of(model).graphs.replays) == list(range(1, 11))
+    assert sorted(captured(model).replays) == list(range(1, 11))
     assert error(outputs, [whole.forward_features(x) for x in inputs]) < 1e-5
 
 
@@ -80,19 +80,82 @@ def test_graphs_follow_new_weights():
     model(x)
     for both in (whole, model):
         both.blocks[0].mlp.fc2.bias.add_(torch.linspace(0, 1, 24, device="cuda"))
-    assert error(model(x), whole(x)) < 1e-5 and tower_of(model).graphs.replays
+    assert error(model(x), whole(x)) < 1e-5 and captured(model)
     for both in (whole, model):
         both.blocks[1].mlp.fc1.weight = torch.nn.Parameter(both.blocks[1].mlp.fc1.weight * 2)
     assert error(model(x), whole(x)) < 1e-5
 
 
-def test_graphs_are_dropped_when_the_weights_move():
+def test_graphs_are_captured_again_when_the_weights_move():
     whole, x = vit().cuda(), torch.randn(2, 3, 32, 32, device="cuda")
     model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
     model(x)
+    before = captured(model)
     model.cpu()
     squatters = [torch.full_like(param, 9) for param in whole.parameters()]  # they take the freed memory
-    assert error(model.cuda()(x), whole(x)) < 1e-5 and squatters and not tower_of(model).graphs.replays
+    assert error(model.cuda()(x), whole(x)) < 1e-5 and squatters and captured(model) and captured(model) is not before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "global_pool", "avg"),
+        lambda model: setattr(model.blocks[0].mlp.act, "approximate", "tanh"),
+        lambda model: setattr(model.norm, "forward", torch.tanh),
+        lambda model: setattr(model.blocks[1].mlp.fc1, "forward", lambda x: x.repeat(1, 1, 3)[..., :52]),
+    ],
+    ids=["an attribute", "an inner attribute", "a forward", "a forward that the fused product skips"],
+)
+def test_graphs_follow_a_change_to_the_model(change):
+    whole, x = vit().cuda(), torch.randn(2, 3, 32, 32, device="cuda")
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    before = model(x)
+    change(whole), change(model)
+    assert error([model(x), model(x)], [whole(x)] * 2) < 1e-5 < error(before, whole(x)) and captured(model)
+
+
+def test_in_half_precision_a_wrapper_on_fc1_is_called():
+    whole, x, calls = vit().cuda().half(), torch.randn(12, 3, 32, 32, device="cuda").half(), []
+    whole.blocks[0].mlp.act = torch.nn.GELU("tanh").eval()  # the form that cuBLAS applies itself
+    model = vlm_tp_patch.parallelize(whole)
+    model(x)
+    fc1 = model.blocks[0].mlp.fc1
+    fc1.forward = lambda x: calls.append(len(x)) or type(fc1).forward(fc1, x)
+    model(x)
+    assert calls == [12]
+
+
+def test_dropped_graphs_give_their_memory_back():
+    model, x = vlm_tp_patch.parallelize(deepseek_tower().half()), torch.randn(1, 3, 384, 384, device="cuda").half()
+    torch.cuda.empty_cache()
+    reserved = [torch.cuda.memory_reserved()]
+    for model.step in range(2):  # the second call drops the graphs
+        model.forward_features(x)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[2] - reserved[0] < 0.5 * (reserved[1] - reserved[0]) and not captured(model)
+
+
+def test_a_first_call_that_cannot_be_captured_says_so_and_a_later_one_is():
+    whole, x = vit().cuda(), torch.randn(2, 3, 32, 32, device="cuda")
+    model, mask = vlm_tp_patch.parallelize(copy.deepcopy(whole)), torch.zeros(17, 17, device="cuda")
+    first = compared(lambda m: m(x, attn_mask=mask), model, whole)
+    assert "runs without CUDA graphs, because it takes tensors" in first.fallbacks and not captured(model)
+    assert error(model(x), whole(x)) < 1e-5 and captured(model)
+
+
+def _pool_megabytes(setting):
+    torch._C._accelerator_setAllocatorSettings(setting)
+    model = vlm_tp_patch.parallelize(deepseek_tower().bfloat16())
+    model.forward_features(torch.randn(1, 3, 384, 384, device="cuda", dtype=torch.bfloat16))
+    pool = [s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) == tuple(captured(model).pool)]
+    return sum(s["total_size"] for s in pool) / 1e6, torch.cuda.memory_stats()["max_split_size"]
+
+
+def test_vllms_limit_on_splitting_blocks_does_not_grow_the_pool():
+    runs = [process.call(_pool_megabytes, setting, on_gpu=True) for setting in ("", "max_split_size_mb:21")]
+    (plain, _), (limited, limit) = (run.value for run in runs)
+    print(plain, limited)
+    assert limited <= 1.05 * plain and limit == 21 * 2**20
 
 
 def test_graphs_keep_the_cached_tensors_and_workspace_that_they_read():
@@ -109,7 +172,7 @@ def test_graphs_keep_the_cached_tensors_and_workspace_that_they_read():
     cache.clear()
     torch._C._cuda_clearCublasWorkspaces()
     squatters = [torch.full((size,), 9.0, device="cuda") for size in (24,) * 200 + (2**23,) * 4]
-    assert error(model(x), wanted) < 1e-5 and tower_of(model).graphs.replays
+    assert error(model(x), wanted) < 1e-5 and captured(model)
     assert all(bool((squatter == 9).all()) for squatter in squatters)
 
 
@@ -121,15 +184,13 @@ def test_a_tower_that_reads_values_back_is_not_captured():
     whole = Branching(3, 4, 3).cuda().eval()
     model, x = vlm_tp_patch.parallelize(copy.deepcopy(whole)), torch.rand(2, 3, 8, 8, device="cuda")
     assert error([model(x), model(-x)], [whole(x), whole(-x)]) < 1e-6
-    assert not tower_of(model).graphs.replays
+    assert not captured(model)
 
 
 def test_graph_memory_counts_as_allocated():
     model = vlm_tp_patch.parallelize(deepseek_tower().bfloat16())
     model.forward_features(torch.randn(1, 3, 384, 384, device="cuda", dtype=torch.bfloat16))
-    pool = [
-        s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) == tuple(tower_of(model).graphs.pool)
-    ]
+    pool = [s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) == tuple(captured(model).pool)]
     assert sum(s["allocated_size"] for s in pool) >= 0.98 * sum(s["total_size"] for s in pool) > 0
 
 
@@ -142,7 +203,7 @@ def test_transformers_tower_in_graphs():
     inputs = [torch.randn(n, 3, 224, 224, device="cuda") for n in (2, 2, 1, 12)]
     got, want = ([m(x, output_hidden_states=True) for x in inputs] for m in (model, whole))
     assert error(got, want) < 1e-5
-    assert tower_of(model).graphs.replays
+    assert captured(model)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -166,7 +227,7 @@ def two_ranks_share_the_gpu():
                 [whole.forward_features(s * x) for s in (1, -1)],
             )
         ratio = half_precision_ratio(whole, lambda m: vlm_tp_patch.parallelize(m, mode=mode), x, torch.bfloat16)  # noqa: B023
-        results[mode] = exact, ratio, bool(tower_of(model).graphs.replays)
+        results[mode] = exact, ratio, bool(captured(model))
     return results
 
 

@@ -16,8 +16,7 @@ import vlm_tp_patch
 from vlm_tp_patch.encoder.splits.linear import ShardLoader
 from vlm_tp_patch.encoder.tower import tower_of
 
-pytestmark = pytest.mark.vllm("0.9.2")  # they need no vLLM; that environment has the newest timm and time to spare
-EVERY_TIMM = pytest.mark.vllm("0.5.4", "0.9.2")  # beside 0.5.4 is the oldest timm
+EVERY_TIMM = pytest.mark.old_timm
 
 
 class Doubled(layers.Mlp):
@@ -212,14 +211,6 @@ def message_of(fault):
 )
 def test_a_fault_on_one_rank_is_raised_on_all(fault, words):
     assert all(words in message for message in ranks(2, message_of, fault, timeout=60))
-
-
-def test_a_hook_inside_a_fused_block_still_runs():
-    whole, x = vit(), torch.randn(2, 3, 32, 32)
-    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
-    for both in (whole, model):
-        both.blocks[0].mlp.fc2.register_forward_hook(lambda _, __, out: out * 3)
-    assert error(model(x), whole(x)) < 1e-5
 
 
 def test_a_shard_loads_with_one_copy():

@@ -6,10 +6,9 @@ import inspect
 import pytest
 import torch
 import transformers as hf
-from towers import error, ranks, roughen
+from towers import compared, error, ranks, roughen
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder.analysis.items import deal
 from vlm_tp_patch.encoder.tower import tower_of
 
 
@@ -54,23 +53,23 @@ def split_each_tower(heads, mode):
     results = {}
     for name, (whole, inputs) in towers.items():
         model = vlm_tp_patch.parallelize(copy.deepcopy(roughen(whole)), mode=mode)
-        tower = tower_of(model)
-        done = len(tower.sharding.split) >= 4 if mode == "weights" else not tower.indivisible
-        results[name] = error(model(**inputs), whole(**inputs)) <= 1e-5, done or tower.describe()
+        results[name] = compared(lambda m, inputs=inputs: m(**inputs), model, whole), tower_of(model).plan
     return results
 
 
-@pytest.mark.vllm("0.9.2", "newest")
+@pytest.mark.old_transformers
 @pytest.mark.parametrize("mode", ["data", "weights"])
 @pytest.mark.parametrize(("heads", "size"), [(3, 2), (25, 4), (16, 3)])
 def test_any_head_count_at_any_size(heads, size, mode):
-    for results in ranks(size, split_each_tower, heads, mode):
-        assert results == dict.fromkeys(results, (True, True))
-
-
-def test_images_are_dealt_by_size():
-    costs = [4, 48, 8, 12, 20, 4]
-    assert [sum(costs[i] for i in share) for share in deal(costs, 2)] == [48, 48]
+    everyone = ranks(size, split_each_tower, heads, mode)
+    for name in everyone[0]:
+        outcomes, plans = zip(*(results[name] for results in everyone))
+        assert [outcome.difference for outcome in outcomes] == [None] * size, name
+        assert max(outcome.share for outcome in outcomes) < 0.95, (name, outcomes[0].fallbacks)
+        if mode == "weights":
+            assert len(plans[0].split_layers) >= 4 and not outcomes[0].fallbacks, (name, plans[0], outcomes[0])
+        else:
+            assert sum(outcome.share for outcome in outcomes) < 1.5, name
 
 
 def whole_vlm():

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import pickle
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ def is_constant(leaf: Any) -> bool:
 
 
 class Parts(NamedTuple):
-    """Any value, taken apart by pickle, which keeps types, keys and order without calling constructors."""
+    """Any value, taken apart by pickle, with its types, keys and order."""
 
     outline: bytes  # the value without its tensors; equal for values that differ in their tensors alone
     tensors: list[torch.Tensor]
@@ -63,6 +64,24 @@ class _Pickler(pickle.Pickler):
             if self.classes.setdefault(name, value) is value:
                 return name
         return None
+
+    def reducer_override(self, value: Any) -> Any:
+        """A transformers output pickles as a call of its constructor, which puts the keys in another order."""
+        if not isinstance(value, dict) or not hasattr(value, "__dict__") or isinstance(value, defaultdict):
+            return NotImplemented
+        items = dict(value.items())
+        mirrors = [name for name, attribute in vars(value).items() if name in items and items[name] is attribute]
+        attributes = {name: None if name in mirrors else attribute for name, attribute in vars(value).items()}
+        return _mapping, (type(value), items, attributes, mirrors)
+
+
+def _mapping(kind: Any, items: dict[Any, Any], attributes: dict[str, Any], mirrors: list[str]) -> Any:
+    """`mirrors` are the attributes that repeat an item."""
+    mapping, base = kind.__new__(kind), OrderedDict if issubclass(kind, OrderedDict) else dict
+    for key, item in items.items():
+        base.__setitem__(mapping, key, item)
+    vars(mapping).update(attributes, **{name: items[name] for name in mirrors})
+    return mapping
 
 
 class _Unpickler(pickle.Unpickler):

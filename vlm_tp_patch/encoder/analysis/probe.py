@@ -113,8 +113,10 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
 
 
 def has_settings(module: nn.Module, settings: dict[str, Any]) -> bool:
-    now = vars(module)
-    return all(trees.is_constant(now.get(name, now)) and now[name] == value for name, value in settings.items())
+    try:
+        return settings.items() <= vars(module).items()
+    except (RuntimeError, ValueError):  # one is now a tensor or an array, which has no truth value
+        return False
 
 
 class Reads(TorchFunctionMode):

@@ -91,7 +91,7 @@ class FusedBlock:
         block = self.block
         if type(x) is not torch.Tensor or x.dim() != 3 or layers.traits(options, self.defaults):
             return False
-        if block.training or torch.is_grad_enabled() or torch.is_autocast_enabled() or torch.is_autocast_cpu_enabled():
+        if block.training or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
             return False
         if any(is_foreign(hook) for table in GLOBAL_HOOKS for hook in table.values()):
             return False

@@ -2,8 +2,8 @@
 
 import pytest
 from support import OFF, engine_args
+from towers import captured
 
-from vlm_tp_patch.encoder.tower import tower_of
 from vlm_tp_patch.harness import compare_logprobs, process, runners
 from vlm_tp_patch.harness.cases import CASES
 
@@ -25,7 +25,7 @@ def _sleep_and_reload(args):
         if level == 2:
             llm.collective_rpc("reload_weights")
         answers.append(ask())
-    return answers, llm.apply_model(lambda model: len(tower_of(model.vision).graphs.replays))[0]
+    return answers, llm.apply_model(lambda model: bool(captured(model.vision)))[0]
 
 
 def test_answers_survive_sleep_and_reload():
@@ -39,4 +39,4 @@ def test_answers_survive_sleep_and_reload():
     answers, graphs = run.value
     for own in answers:
         compare_logprobs(stock, own, tolerance=0.05, near_tie=0.05)
-    assert graphs > 0
+    assert graphs

@@ -1,0 +1,158 @@
+"""Two ranks over real NCCL, in `parallelize()` and in the engine. One GPU is enough, for results though not for speed.
+
+NCCL refuses two ranks on one device of one host. Given a host id each, it takes them for two machines and talks over
+loopback.
+"""
+
+import copy
+import functools
+import os
+import socket
+from datetime import timedelta
+
+import pytest
+import timm
+import torch
+import torch.distributed as dist
+from qwen import PLACEHOLDER, save_qwen3_vl
+from support import OFF, engine_args
+from towers import captured, error, half_precision_ratio, ranks, roughen, vit
+
+import vlm_tp_patch
+from vlm_tp_patch.encoder.tower import tower_of
+from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, runners
+from vlm_tp_patch.harness.bench.run import DEEPSEEK_TOWER
+from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.harness.images import pattern
+from vlm_tp_patch.observe import journal, records
+
+pytestmark = pytest.mark.gpu
+LOOPBACK = {"NCCL_IB_DISABLE": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+
+
+def over_nccl(size, function, *args, env=None):
+    return ranks(size, function, *args, env={**LOOPBACK, **(env or {})}, on_gpu=True)
+
+
+def nccl_only(**options):
+    """A group without a CPU backend, and this rank's GPU, which is not made the current one."""
+    os.environ["NCCL_HOSTID"] = f"host{dist.get_rank()}"
+    torch.backends.cudnn.allow_tf32 = False
+    torch.manual_seed(0)
+    return dist.new_group(backend="nccl", **options), torch.device("cuda", dist.get_rank() % torch.cuda.device_count())
+
+
+def recorded():
+    published = []
+    journal.readers["test"] = published.append
+    return published
+
+
+def calls_in(published):
+    return [(call.split, call.items, call.own_items) for call in published if isinstance(call, records.CallRecord)]
+
+
+@torch.no_grad()
+def _real_size_tower(mode):
+    (group, device), published = nccl_only(), recorded()
+    with device:
+        whole = roughen(timm.create_model(DEEPSEEK_TOWER, num_classes=0, dynamic_img_size=True, dynamic_img_pad=True))
+        inputs = [torch.randn(count, 3, 384, 384) for count in (3, 1, 3)]
+    split = functools.partial(vlm_tp_patch.parallelize, group=group, mode=mode)
+    model = split(copy.deepcopy(whole))
+    exact = error([model.forward_features(x) for x in inputs], [whole.forward_features(x) for x in inputs])
+    calls = calls_in(published)
+    torch.set_float32_matmul_precision("high")  # as many programs do; the trial must not take rounding for a fault
+    ratio = half_precision_ratio(whole, split, inputs[0], torch.bfloat16)
+    fallbacks = [record for record in published if isinstance(record, records.Fallback)]
+    return exact, ratio, bool(captured(model)), fallbacks, calls
+
+
+@pytest.mark.parametrize("mode", ["data", "weights"])
+def test_parallelize_with_graphs(mode):
+    for rank, (exact, ratio, graphed, fallbacks, calls) in enumerate(over_nccl(2, _real_size_tower, mode)):
+        assert exact <= 1e-5 and ratio <= 1.5 and graphed and not fallbacks
+        shared = [("items", 3, 2 - rank), ("none", 1, 1), ("items", 3, 2 - rank)]
+        assert calls == shared if mode == "data" else [split for split, *_ in calls] == ["weights"] * 3
+
+
+def message_of(call):
+    try:
+        call()
+    except Exception as raised:
+        return f"{type(raised).__name__}: {raised}"
+
+
+def _faults(mode):
+    group, device = nccl_only(timeout=timedelta(seconds=20))
+    model, x = vlm_tp_patch.parallelize(vit().to(device), group, mode), torch.randn(4, 3, 32, 32, device=device)
+    model(x)
+    unequal = message_of(lambda: model(x + dist.get_rank()))
+    assert unequal.startswith("ValueError: ranks 0 and 1 were given different inputs")
+    if dist.get_rank():
+        model.blocks[1].norm1.register_forward_hook(lambda *_: 1 / 0)
+    failure = message_of(lambda: model(x).cpu())
+    print(failure, flush=True)
+    return failure
+
+
+def test_a_rank_that_fails_in_data_mode_is_heard_on_both():
+    assert all("by zero" in message for message in over_nccl(2, _faults, "data"))
+
+
+def test_a_rank_that_fails_in_weights_mode_holds_its_peer_until_the_groups_time_limit_at_most():
+    with pytest.raises(RunFailed) as failure:
+        over_nccl(2, _faults, "weights")
+    assert not failure.value.hung and "by zero" in failure.value.log and "timeout" in failure.value.log
+
+
+def _engine(args, prompts, port):
+    """Answers, what each call did, whether graphs were captured, and the error when rank 1's tower then fails."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    dist.destroy_process_group()
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", NCCL_HOSTID=f"host{rank}")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    options = {"distributed_executor_backend": "external_launcher", "seed": 0, "disable_custom_all_reduce": True}
+    options.update(gpu_memory_utilization=0.03, kv_cache_memory_bytes=2**27, tensor_parallel_size=size, dtype="float16")
+    llm = runners.start_engine({**args, **options, "compilation_config": {"mode": 0, "cudagraph_mode": "NONE"}})
+    published = recorded()
+    answers = runners.ask(llm, prompts)
+    [towers] = llm.apply_model(lambda model: list(filter(tower_of, model.modules())))
+    calls, graphed, failure = calls_in(published), bool(towers and captured(towers[0])), None
+    if towers and tower_of(towers[0]).plan.mode == "data":
+        for module in towers[0].children() if rank else ():
+            module.register_forward_hook(lambda *_: 1 / 0)
+        others = [Prompt(prompts[-1].text, [pattern(500, 400, seed) for seed in (7, 8)])]
+        failure = message_of(lambda: runners.ask(llm, others))
+    return answers, calls, graphed, failure
+
+
+def in_the_engine(size, args, prompts, env):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return over_nccl(size, _engine, args, prompts, port, env=env)
+
+
+def check_engine(args, prompts, mode, env, has_graphs):
+    [(wanted, *_)] = in_the_engine(1, args, prompts, {**env, **OFF})
+    for answers, calls, graphed, failure in in_the_engine(2, args, prompts, {**env, "VLM_TP_PATCH_MODE": mode}):
+        compare_logprobs(wanted, answers, tolerance=0.05, near_tie=0.05)
+        assert graphed == has_graphs
+        if mode == "data":
+            assert any(own < items for _, items, own in calls) and "by zero" in failure
+        else:
+            assert {split for split, *_ in calls} == {"weights"}
+
+
+@pytest.mark.parametrize("mode", ["data", "weights"])
+@pytest.mark.parametrize("name", ["deepseek-vl2", "llava-3-heads"])
+def test_the_engine_with_graphs(name, mode):
+    check_engine(engine_args(name), CASES[name].prompts(), mode, CASES[name].env, has_graphs=True)
+
+
+def test_qwen3_vl_on_the_backend(tmp_path):
+    save_qwen3_vl(tmp_path)
+    args = {"model": str(tmp_path), "model_impl": "transformers", "max_model_len": 512, "max_num_seqs": 4}
+    images = [pattern(*size, seed) for seed, size in enumerate([(128, 128), (128, 128), (64, 192), (160, 96)])]
+    prompts = [Prompt(f"Compare {PLACEHOLDER} with {PLACEHOLDER}.", pair) for pair in (images[:2], images[2:])]
+    check_engine({**args, "limit_mm_per_prompt": {"image": 2, "video": 0}}, prompts, "data", {}, has_graphs=False)
