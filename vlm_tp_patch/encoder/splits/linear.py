@@ -48,7 +48,14 @@ class ShardLoader:
         return shard.flatten(0, 1).movedim(0, self.dim).contiguous()
 
     def __call__(self, param: torch.Tensor, loaded_weight: torch.Tensor) -> None:
-        param.data.copy_(self.cut(loaded_weight))
+        try:
+            shard = self.cut(loaded_weight)
+        except NotImplementedError as error:  # a tensor without data, which records the slice that is taken from it
+            raise NotImplementedError(
+                f"{self.name}: in weights mode vlm_tp_patch pads each rank's shard, which this way of sending weights "
+                "can't do. Start the engine with VLM_TP_PATCH_MODE=data or VLM_TP_PATCH=0."
+            ) from error
+        param.data.copy_(shard)
 
 
 def _shard(whole: torch.Tensor, name: str, dim: int, rank: int, count: int, parts: int = 1) -> nn.Parameter:
@@ -65,6 +72,7 @@ class ColumnLinear(nn.Module):
         super().__init__()
         self.in_features, self.out_features, self.ranks = whole.in_features, count * parts, ranks
         self.parts, self.whole_width = parts, whole.out_features // parts
+        self.whole_shape = (whole.out_features, whole.in_features)
         self.weight = _shard(whole.weight, f"{name}.weight", 0, ranks.rank, count, parts)
         self.bias = None if whole.bias is None else _shard(whole.bias, f"{name}.bias", 0, ranks.rank, count, parts)
 
@@ -85,6 +93,7 @@ class RowLinear(nn.Module):
     def __init__(self, whole: nn.Linear, name: str, ranks: Ranks, count: int) -> None:
         super().__init__()
         self.in_features, self.out_features, self.ranks = count, whole.out_features, ranks
+        self.whole_shape = (whole.out_features, whole.in_features)
         self.weight = _shard(whole.weight, f"{name}.weight", 1, ranks.rank, count)
         self.bias = whole.bias
 

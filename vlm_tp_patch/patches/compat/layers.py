@@ -25,4 +25,13 @@ def is_quantized(linear: torch.nn.Linear, quant_config: Any, prefix: str) -> boo
 
     with torch.device("meta"):
         layer = ReplicatedLinear(linear.in_features, linear.out_features, quant_config=quant_config, prefix=prefix)
-    return "Unquantized" not in type(layer.quant_method).__name__
+    return holds_quantized(layer)
+
+
+def holds_quantized(layer: torch.nn.Module) -> bool:
+    method = getattr(layer, "quant_method", None)
+    return method is not None and "Unquantized" not in type(method).__name__
+
+
+def is_timm_model(module: torch.nn.Module) -> bool:
+    return type(module).__module__.startswith("timm.") and hasattr(type(module), "forward_features")

@@ -8,14 +8,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from ...hooks.registry import registry
+from . import weight_paths
 from .introspection import lookup
-
-# Formats that hand whole tensors to each parameter's weight loader.
-WHOLE_TENSOR_FORMATS = (
-    *("auto", "hf", "pt", "safetensors", "npcache", "dummy", "mistral"),
-    *("fastsafetensors", "runai_streamer", "instanttensor"),
-)
-
 
 _loading: ContextVar[Any] = ContextVar("the config of the model being built", default=None)
 
@@ -43,6 +38,15 @@ class Engine:
     def asks_for_data(self) -> bool:
         return bool(lookup(self.multimodal, "mm_encoder_tp_mode") == "data")
 
+    @property
+    def asked_mode(self) -> str:
+        return "data" if self.asks_for_data else registry.settings.mode
+
+    @property
+    def mode(self) -> str:
+        """The mode that was asked for, unless the weights can only arrive in one."""
+        return weight_paths.required_mode(self.config) or self.asked_mode
+
     def withdraw_data_mode(self) -> None:
         """For a tower that stays stock: vLLM must not share out images to layers that it has sharded."""
         if self.asks_for_data:
@@ -63,9 +67,8 @@ class Engine:
     @property
     def obstacle(self) -> str | None:
         """Why towers have to stay as stock builds them. Ranks may differ in it, so it has to be agreed."""
-        load_format = self.get("load_config.load_format.value", "load_config.load_format") or "auto"
-        if str(load_format).lower() not in WHOLE_TENSOR_FORMATS:
-            return f"load format {load_format} holds weights in stock's layout"
+        if reason := weight_paths.obstacle(self.config, self.asked_mode):
+            return reason
         if self.get("compilation_config.cudagraph_mm_encoder"):
             return "vLLM captures the encoder in its own CUDA graphs (cudagraph_mm_encoder)"
         if self.get("compilation_config.compile_mm_encoder"):

@@ -1,4 +1,4 @@
-"""Keeps split towers out of files that are read in stock's layout."""
+"""Guards vLLM's model loaders, present and future: one rank's tensors are saved and read only in stock's layout."""
 
 from __future__ import annotations
 
@@ -7,17 +7,78 @@ from types import ModuleType
 from typing import Any
 
 from ...hooks.edits import Edits, need
+from ..compat import weight_paths
+from ..compat.introspection import arguments
+from . import layout
 
 
-def sharded_state(module: ModuleType, edits: Edits) -> None:
-    def save_model(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-        from ...encoder.tower import tower_of
+def sharded_state(package: ModuleType, edits: Edits) -> None:
+    base = need(package, "BaseModelLoader")
 
-        if any(tower and tower.plan.ranks > 1 for tower in map(tower_of, model.modules())):
-            raise ValueError(
-                "vlm_tp_patch has split this model's vision tower, and sharded state is read in stock's layout. "
-                "Save it with VLM_TP_PATCH=0; it then loads with the shim on or off."
-            )
-        return original(model, *args, **kwargs)
+    def guard(loader_class: Any) -> None:
+        guards = {"save_model": _save, "load_model": _build_and_load, "load_weights": _load_in_place}
+        if loader_class is not base:  # the base class reloads through the weight loaders
+            guards["reload_model"] = _load_in_place
+        for method in guards.keys() & vars(loader_class).keys():
+            edits.wrap(loader_class, method, guards[method])
+        for subclass in loader_class.__subclasses__():
+            guard(subclass)
 
-    edits.wrap(need(module, "ShardedStateLoader"), "save_model", save_model)
+    def guard_when_defined(loader_class: type, **options: Any) -> None:
+        super(base, loader_class).__init_subclass__(**options)
+        guard(loader_class)
+
+    guard(base)
+    edits.set(base, "__init_subclass__", classmethod(guard_when_defined))
+    # These two are reached without a loader.
+    if hasattr(getattr(package, "tensorizer", None), "serialize_vllm_model"):
+        edits.wrap(package.tensorizer, "serialize_vllm_model", _save)
+    if hasattr(package.utils, "_register_processed_tensors"):
+        edits.wrap(package.utils, "_register_processed_tensors", _adopt_cached)
+
+
+def _has_changed_model(*values: Any) -> bool:
+    """vLLM may pass its model in a wrapper that is no Module."""
+    return any(hasattr(value, "named_parameters") and layout.is_changed(value) for value in values)
+
+
+def _save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if _has_changed_model(*args, *kwargs.values()):
+        raise layout.LayoutError(
+            "vlm_tp_patch has split this model's vision tower, and the files would be read in stock's layout. "
+            "Save it with VLM_TP_PATCH=0; it then loads with the shim on or off. "
+            "(On the Transformers backend before vLLM 0.10, save it with VLM_TP_PATCH_MODE=data.)"
+        )
+    return original(*args, **kwargs)
+
+
+def _build_and_load(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    """A loader's format need not be the engine's, and some loaders build the model without the engine's config."""
+    reason = weight_paths.format_obstacle(getattr(loader, "load_config", None))
+    if reason is None:
+        return original(loader, *args, **kwargs)
+    with weight_paths.demanding(weight_paths.Demand(reason=reason)):
+        return original(loader, *args, **kwargs)
+
+
+def _load_in_place(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+    reason = weight_paths.format_obstacle(getattr(loader, "load_config", None))
+    built_for_it = weight_paths.is_demanded()
+    if reason and not built_for_it and _has_changed_model(*args, *kwargs.values()):
+        raise layout.LayoutError(
+            f"vlm_tp_patch has split this model's vision tower, but {reason}. Start the engine with that load "
+            "format or with VLM_TP_PATCH=0, or load an ordinary checkpoint. No weight has changed."
+        )
+    return original(loader, *args, **kwargs)
+
+
+def _adopt_cached(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = arguments(original, *args, **kwargs)
+    shapes = {name: tensor.shape for name, tensor in given["tensors"].items()}
+    problem = layout.misfit(given["model"], shapes)
+    if problem:
+        raise layout.LayoutError(
+            f"The weight cache holds the vision tower in another layout: {problem}. vlm_tp_patch had split the tower "
+            "in the process that filled the cache. Start `vllm preload` again, with VLM_TP_PATCH=0."
+        )
+    return original(*args, **kwargs)

@@ -44,7 +44,7 @@ def plan(
             return None
     options = Options(
         patch,
-        mode or ("data" if engine.asks_for_data else registry.settings.mode),
+        mode or engine.mode,
         device=torch.empty(0).device,  # vLLM builds a model with its device as the default
         graphed_items=graphed_items if engine.allows_graphs else 0,
     )

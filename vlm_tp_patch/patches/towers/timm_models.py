@@ -17,8 +17,9 @@ from ...encoder.tower import GRAPHED_ITEMS, Tower
 from ...hooks.edits import Edits, need
 from ...hooks.patch import UNSUPPORTED, NotNeeded
 from ...hooks.registry import registry
-from ..compat.layers import is_skipped
+from ..compat.layers import is_skipped, is_timm_model
 from ..compat.options import Engine
+from ..runtime import layout
 from . import build
 
 STOCK_SPLIT = "patch_vit_for_tp"  # DeepSeek-VL2's method that shards the MLPs alone
@@ -55,7 +56,7 @@ def _split_when_built(
             return original(model, *args, **kwargs)
         with _putting_off_stocks_split(model) as stocks_splits:
             original(model, *args, **kwargs)
-        found = _timm_towers(model)
+        found = {name: module for name, module in model.named_modules() if is_timm_model(module)}
         if found:
             planned = build.plan(patch, engine, found, graphed_items)
         elif any(map(is_skipped, model.children())):
@@ -68,6 +69,8 @@ def _split_when_built(
             for split in stocks_splits:
                 split()
             return
+        if stocks_splits:
+            layout.mark(model)
         for tower in planned.apply():
             if then:
                 then(model, tower)
@@ -89,14 +92,6 @@ def _putting_off_stocks_split(model: nn.Module) -> Iterator[list[Callable[[], An
         yield calls
     finally:
         del vars(model)[STOCK_SPLIT]
-
-
-def _timm_towers(model: nn.Module) -> dict[str, nn.Module]:
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if type(module).__module__.startswith("timm.") and hasattr(type(module), "forward_features")
-    }
 
 
 def _share_slices(model: Any, tower: Tower) -> None:

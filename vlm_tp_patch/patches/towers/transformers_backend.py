@@ -24,6 +24,7 @@ from ..compat import backend as releases
 from ..compat.communicator import VllmRanks
 from ..compat.layers import is_quantized, is_skipped
 from ..compat.options import Engine
+from ..runtime import layout
 from . import build
 
 PATCH = "transformers-towers"
@@ -34,7 +35,8 @@ MOST_UNEVEN = 1.25  # the busiest rank's load over the mean, up to which whole i
 def apply(module: ModuleType, edits: Edits) -> None:
     if backport.is_needed():
         raise NotNeeded("this backend serves text only; transformers-vlm adds images and splits their towers")
-    edits.wrap(*releases.layer_swapping(module), _replace_layers)
+    backend_class, method = releases.layer_swapping(module)
+    edits.wrap(backend_class, method, _replace_layers)
 
 
 def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,6 +52,7 @@ def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kw
     with _hiding(model, hidden):
         result = original(backend, *args, **kwargs)
     towers = planned.apply()
+    layout.mark(backend)
     for name in hidden:
         releases.use_vllm_convolutions(model.get_submodule(name))
         materialize(model.get_submodule(name))
