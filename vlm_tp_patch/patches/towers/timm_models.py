@@ -20,7 +20,7 @@ from ...hooks.registry import registry
 from ..compat.layers import is_skipped, is_timm_model
 from ..compat.options import Engine
 from ..runtime import layout
-from . import build
+from . import build, quantized_mlps
 
 STOCK_SPLIT = "patch_vit_for_tp"  # DeepSeek-VL2's method that shards the MLPs alone
 SLICE_FIELDS = ("pixel_values", "tgt_sizes")
@@ -57,7 +57,9 @@ def _split_when_built(
         with _putting_off_stocks_split(model) as stocks_splits:
             original(model, *args, **kwargs)
         found = {name: module for name, module in model.named_modules() if is_timm_model(module)}
-        if found:
+        if stocks_splits and build.steps_aside(patch, engine, lambda: quantized_mlps.obstacle(engine.config, found)):
+            planned = None
+        elif found:
             planned = build.plan(patch, engine, found, graphed_items)
         elif any(map(is_skipped, model.children())):
             return registry.note(patch, f"{patch} has nothing to split: vLLM does not run the tower here")

@@ -25,7 +25,7 @@ from ..compat.communicator import VllmRanks
 from ..compat.layers import is_quantized, is_skipped
 from ..compat.options import Engine
 from ..runtime import layout
-from . import build
+from . import build, fused_checkpoints
 
 PATCH = "transformers-towers"
 PREFIX = "model."  # of the Hugging Face model's names, in vLLM's
@@ -37,6 +37,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
         raise NotNeeded("this backend serves text only; transformers-vlm adds images and splits their towers")
     backend_class, method = releases.layer_swapping(module)
     edits.wrap(backend_class, method, _replace_layers)
+    fused_checkpoints.apply(backend_class, edits)
 
 
 def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
