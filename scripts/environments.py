@@ -24,7 +24,7 @@ RELEASES = {
     "0.11.0": ["transformers==4.57.1", "timm"],
     "0.19.1": ["transformers==5.5.4", "timm"],
     "0.28.0": ["transformers==5.15.0", "timm"],
-    "0.35.0": ["transformers==5.25.1", "timm", "ray", "ruff", "mypy"],
+    "0.35.0": ["transformers==5.25.1", "timm", "tensorizer==2.12.1", "ray", "ruff", "mypy"],
 }
 NEWEST = "0.35.0"
 
