@@ -1,10 +1,14 @@
-"""The environment variables."""
+"""The environment variables, each declared once, as a field of `Settings`.
+
+What is sent to workers, compared among ranks, put into cache keys and shown by `status` follows from these fields.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 SWITCH, MODE, SKIP, STRICT = "VLM_TP_PATCH", "VLM_TP_PATCH_MODE", "VLM_TP_PATCH_SKIP", "VLM_TP_PATCH_STRICT"
 MODES = ("auto", "data", "weights")
@@ -15,32 +19,81 @@ class SettingError(ValueError):
     """A variable has a value that means nothing."""
 
 
-class Settings(NamedTuple):
-    enabled: bool = True
-    mode: str = "auto"
-    skip: tuple[str, ...] = ()
-    strict: bool = False
+def _one_of(valid: tuple[str, ...], text: str) -> str:
+    if text not in valid:
+        raise ValueError(f"Use one of: {', '.join(valid)}")
+    return text
+
+
+def _flag(text: str) -> bool:
+    return _one_of(_TRUE + _FALSE, text) in _TRUE
+
+
+def _mode(text: str) -> str:
+    return _one_of(MODES, text)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(sorted({name.strip().replace("_", "-") for name in text.split(",")} - {""}))
+
+
+def _setting(variable: str, parse: Callable[[str], Any], default: Any, shapes_model: bool = False) -> Any:
+    """`parse` gets the value stripped and in lower case, and raises ValueError with advice."""
+    return field(default=default, metadata={"variable": variable, "parse": parse, "shapes_model": shapes_model})
+
+
+@dataclass(frozen=True)
+class Settings:
+    enabled: bool = _setting(SWITCH, _flag, default=True)
+    mode: str = _setting(MODE, _mode, default="auto", shapes_model=True)
+    skip: tuple[str, ...] = _setting(SKIP, _names, default=(), shapes_model=True)
+    strict: bool = _setting(STRICT, _flag, default=False)
+
+    def facts(self) -> dict[str, str]:
+        """Each variable's value, spelled the same however it was given."""
+        return {setting.metadata["variable"]: _spell(getattr(self, setting.name)) for setting in fields(self)}
+
+    def model_facts(self) -> dict[str, str]:
+        """The facts that bear on what a model computes, and so on what may be cached of it."""
+        shaping = {setting.metadata["variable"] for setting in fields(self) if setting.metadata["shapes_model"]}
+        return {variable: value for variable, value in self.facts().items() if variable in shaping}
 
 
 def read(patch_names: Iterable[str]) -> Settings:
-    if _choice(SWITCH, _TRUE + _FALSE) in _FALSE:
-        return Settings(enabled=False)
-    known = list(patch_names)
-    skip = {name.strip().replace("_", "-") for name in _value(SKIP).split(",")} - {""}
-    for name in sorted(skip.difference(known)):
-        import difflib
+    values = {}
+    for setting in fields(Settings):
+        variable = setting.metadata["variable"]
+        if is_set(variable):
+            try:
+                values[setting.name] = setting.metadata["parse"](os.environ[variable].strip().lower())
+            except ValueError as advice:
+                raise SettingError(f"{variable}={os.environ[variable]!r} is not valid. {advice}") from None
+        if values.get("enabled") is False:  # switching off works whatever the other variables hold
+            break
+    chosen = Settings(**values)
+    _check_patch_names(chosen.skip, list(patch_names))
+    return chosen
 
-        nearest = difflib.get_close_matches(name, known, 1, 0)[0]
-        raise SettingError(f"{SKIP} names no patch {name!r}. Did you mean {nearest!r}? Valid: {', '.join(known)}")
-    return Settings(True, _choice(MODE, MODES) or "auto", tuple(sorted(skip)), _choice(STRICT, _TRUE + _FALSE) in _TRUE)
+
+def is_set(variable: str) -> bool:
+    return bool(os.environ.get(variable, "").strip())
 
 
-def _value(variable: str) -> str:
-    return os.environ.get(variable, "").strip().lower()
+def for_workers() -> dict[str, str]:
+    """The variables that are set here. Not the switch: unpickling these is what switches a worker on."""
+    return {name: os.environ[name] for name in Settings().facts() if name != SWITCH and is_set(name)}
 
 
-def _choice(variable: str, valid: tuple[str, ...]) -> str:
-    value = _value(variable)
-    if value and value not in valid:
-        raise SettingError(f"{variable}={os.environ[variable]!r} is not valid. Use one of: {', '.join(valid)}")
-    return value
+def _spell(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(value) or "nothing"
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def _check_patch_names(names: Iterable[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            import difflib
+
+            nearest = difflib.get_close_matches(name, known, 1, 0)[0]
+            raise SettingError(f"{SKIP} names no patch {name!r}. Did you mean {nearest!r}? Valid: {', '.join(known)}")

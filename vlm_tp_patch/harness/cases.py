@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..hooks.registry import registry, source_path, target_of
-from ..patches import backport as vlm_backport
+from ..hooks.modules import source_path, target_of
+from ..hooks.registry import registry
 from . import environment, process
 from .answers import Prompt
 from .images import pattern
@@ -38,6 +38,11 @@ class Case:
         return self.patches[0].startswith("transformers")
 
     @property
+    def on_backport(self) -> bool:
+        """Whether the shim serves this model, not only splits it. By version: asking would import vLLM here."""
+        return self.on_backend and environment.release() < (0, 10)
+
+    @property
     def in_engine(self) -> bool:
         return self.family != "minicpm_v"
 
@@ -50,7 +55,7 @@ class Case:
             return "timm is not installed"
         if self.on_backend and environment.release("transformers") < (4, 53):
             return "it needs transformers 4.53"
-        if self.family == "gemma3" and vlm_backport.is_needed():
+        if self.family == "gemma3" and self.on_backport:
             return "its image tokens need bidirectional attention"
         return None
 

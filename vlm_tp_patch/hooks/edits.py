@@ -1,17 +1,18 @@
-"""The changes that one patch makes, kept so that they can be undone."""
+"""The changes that patches make, kept so that they can be listed and undone."""
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, MutableMapping
 from types import ModuleType
 from typing import Any
 
+from . import wrappers
 from .patch import Unsupported
 
 _MISSING: Any = object()
+Swap = Callable[[Any, str, Any, Any], None]  # (holder, name, old, new): puts `new` only where `old` still is
 
 
 def need(owner: Any, *names: str) -> Any:
@@ -22,44 +23,51 @@ def need(owner: Any, *names: str) -> Any:
     raise Unsupported(f"{getattr(owner, '__name__', type(owner).__name__)} has no {' or '.join(names)}")
 
 
-class Edits:
-    def __init__(self) -> None:
-        self.active = True
-        self._undo: list[Callable[[], None]] = []
+class Edit:
+    """The patch `owner` has changed the attribute or key `name` of `holder` from `before` to `after`."""
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        before = vars(owner).get(name, _MISSING) if hasattr(owner, "__dict__") else getattr(owner, name)
-        setattr(owner, name, value)
-        self._undo.append(lambda: delattr(owner, name) if before is _MISSING else setattr(owner, name, before))
+    def __init__(self, owner: str, holder: Any, name: str, before: Any, after: Any, swap: Swap) -> None:
+        self.owner, self.holder, self.name = owner, holder, name
+        self.before, self.after, self.swap = before, after, swap
+
+    @property
+    def target(self) -> str:
+        if isinstance(self.holder, ModuleType):
+            return f"{self.holder.__name__}.{self.name}"
+        if isinstance(self.holder, type):
+            return f"{self.holder.__module__}.{self.holder.__qualname__}.{self.name}"
+        return f"{self.name} of a {type(self.holder).__name__}"
+
+    def __repr__(self) -> str:
+        return f"<{self.owner} edits {self.target}>"
+
+
+class Edits:
+    """One patch's edits. Patches that may edit the same thing share a `journal`: the edits in force, oldest first."""
+
+    def __init__(self, owner: str = "", journal: list[Edit] | None = None) -> None:
+        self.owner, self.active = owner, True
+        self._journal = [] if journal is None else journal
+        self._own: list[Edit] = []
+
+    def set(self, holder: Any, name: str, value: Any) -> None:
+        self._make(holder, name, _own_attribute(holder, name), value, _swap_attribute)
 
     def set_item(self, mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
-        before = mapping.get(key, _MISSING)
-        mapping[key] = value
+        self._make(mapping, key, mapping.get(key, _MISSING), value, _swap_item)
 
-        def undo() -> None:
-            if mapping.get(key) == value:  # a later change by someone else stands
-                mapping.pop(key) if before is _MISSING else mapping.update({key: before})
-
-        self._undo.append(undo)
-
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, holder: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls of a function, method or property through `wrapper(original, *args, **kwargs)`."""
-        need(owner, name)
-        found = inspect.getattr_static(owner, name)
-        kind = type(found) if isinstance(found, (staticmethod, classmethod, property)) else None
-        original = found if kind is None else found.fget if kind is property else found.__func__
-
-        @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs) if self.active else original(*args, **kwargs)
-
-        if isinstance(owner, ModuleType):  # other modules may hold it from `from owner import name`
-            _rebind(owner, name, original, wrapped)
-            self._undo.append(lambda: _rebind(owner, name, wrapped, original))
+        found = need(holder, name)
+        if isinstance(holder, type):
+            member = inspect.getattr_static(holder, name)
+            self.set(holder, name, wrappers.around_member(holder, member, wrapper, lambda: self.active))
+        elif isinstance(holder, ModuleType):
+            self._make(holder, name, found, wrappers.around_function(found, wrapper, lambda: self.active), _swap_global)
         else:
-            self.set(owner, name, wrapped if kind is None else kind(wrapped))  # type: ignore[arg-type]
+            self.set(holder, name, wrappers.around_function(found, wrapper, lambda: self.active))
 
-    def after(self, owner: Any, name: str, then: Callable[[Any], None]) -> None:
+    def after(self, holder: Any, name: str, then: Callable[[Any], None]) -> None:
         """Call `then(self)` each time the method has run."""
 
         def wrapper(original: Callable[..., Any], instance: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,15 +75,64 @@ class Edits:
             then(instance)
             return result
 
-        self.wrap(owner, name, wrapper)
+        self.wrap(holder, name, wrapper)
 
     def undo(self) -> None:
+        """Restore what is still ours. A wrapper that someone has built on stays, and passes its calls through."""
         self.active = False
-        while self._undo:
-            self._undo.pop()()
+        while self._own:
+            edit = self._own.pop()
+            later = self._journal[self._journal.index(edit) + 1 :]
+            self._journal.remove(edit)
+            above = next((other for other in later if other.holder is edit.holder and other.name == edit.name), None)
+            if above is None:
+                edit.swap(edit.holder, edit.name, edit.after, edit.before)
+            elif _same(above.before, edit.after):  # another of our patches: its undo now goes back past this edit
+                above.before = edit.before
+
+    def __enter__(self) -> Edits:
+        """For edits that last as long as a `with` block."""
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.undo()
+
+    def _make(self, holder: Any, name: str, before: Any, after: Any, swap: Swap) -> None:
+        swap(holder, name, before, after)
+        edit = Edit(self.owner, holder, name, before, after, swap)
+        self._journal.append(edit)
+        self._own.append(edit)
 
 
-def _rebind(home: ModuleType, name: str, old: Any, new: Any) -> None:
+def _same(a: Any, b: Any) -> bool:
+    """Not `==`, by which a proxy equals what it wraps. But os.environ makes a new string for each look."""
+    return a is b or (type(a) is type(b) is str and a == b)
+
+
+def _own_attribute(holder: Any, name: str) -> Any:
+    return vars(holder).get(name, _MISSING) if hasattr(holder, "__dict__") else getattr(holder, name)
+
+
+def _swap_attribute(holder: Any, name: str, old: Any, new: Any) -> None:
+    if not _same(_own_attribute(holder, name), old):
+        return
+    if new is _MISSING:
+        delattr(holder, name)
+    else:
+        setattr(holder, name, new)
+
+
+def _swap_item(mapping: Any, key: str, old: Any, new: Any) -> None:
+    if not _same(mapping.get(key, _MISSING), old):
+        return
+    if new is _MISSING:
+        del mapping[key]
+    else:
+        mapping[key] = new
+
+
+def _swap_global(home: ModuleType, name: str, old: Any, new: Any) -> None:
+    """In the whole package, since its other modules may hold the function from `from home import name`."""
     package = home.__name__.partition(".")[0]
     for module_name, module in list(sys.modules.items()):
         if module_name.partition(".")[0] == package and getattr(module, "__dict__", {}).get(name) is old:

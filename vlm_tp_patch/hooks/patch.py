@@ -16,6 +16,8 @@ class Patch(NamedTuple):
     remedy: str
     needed_if: str
     absent: str = ""  # why it is not needed when no target exists; without this, that is `unsupported`
+    moved_if: str = ""  # a model class: if vLLM registers it though no target exists, the target has moved
+    waits_for: str = ""  # another module that `fix` looks at; importing it from `fix` could be circular
 
 
 class Status(NamedTuple):

@@ -23,6 +23,7 @@ PATCHES = (
         remedy="splits DeepSeek-VL2's timm tower, in place of stock's MLP-only split",
         needed_if="the model exists",
         absent="this vLLM has no DeepSeek-VL2",
+        moved_if="DeepseekVLV2ForCausalLM",
     ),
     Patch(
         "minicpm-v",
@@ -32,6 +33,7 @@ PATCHES = (
         remedy="splits MiniCPM-V 2.0's timm tower; in data mode the resampler runs before the gather",
         needed_if="version 2.0 has a class of its own",
         absent="this vLLM has no MiniCPM-V",
+        moved_if="MiniCPMV",
     ),
     Patch(
         "minicpm-v-start",
@@ -39,8 +41,9 @@ PATCHES = (
         f"{_HERE}.fixes.minicpm:lora_tables",
         fault="MiniCPM-V 2.0 can't be built at any TP size: vLLM reads LoRA tables that its class lacks.",
         remedy="gives MiniCPM-V 2.0 empty LoRA tables",
-        needed_if="the dispatching class reads an attribute that version 2.0 lacks",
+        needed_if="a trial of the dispatching class misses an attribute of version 2.0",
         absent="this vLLM has no MiniCPM-V",
+        moved_if="MiniCPMV",
     ),
     Patch(
         "openvla",
@@ -50,6 +53,7 @@ PATCHES = (
         remedy="splits OpenVLA's two timm towers",
         needed_if="the model exists",
         absent="this vLLM has no OpenVLA",
+        moved_if="OpenVLAForActionPrediction",
     ),
     Patch(
         "transformers-towers",
@@ -59,6 +63,7 @@ PATCHES = (
         remedy="splits the tower and projector of a model on the Transformers backend",
         needed_if="the backend serves images",
         absent=_NO_BACKEND,
+        moved_if="TransformersForCausalLM",
     ),
     Patch(
         "transformers-vlm",
@@ -67,6 +72,7 @@ PATCHES = (
         fault="Up to 0.9.2 the Transformers backend serves text only.",
         remedy="resolves a config with a vision tower to our multimodal model class",
         needed_if="the backend has no multimodal class",
+        waits_for=_MODELS,
     ),
     Patch(
         "transformers-vlm-class",
@@ -76,6 +82,7 @@ PATCHES = (
         remedy="registers that model class",
         needed_if="the backend has no multimodal class",
         absent=_NO_BACKEND,
+        moved_if="TransformersForCausalLM",
     ),
     Patch(
         "encoder-tp-mode",
@@ -85,6 +92,8 @@ PATCHES = (
         remedy="accepts --mm-encoder-tp-mode data for the models whose towers are split here",
         needed_if="vLLM has the option",
         absent="this vLLM has no --mm-encoder-tp-mode",
+        moved_if="TransformersForCausalLM",
+        waits_for="vllm.config",
     ),
     Patch(
         "vocab-padding",
@@ -118,6 +127,7 @@ PATCHES = (
         remedy="loads each rank's heads of Chameleon's q/k norms",
         needed_if="the norms have no loader, or vLLM's plain row-parallel one",
         absent=_NO_CHAMELEON,
+        moved_if="ChameleonForConditionalGeneration",
     ),
     Patch(
         "chameleon-logits",
@@ -127,6 +137,7 @@ PATCHES = (
         remedy="lets Chameleon's compute_logits return None",
         needed_if="a trial call without logits raises",
         absent=_NO_CHAMELEON,
+        moved_if="ChameleonForConditionalGeneration",
     ),
     Patch(
         "chameleon-swin-norm",
@@ -136,6 +147,7 @@ PATCHES = (
         remedy="adds the residual once; this changes the outputs of swin_norm models, to Hugging Face's",
         needed_if="a trial call of the layer returns a residual that it has already added",
         absent=_NO_CHAMELEON,
+        moved_if="ChameleonForConditionalGeneration",
     ),
     Patch(
         "chameleon-image-dtype",
@@ -143,8 +155,9 @@ PATCHES = (
         f"{_HERE}.fixes.chameleon:image_dtype",
         fault="Pixels are cast to the checkpoint's dtype, which fails or rounds them if the model runs in another.",
         remedy="casts Chameleon's pixels to the dtype that the model runs in",
-        needed_if="the model casts to its config's dtype",
+        needed_if="a trial's pixels are cast to the config's dtype",
         absent=_NO_CHAMELEON,
+        moved_if="ChameleonForConditionalGeneration",
     ),
     Patch(
         "medusa-logits",
@@ -154,6 +167,7 @@ PATCHES = (
         remedy="lets Medusa's compute_logits and sample return an empty list",
         needed_if="a trial call without logits raises",
         absent=_NO_MEDUSA,
+        moved_if="Medusa",
     ),
     Patch(
         "medusa-token-map",
@@ -161,8 +175,9 @@ PATCHES = (
         f"{_HERE}.fixes.medusa:token_map",
         fault="The loader moves `token_map` to the device but drops the result, and never reports it as loaded.",
         remedy="keeps Medusa's token_map on the rank's device, and reports it as loaded",
-        needed_if="the loader discards the moved tensor",
+        needed_if="a trial load leaves it behind, or does not report it",
         absent=_NO_MEDUSA,
+        moved_if="Medusa",
     ),
     Patch(
         "medusa-head-size",
@@ -170,8 +185,9 @@ PATCHES = (
         f"{_HERE}.fixes.medusa:head_size",
         fault="With a `token_map` the heads don't load, at any TP size: they are built for the whole vocabulary.",
         remedy="builds Medusa's heads for the tokens in its token_map",
-        needed_if="the heads are built from the whole vocabulary's size alone",
+        needed_if="a trial model's heads are as large as the whole vocabulary",
         absent=_NO_MEDUSA,
+        moved_if="Medusa",
     ),
     Patch(
         "medusa-draft-tp",

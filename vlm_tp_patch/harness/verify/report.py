@@ -1,4 +1,4 @@
-"""How the results of `verify` and `bench` are printed and stored."""
+"""How the results of `verify` are printed and stored."""
 
 from __future__ import annotations
 
@@ -9,19 +9,10 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from ..tables import number, table
 from .trial import HANGS, RIGHT, WRONG, Outcome, Row
 
 LOG_LINES = 40
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    return "\n".join("  ".join(c.ljust(w) for c, w in zip(row, widths)).rstrip() for row in cells)
-
-
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
 
 
 def evidence(outcome: Outcome) -> str:
@@ -37,7 +28,7 @@ def verify_text(rows: Sequence[Row], with_answers: bool) -> str:
         (
             *(row.case, row.mode, row.tp, f"{row.level}, {row.device}", row.reference),
             *(row.stock.verdict, row.patched.verdict if row.holds else row.patched.verdict.upper()),
-            *(_number(row.patched.error, ".1e"), _number(row.patched.weights_per_rank, ".0%")),
+            *(number(row.patched.error, ".1e"), number(row.patched.weights_per_rank, ".0%")),
         )
         for row in rows
     ]
@@ -80,39 +71,3 @@ def write_junit(path: Path, rows: Sequence[Row], errors: Sequence[str], changed:
     for counter, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
         suite.set(counter, str(len(list(suite.iter(tag)))))
     ElementTree.ElementTree(suite).write(path, encoding="utf-8", xml_declaration=True)
-
-
-def bench_text(result: dict[str, Any]) -> str:
-    header = (
-        "tiles",
-        "TP",
-        "mode",
-        "stock ms",
-        "graphed ms",
-        "patched ms",
-        "speed-up",
-        "floor ms",
-        "weights MB",
-        "peak MB",
-        "basis",
-    )
-    cells = [
-        (
-            *(row["tiles"], row["tp"], row["mode"]),
-            *(_number(ms, ".2f") for ms in (row["stock"]["ms"], row["stock"].get("graph_ms"), row["patched"]["ms"])),
-            *(f"{row['speedup']:.2f}x", _number(row["floor_ms"], ".2f")),
-            *(
-                " > ".join(_number(row[side].get(key), ".0f") for side in ("stock", "patched"))
-                for key in ("weights_mb", "peak_mb")
-            ),
-            row["basis"],
-        )
-        for row in result["rows"]
-    ]
-    lines = [f"{result['model']}, {result['dtype']}, {result['device']}", table(header, cells)]
-    lines.append("graphed: stock's tower in a CUDA graph. MB: stock > patched, on one rank. This is the encoder alone.")
-    if any(row["basis"] == "projected" for row in result["rows"]):
-        lines.append(
-            "projected: the busiest rank's compute, measured here, plus published NCCL times for H100s with NVLink."
-        )
-    return "\n".join(lines)

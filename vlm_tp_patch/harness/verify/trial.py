@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...hooks.registry import registry
-from ...patches import backport as vlm_backport
 from .. import environment, model_level, process, runners
 from ..answers import compare_logprobs, logprob_error
 from ..cases import Case
@@ -161,7 +160,7 @@ def trial_of(case: Case, tp: int = 2, timeout: float = 180) -> Trial:
         case.env,
         in_engine=case.in_engine,
         tokens_only="method" in args.get("speculative_config", ()),  # V1's logprobs for drafted tokens are unreliable
-        needs_stock=case.on_backend and not vlm_backport.is_needed(),
+        needs_stock=case.on_backend and not case.on_backport,
         patches=case.patches,
     )
 

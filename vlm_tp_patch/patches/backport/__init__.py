@@ -7,24 +7,34 @@ from types import ModuleType
 from typing import Any
 
 from ...hooks.edits import Edits, need
+from ...hooks.modules import MODELS, registered_classes, source_path
 from ...hooks.patch import NotNeeded, Unsupported
-from ...hooks.registry import source_of
 
 ARCHITECTURE = "TransformersVisionLanguageModel"
-BACKEND = "vllm.model_executor.models.transformers"
+BACKEND = f"{MODELS}.transformers"
+TEXT_ONLY_CLASSES = {"TransformersModel", "TransformersForCausalLM"}
+OLD_PROCESSOR_API = "vllm.multimodal.profiling"  # our processor is built on it
 
 
 def is_needed() -> bool:
-    source = source_of(BACKEND).lower()
-    return bool(source) and "multimodal" not in source
+    """Whether the backend is one of the old ones that serve text only. Ask once vLLM's registry is imported."""
+    classes = _backend_classes()
+    return bool(classes) and classes <= TEXT_ONLY_CLASSES and source_path(OLD_PROCESSOR_API) is not None
+
+
+def _backend_classes() -> set[str]:
+    return {name for name, module in registered_classes().items() if f"{module}.".startswith(f"{BACKEND}.")}
 
 
 def _check() -> None:
+    classes = _backend_classes()
+    if any("multimodal" in name.lower() for name in classes):
+        raise NotNeeded("the backend serves images itself")
+    if source_path(BACKEND) is None and "TransformersForCausalLM" not in registered_classes():
+        raise NotNeeded("this vLLM has no Transformers backend")
     if not is_needed():
-        raise NotNeeded(
-            "the backend serves images itself" if source_of(BACKEND) else "this vLLM has no Transformers backend"
-        )
-    if "class TransformersForCausalLM" not in source_of(BACKEND):
+        raise Unsupported("it is not known whether this Transformers backend serves images")
+    if "TransformersForCausalLM" not in classes:
         raise Unsupported("this Transformers backend is too old: it has no TransformersForCausalLM")
 
 

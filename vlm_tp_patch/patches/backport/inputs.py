@@ -7,6 +7,7 @@ out takes the placeholder's place in the prompt.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -22,6 +23,9 @@ from vllm.multimodal.profiling import BaseDummyInputsBuilder
 from .support import image_token_id, refusal
 
 TOKEN_COUNT = "image_token_count"
+# vLLM's chat front end asks the model's class for its placeholder, and passes no config. Just before, in the same
+# call, it makes that model's processor, which leaves the answer here.
+IMAGE_TOKEN: ContextVar[str | None] = ContextVar("image_token", default=None)
 # Tiling processors give the most tokens at one of these aspect ratios.
 TRIAL_SIZES = [
     (4096, 4096),
@@ -43,12 +47,11 @@ class Placeholder(PlaceholderRange):
 
 
 class Info(BaseProcessingInfo):
-    last_token: str | None = None
-
     def __init__(self, ctx: Any) -> None:
         super().__init__(ctx)
         self.token_id = image_token_id(self.get_hf_config())
-        self.token = Info.last_token = str(self.get_tokenizer().convert_ids_to_tokens(self.token_id))
+        self.token = str(self.get_tokenizer().convert_ids_to_tokens(self.token_id))
+        IMAGE_TOKEN.set(self.token)
 
     def get_supported_mm_limits(self) -> Mapping[str, int | None]:
         return {"image": None}

@@ -30,7 +30,7 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
     @classmethod
     def get_placeholder_str(cls, modality: str, i: int) -> str | None:
         """For chat templates that take plain strings. The front end has made the processor by then."""
-        return inputs.Info.last_token
+        return inputs.IMAGE_TOKEN.get()
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()

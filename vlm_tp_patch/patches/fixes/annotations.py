@@ -13,10 +13,8 @@ import torch
 import wrapt
 
 from ...hooks.edits import Edits, need
+from ...hooks.modules import MODELS, source_path
 from ...hooks.patch import NotNeeded
-from ...hooks.registry import source_path
-
-MODELS = "vllm.model_executor.models"
 
 
 def logits(module: ModuleType, edits: Edits) -> None:

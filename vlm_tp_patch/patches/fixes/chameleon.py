@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import inspect
-import re
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -16,7 +15,7 @@ from ...hooks.edits import Edits, need
 from ...hooks.patch import NotNeeded, Unsupported
 from ...hooks.registry import registry
 from ..compat.communicator import VllmRanks
-from . import missing_logits
+from . import missing_logits, trials
 
 MODEL = "ChameleonForConditionalGeneration"
 
@@ -30,7 +29,7 @@ def norm_loader(module: ModuleType, edits: Edits) -> None:
     attention = need(module, "ChameleonAttention")
     stock = getattr(need(module, "ChameleonLayerNorm")((1, 1), device="meta").weight, "weight_loader", None)
     if stock is not None and getattr(stock, "__name__", "") != "row_parallel_weight_loader":
-        raise NotNeeded("the q/k norms have a loader of their own")
+        raise Unsupported("the q/k norms have a loader that this patch does not know")
 
     def attach(model: torch.nn.Module) -> None:
         ranks = VllmRanks()
@@ -47,7 +46,7 @@ def logits(module: ModuleType, edits: Edits) -> None:
     model_class = need(module, MODEL)
     vocabulary = SimpleNamespace(vocabulary_mapping=SimpleNamespace(image_tokens=[0]))
     bare = SimpleNamespace(logits_processor=lambda *_, **__: None, lm_head=None, model=vocabulary)
-    if not missing_logits.crashes(need(model_class, "compute_logits"), bare):
+    if not trials.crashes(need(model_class, "compute_logits"), bare):
         raise NotNeeded("compute_logits already allows for None")
     missing_logits.tolerate(edits, model_class, lambda: None)
 
@@ -58,11 +57,9 @@ def swin_norm(module: ModuleType, edits: Edits) -> None:
         self_attn=lambda hidden_states, **_: hidden_states,
         **dict.fromkeys(("input_layernorm", "mlp", "post_attention_layernorm"), lambda x: x),
     )
-    try:  # with sublayers that change nothing, a whole layer turns 1 into 4
-        hidden, residual = missing_logits.trial(layer.forward, bare, hidden_states=torch.ones(1, device="cpu"))
-    except Exception as error:
-        raise Unsupported(f"the swin_norm layer has changed: {error}") from error
-    if residual is None or hidden + residual == 4:
+    with trials.of("the swin_norm layer"):  # with sublayers that change nothing, a whole layer turns 1 into 4
+        hidden, residual = trials.call(layer.forward, bare, hidden_states=torch.ones(1, device="cpu"))
+    if (hidden if residual is None else hidden + residual) == 4:
         raise NotNeeded("the residual is added once")
     if hidden != 4:
         raise Unsupported("the swin_norm layer has changed")
@@ -82,12 +79,39 @@ def swin_norm(module: ModuleType, edits: Edits) -> None:
 
 def image_dtype(module: ModuleType, edits: Edits) -> None:
     model_class = need(module, MODEL)
-    cast = re.search(r"\.to\(\s*self\.config\.(\w*dtype)", inspect.getsource(model_class))
-    if cast is None:
+    encode = need(model_class, "embed_multimodal", "get_multimodal_embeddings", "forward")
+    config_dtypes = {"dtype": torch.float16, "torch_dtype": torch.bfloat16}  # they differ, to show which one is read
+    with trials.of("the way of Chameleon's pixels"):
+        arrived = _dtype_at_the_tokenizer(encode, SimpleNamespace(**config_dtypes), torch.float64)
+    if arrived == torch.float64:
         raise NotNeeded("pixels are not cast to the config's dtype")
+    read = next((name for name, dtype in config_dtypes.items() if dtype == arrived), None)
+    if read is None:
+        raise Unsupported(f"the way of Chameleon's pixels has changed: a trial's arrive as {arrived}")
 
     def use_own_dtype(model: Any) -> None:
         model.config = copy.copy(model.config)
-        setattr(model.config, cast[1], torch.get_default_dtype())
+        setattr(model.config, read, torch.get_default_dtype())
 
     edits.after(model_class, "__init__", use_own_dtype)
+
+
+def _dtype_at_the_tokenizer(encode: Callable[..., Any], config: Any, given: torch.dtype) -> torch.dtype:
+    """What has become of pixels of dtype `given` when `encode` hands them to the image tokenizer."""
+    seen = []
+
+    class Arrived(Exception):
+        pass
+
+    def get_image_tokens(pixels: torch.Tensor) -> None:
+        seen.append(pixels.dtype)
+        raise Arrived
+
+    bare = SimpleNamespace(
+        config=config,
+        model=SimpleNamespace(vqmodel=object(), get_image_tokens=get_image_tokens),
+        _parse_and_validate_image_input=lambda **_: {"data": torch.zeros(1, dtype=given, device="cpu")},
+    )
+    with contextlib.suppress(Arrived):
+        trials.call(encode, bare)
+    return seen[0]

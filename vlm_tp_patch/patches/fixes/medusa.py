@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import re
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
@@ -12,19 +10,39 @@ from typing import Any
 import torch
 
 from ...hooks.edits import Edits, need
-from ...hooks.patch import NotNeeded
+from ...hooks.patch import NotNeeded, Unsupported
 from ...hooks.registry import registry
 from ..compat.introspection import lookup
-from . import missing_logits
+from . import missing_logits, trials
 
 DRIVER_ONLY_DRAFTS = ("medusa", "mlp_speculator")
+TRIAL_VOCABULARY, TRIAL_KEPT = 8, 4
+
+
+class _TrialHead(torch.nn.Module):
+    """In place of ParallelLMHead, which needs a rank group."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, **options: Any) -> None:
+        super().__init__()
+        self.org_vocab_size, self.embedding_dim = options.get("org_num_embeddings") or num_embeddings, embedding_dim
+        self.weight = torch.nn.Parameter(torch.empty(num_embeddings, embedding_dim))
+
+
+def _trial_model(module: ModuleType) -> Any:
+    """A tiny Medusa for a truncated vocabulary, on the meta device."""
+    config = SimpleNamespace(hidden_size=2, num_hidden_layers=1, num_heads=1)
+    config.vocab_size, config.truncated_vocab_size = TRIAL_VOCABULARY, TRIAL_KEPT
+    with Edits() as for_the_trial, torch.device("meta"):
+        for_the_trial.set(module, "ParallelLMHead", _TrialHead)
+        for_the_trial.set(module, "LogitsProcessor", torch.nn.Identity)
+        return module.Medusa(**trials.config_argument(module.Medusa.__init__, config))
 
 
 def logits(module: ModuleType, edits: Edits) -> None:
     medusa = need(module, "Medusa")
     bare = SimpleNamespace(logits_processor=lambda *_, **__: None, lm_heads=[None], token_map=[0], orig_vocab_size=1)
-    in_logits = missing_logits.crashes(need(medusa, "compute_logits"), bare, hidden_states=[None])
-    in_sample = hasattr(medusa, "sample") and missing_logits.crashes(medusa.sample, bare, logits=[])
+    in_logits = trials.crashes(need(medusa, "compute_logits"), bare, hidden_states=[None])
+    in_sample = hasattr(medusa, "sample") and trials.crashes(medusa.sample, bare, logits=[])
     if not (in_logits or in_sample):
         raise NotNeeded("Medusa already allows for ranks without logits")
 
@@ -39,8 +57,12 @@ def logits(module: ModuleType, edits: Edits) -> None:
 
 def token_map(module: ModuleType, edits: Edits) -> None:
     medusa = need(module, "Medusa")
-    if not re.search(r"^\s*self\.token_map\.to\(", inspect.getsource(need(medusa, "load_weights")), re.MULTILINE):
-        raise NotNeeded("the loader keeps the moved token_map")
+    with trials.of("Medusa's loader"):
+        tried = _trial_model(module)
+        reported = tried.load_weights([("token_map", torch.arange(TRIAL_KEPT, device="cpu"))])  # None in old releases
+        is_right = tried.token_map.is_meta and (reported is None or "token_map" in reported)
+    if is_right:
+        raise NotNeeded("the loader moves token_map to the model's device, and reports it")
 
     def load_weights(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         loaded = original(model, *args, **kwargs)
@@ -48,16 +70,19 @@ def token_map(module: ModuleType, edits: Edits) -> None:
             return loaded
         moved = model.token_map.data.to(next(model.blocks.parameters()).device)
         model.token_map = type(model.token_map)(moved, requires_grad=False)
-        return loaded and {*loaded, "token_map"}
+        return None if loaded is None else {*loaded, "token_map"}
 
     edits.wrap(medusa, "load_weights", load_weights)
 
 
 def head_size(module: ModuleType, edits: Edits) -> None:
     medusa = need(module, "Medusa")
-    source = inspect.getsource(medusa)
-    if "org_num_embeddings" in source or not re.search(r"ParallelLMHead\(\s*config\.vocab_size", source):
+    with trials.of("Medusa's constructor"):
+        sizes = {head.org_vocab_size for head in _trial_model(module).lm_heads}
+    if sizes == {TRIAL_KEPT}:
         raise NotNeeded("the heads allow for a truncated vocabulary")
+    if sizes != {TRIAL_VOCABULARY}:
+        raise Unsupported("Medusa's heads are built neither for the whole vocabulary nor for the truncated one")
 
     def shrink(model: Any) -> None:
         for number, head in enumerate(model.lm_heads):

@@ -2,20 +2,48 @@
 
 from __future__ import annotations
 
-import inspect
-import re
-from types import ModuleType
+from collections.abc import Iterable
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
 from ...hooks.edits import Edits, need
-from ...hooks.patch import NotNeeded
+from ...hooks.patch import NotNeeded, Unsupported
+from . import trials
 
 
 def lora_tables(module: ModuleType, edits: Edits) -> None:
-    model_class = getattr(module, "MiniCPMV2_0", None)
-    source = inspect.getsource(need(module, "MiniCPMV")) if model_class else ""
-    read = re.findall(r"instance_cls\.(\w+)", source)
-    missing = {name for name in read if not hasattr(model_class, name)}
-    if not missing:
+    """The dispatching class merges the chosen version's tables into its own."""
+    dispatcher = need(module, "MiniCPMV")
+    if dispatcher.__new__ is object.__new__:
+        raise NotNeeded("one class serves every version")
+    model_class = need(module, "MiniCPMV2_0", "MiniCPMV2")
+    members = {name: getattr(dispatcher, name, None) for name in dir(dispatcher) if not name.startswith("_")}
+    tables = {name: type(value) for name, value in members.items() if type(value) in (dict, list)}
+
+    def add_tables(to: Edits, names: Iterable[str]) -> None:
+        for name in names:
+            to.set(model_class, name, tables[name]())
+
+    def starts_with(names: Iterable[str]) -> bool:
+        with Edits() as for_the_trial:
+            add_tables(for_the_trial, names)
+            for_the_trial.set(model_class, "__init__", lambda *_, **__: None)
+            bare_dispatcher = SimpleNamespace(**{name: kind() for name, kind in tables.items()})
+            return isinstance(_dispatch_version_2(dispatcher, bare_dispatcher), model_class)
+
+    if starts_with(()):
         raise NotNeeded("no attribute is missing")
-    for name in missing:
-        edits.set(model_class, name, type(need(module.MiniCPMV, name))())
+    lacking = {name for name in tables if not hasattr(model_class, name)}
+    if not starts_with(lacking):
+        raise Unsupported("the choice of MiniCPM-V's version has changed: a trial does not reach version 2.0")
+    add_tables(edits, sorted(name for name in lacking if not starts_with(lacking - {name})))
+
+
+def _dispatch_version_2(dispatcher: Any, bare_dispatcher: Any) -> Any:
+    """The model that comes of it, or None if an attribute is missing."""
+    with trials.of("the choice of MiniCPM-V's version"):
+        config = trials.config_argument(dispatcher.__new__, SimpleNamespace(version=2.0))
+        try:
+            return trials.call(dispatcher.__new__, bare_dispatcher, **config)
+        except AttributeError:
+            return None

@@ -2,28 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...hooks.edits import Edits
-
-
-def trial(method: Callable[..., Any], model: Any, **given: Any) -> Any:
-    """Call an unbound `method` on a bare stand-in for its model, with None for the arguments not given."""
-    parameters = list(inspect.signature(method).parameters.values())[1:]
-    required = [p.name for p in parameters if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD]
-    return method(model, **{**dict.fromkeys(required), **given})
-
-
-def crashes(method: Callable[..., Any], model: Any, **given: Any) -> bool:
-    try:
-        trial(method, model, **given)
-    except (AttributeError, TypeError, RuntimeError):
-        return True
-    return False
 
 
 def tolerate(edits: Edits, model_class: type, nothing: Callable[[], Any]) -> None:

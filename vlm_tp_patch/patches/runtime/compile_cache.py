@@ -9,20 +9,21 @@ from typing import Any
 
 from ... import __version__
 from ...hooks.edits import Edits, need
+from ...hooks.modules import source_path
 from ...hooks.patch import NotNeeded
-from ...hooks.registry import registry, source_of
+from ...hooks.registry import registry
 from ..compat.introspection import lookup
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
-    if "cache_dir" not in source_of("vllm.compilation.backends"):
+    if source_path("vllm.compilation") is None and not hasattr(module, "VllmConfig"):
         raise NotNeeded("this vLLM has no compile cache")
 
     def cache_key(original: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
         stock = original(config, *args, **kwargs)
         if lookup(config, "model_config.multimodal_config") is None:
             return stock
-        ours = repr((__version__, registry.settings.mode, registry.settings.skip))
+        ours = repr((__version__, registry.settings.model_facts()))
         if isinstance(stock, dict):
             return {**stock, "vlm_tp_patch": ours}
         return hashlib.sha256((stock + ours).encode()).hexdigest()[: len(stock)]

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from ...hooks.edits import Edits, need
 from ...hooks.patch import APPLIED, PENDING, NotNeeded, Unsupported
-from ...hooks.registry import registry, source_of
+from ...hooks.registry import registry
 from ..compat.options import Engine
 
-DATA_FLAG = "supports_multimodal_encoder_tp_data"
+OPTION, DATA_FLAG = "mm_encoder_tp_mode", "supports_multimodal_encoder_tp_data"
 
 
 def tower_patch(class_name: str) -> str | None:
@@ -24,10 +25,12 @@ def tower_patch(class_name: str) -> str | None:
 
 def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
     """Edits the answer on its way out of vLLM's on-disk cache. A flag on the class would end up in it."""
-    if "mm_encoder_tp_mode" not in source_of("vllm.engine.arg_utils"):
+    has_option = _has_field(need(import_module("vllm.config"), "MultiModalConfig"), OPTION)
+    has_flag = _has_field(need(module, "_ModelInfo"), DATA_FLAG)
+    if not has_option and not has_flag:
         raise NotNeeded("this vLLM has no --mm-encoder-tp-mode")
-    if DATA_FLAG not in {field.name for field in dataclasses.fields(need(module, "_ModelInfo"))}:
-        raise Unsupported(f"_ModelInfo has no {DATA_FLAG}")
+    if not has_option or not has_flag:
+        raise Unsupported(f"_ModelInfo has no {DATA_FLAG}" if has_option else f"MultiModalConfig has no {OPTION}")
 
     def inspect_model_cls(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         info, *rest = original(*args, **kwargs)
@@ -37,6 +40,10 @@ def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
         return (info, *rest)
 
     edits.wrap(need(module, "_ModelRegistry"), "inspect_model_cls", inspect_model_cls)
+
+
+def _has_field(record: Any, name: str) -> bool:
+    return any(field.name == name for field in dataclasses.fields(record))
 
 
 def check_data_mode(engine: Engine, model_class: type) -> None:

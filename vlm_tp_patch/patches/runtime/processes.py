@@ -25,9 +25,7 @@ ENGINE_MODULES = ("vllm.engine.llm_engine", "vllm.v1.engine.llm_engine", "vllm.v
 def apply(module: ModuleType, edits: Edits) -> None:
     def reduce(original: Callable[..., Any], config: Any, protocol: int) -> Any:
         create, args, *rest = original(config, protocol)
-        names = (settings.MODE, settings.SKIP, settings.STRICT)
-        variables = {name: os.environ[name] for name in names if os.environ.get(name, "").strip()}
-        return (arrive, (variables, dict(PLANS), create, args), *rest)
+        return (arrive, (settings.for_workers(), dict(PLANS), create, args), *rest)
 
     edits.wrap(need(module, "ParallelConfig"), "__reduce_ex__", reduce)
     edits.set_item(os.environ, settings.SWITCH, "1")
@@ -38,7 +36,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
 def arrive(variables: dict[str, str], plans: dict[str, Plan], create: Any, args: Any) -> Any:
     """Unpickles a ParallelConfig. A variable that is set here stands, and rank-check reports the difference."""
-    missing = {name: value for name, value in variables.items() if not os.environ.get(name, "").strip()}
+    missing = {name: value for name, value in variables.items() if not settings.is_set(name)}
     PLANS.update(plans)
     if missing:
         os.environ.update(missing)

@@ -1,35 +1,19 @@
-"""What `verify` and `bench` do with their arguments."""
+"""`vlm-tp-patch verify`."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import signal
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 
-from ..harness import environment, process
-from ..harness.bench import run as bench
+from ..harness import environment
 from ..harness.cases import CASES
+from ..harness.tables import table
 from ..harness.verify import integrity, own_model, report
 from ..harness.verify import trial as verify
-from ..hooks.registry import source_path
-
-OK, REGRESSION, CANNOT_RUN = 0, 1, 2
-_START = time.monotonic()
-
-
-def _progress(text: str) -> None:
-    print(f"[{time.monotonic() - _START:4.0f} s] {text}", file=sys.stderr, flush=True)
-
-
-def _require(*packages: str) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(CANNOT_RUN))  # unwinds, which ends the child processes
-    for package in packages:
-        if source_path(package) is None:
-            raise ValueError(f"{package} is not installed; `pip install 'vlm-tp-patch[vllm]'` brings it")
+from .long_runs import CANNOT_RUN, OK, REGRESSION, begin
 
 
 def _trials(args: argparse.Namespace) -> tuple[list[Callable[[], verify.Trial]], dict[str, str]]:
@@ -55,11 +39,11 @@ def _trials(args: argparse.Namespace) -> tuple[list[Callable[[], verify.Trial]],
     return list(trials), {name: why for name, why in obstacles.items() if why}
 
 
-def run_verify(args: argparse.Namespace) -> int:
+def command(args: argparse.Namespace) -> int:
     if args.list:
-        print(report.table(("case", "here"), [(name, case.obstacle() or "applies") for name, case in CASES.items()]))
+        print(table(("case", "here"), [(name, case.obstacle() or "applies") for name, case in CASES.items()]))
         return OK
-    _require("vllm")
+    progress = begin("vllm")
     trials, left_out = _trials(args)
     if args.junit:
         args.junit.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +53,7 @@ def run_verify(args: argparse.Namespace) -> int:
     for make in trials:
         try:
             trial = make()
-            rows += trial.rows(_progress)
+            rows += trial.rows(progress)
         except verify.NotApplicable as reason:
             left_out[trial.name] = str(reason)
             print(f"vlm-tp-patch: {trial.name} is left out, because {reason}", file=sys.stderr)
@@ -93,13 +77,3 @@ def run_verify(args: argparse.Namespace) -> int:
         print(f"Files of {' and '.join(checked)} {files}.")
         print(f"{sum(row.holds for row in rows)} of {len(rows)} hold" + f", {len(errors)} could not run" * bool(errors))
     return code
-
-
-def run_bench(args: argparse.Namespace) -> int:
-    _require("torch", "timm")
-    try:
-        result = bench.run(args.model or bench.DEEPSEEK_TOWER, args.tp, args.tiles, args.mode, args.dtype, _progress)
-    except process.RunFailed as failure:
-        raise ValueError(f"the benchmark failed: {failure}") from failure
-    print(json.dumps(result, indent=2) if args.json else report.bench_text(result))
-    return OK

@@ -1,0 +1,22 @@
+"""What `verify` and `bench` share."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+from ..hooks.modules import source_path
+
+OK, REGRESSION, CANNOT_RUN = 0, 1, 2
+
+
+def begin(*packages: str) -> Callable[[str], None]:
+    """Check that `packages` are installed, and return a function that reports progress."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(CANNOT_RUN))  # unwinds, which ends the child processes
+    for package in packages:
+        if source_path(package) is None:
+            raise ValueError(f"{package} is not installed; `pip install 'vlm-tp-patch[vllm]'` brings it")
+    start = time.monotonic()
+    return lambda text: print(f"[{time.monotonic() - start:4.0f} s] {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,31 @@
+"""`vlm-tp-patch run`, `enable` and `disable`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from ..hooks import startup
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.rest:
+        raise ValueError("usage: vlm-tp-patch run -- COMMAND [ARGUMENT ...]")
+    try:
+        startup.run(args.rest)
+    except OSError as error:
+        print(f"vlm-tp-patch: can't run {args.rest[0]}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def enable(args: argparse.Namespace) -> int:
+    startup.pth_file().write_text(startup.PTH_LINE)
+    print(f"Wrote {startup.pth_file()}. The shim is on in every new Python of this environment.")
+    return 0
+
+
+def disable(args: argparse.Namespace) -> int:
+    existed = startup.pth_file().exists()
+    startup.pth_file().unlink(missing_ok=True)
+    print(f"Removed {startup.pth_file()}." if existed else "It was not enabled.")
+    return 0

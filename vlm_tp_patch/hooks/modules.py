@@ -1,0 +1,35 @@
+"""Finds modules and vLLM's model classes without importing them."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+
+from .patch import Patch
+
+MODELS = "vllm.model_executor.models"
+
+
+def source_path(module: str) -> str | None:
+    """Where a module's source is. Given a dotted name, `find_spec` would import the parents, and so torch."""
+    package, *rest = module.split(".")
+    spec = importlib.util.find_spec(package)
+    for root in (spec and spec.submodule_search_locations) or ():
+        base = os.path.join(root, *rest)
+        for path in (os.path.join(base, "__init__.py"), base + ".py"):
+            if os.path.isfile(path):
+                return path
+    return None
+
+
+def target_of(patch: Patch) -> str | None:
+    return next((name for name in patch.targets if source_path(name)), None)
+
+
+def registered_classes() -> dict[str, str]:
+    """The module of each model class that vLLM itself registers. Empty until its registry is imported, and on 0.5."""
+    homes = (sys.modules.get(f"{MODELS}.registry"), sys.modules.get(MODELS))
+    model_registry = next((home.ModelRegistry for home in homes if home and hasattr(home, "ModelRegistry")), None)
+    entries = list(getattr(model_registry, "models", {}).values())
+    return {e.class_name: e.module_name for e in entries if getattr(e, "module_name", "").startswith("vllm.")}

@@ -1,0 +1,42 @@
+"""Where a patch stands in this process."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+
+from .edits import Edits
+from .modules import registered_classes, source_path, target_of
+from .patch import NOT_NEEDED, PENDING, UNSUPPORTED, Patch
+
+
+class Attempt:
+    """All that is known of a patch that has been tried or given up. A patch without one may still be applied."""
+
+    def __init__(self, edits: Edits, target: ModuleType | None = None) -> None:
+        self.edits = edits
+        self.state, self.reason = PENDING, "it is being applied"
+        self._spec = target and target.__spec__
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the target has been reloaded since, which gives it a new spec."""
+        module = self._spec and sys.modules.get(self._spec.name)
+        return bool(module and module.__spec__ is not self._spec)
+
+
+def before_attempt(patch: Patch) -> tuple[str, str]:
+    """The state of a patch that has not been tried, and the reason."""
+    if source_path("vllm") is None:
+        return PENDING, "vLLM is not installed"
+    target = target_of(patch)
+    if target is not None:
+        return (
+            PENDING,
+            f"{patch.waits_for if patch.waits_for and target in sys.modules else target} is not imported yet",
+        )
+    if not patch.absent:
+        return UNSUPPORTED, f"vLLM has no {patch.targets[0]}"
+    if patch.moved_if in registered_classes():
+        return UNSUPPORTED, f"vLLM has {patch.moved_if}, but no {patch.targets[0]}"
+    return NOT_NEEDED, patch.absent
