@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests"
 COMMAND = str(Path(sys.executable).with_name("vlm-tp-patch"))
 OFF = {"VLM_TP_PATCH": "0"}
+IS_ON = "import sys; m = sys.modules.get('vlm_tp_patch'); print('on=%s' % bool(m and m._registry.installed))"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMALL_TILES = {"size": {"longest_edge": 1024}}  # 3 or 5 tiles for an image; its default of up to 17 takes minutes
 

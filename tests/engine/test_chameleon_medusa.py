@@ -1,6 +1,5 @@
 """What test_cases.py does not show: each fault on its own, other TP sizes, and the annotations."""
 
-import contextlib
 import importlib
 import inspect
 import pkgutil
@@ -11,30 +10,19 @@ from collections.abc import Sequence
 
 import pytest
 import torch
-import torch.distributed as dist
+from medusa_drafts import draft_model, medusa_heads, two_rows, wanted_medusa_tokens
 from safetensors.torch import load_file, save_file
 from support import OFF, call, engine_args, generate, reference
 
 import vlm_tp_patch
 from vlm_tp_patch.harness import RunFailed, compare_logprobs, compare_tokens, model_level, process
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.patches.fixes.chameleon import head_loader
 
 OLD, BOTH = pytest.mark.vllm("0.5.4"), pytest.mark.vllm("0.5.4", "0.9.2")
 
 
 def without(patch):
     return {"VLM_TP_PATCH_SKIP": patch}
-
-
-@pytest.mark.parametrize("heads, size", [(32, 2), (32, 8), (8, 4), (8, 8), (8, 16), (2, 8), (1, 2)])
-def test_the_head_loader_gives_each_rank_the_heads_of_its_queries(heads, size):
-    whole, queries = torch.randn(heads, 128), 64
-    for rank in range(size):
-        param = torch.empty(max(1, heads // size), 128)
-        head_loader("norm", heads, 128, rank, size)(param, whole)
-        own = range(rank * queries // size, (rank + 1) * queries // size)
-        assert torch.equal(param, whole[sorted({query * heads // queries for query in own})])
 
 
 @OLD
@@ -81,15 +69,9 @@ def test_a_norm_of_the_wrong_shape_is_named(tmp_path):
     assert not failure.value.hung
 
 
-def _two_rows():
-    from types import SimpleNamespace
-
-    return torch.ones(2, 256), SimpleNamespace(selected_token_indices=torch.arange(2), seq_groups=[])
-
-
 def _chameleon_logits(args):
     with model_level.loaded(args) as model:
-        logits = model.compute_logits(*_two_rows())
+        logits = model.compute_logits(*two_rows())
         masked = None if logits is None else (logits == torch.finfo(logits.dtype).min).all(0).nonzero()[:, 0].tolist()
         return masked, list(model.model.vocabulary_mapping.image_tokens)
 
@@ -102,49 +84,17 @@ def test_image_tokens_are_masked_on_the_rank_that_has_logits():
     assert masked == image_tokens and len(masked) == 128 and other is None
 
 
-@contextlib.contextmanager
-def _draft(args):
-    """Medusa itself on every rank, as the V1 engine runs it."""
-    import vllm.config
-    from vllm.model_executor.model_loader import get_model
-    from vllm.transformers_utils.configs import MedusaConfig
-
-    if "speculative_config" in args:
-        with model_level.loaded(args):
-            config = vllm.config.get_current_vllm_config()
-            yield get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
-    else:
-        MedusaConfig.num_key_value_heads = MedusaConfig.num_attention_heads = 2
-        options = {"dtype": "float32", "skip_tokenizer_init": True, "max_model_len": 256}
-        with model_level.loaded({"model": args["speculative_model"], **options}) as model:
-            yield model
-
-
-def _medusa_heads(args):
-    with _draft(args) as model:
-        hidden, metadata = _two_rows()
-        logits = model.compute_logits(model(hidden), metadata)
-        samples = model.sample(logits, metadata) if dist.get_rank() else None
-        return [head.argmax(-1).tolist() for head in logits], samples
-
-
 @BOTH
 @pytest.mark.parametrize("case", ["medusa", "medusa-token-map"])
 def test_medusa_heads_on_every_rank(case):
     args = engine_args(case)
-    weights, wanted = load_file(args["model"] + "/draft/model.safetensors"), []
-    for head in range(3):
-        hidden = torch.ones(2, 256)
-        hidden = hidden + torch.nn.functional.silu(hidden @ weights[f"blocks.{head}.layers.0.weight"].T)
-        kept = weights.get("token_map", torch.arange(384))
-        wanted.append(kept[(hidden @ weights[f"lm_heads.{head}.weight"][kept].T).argmax(-1)].tolist())
-    assert call(case, on_ranks, 2, _medusa_heads, args).value == [(wanted, None), ([], [])]
+    assert call(case, on_ranks, 2, medusa_heads, args).value == [(wanted_medusa_tokens(args), None), ([], [])]
     with pytest.raises(RunFailed, match="rank 1: (AttributeError|TypeError|RuntimeError)"):
-        call(case, on_ranks, 2, _medusa_heads, args, env=OFF)
+        call(case, on_ranks, 2, medusa_heads, args, env=OFF)
 
 
 def _token_map_device(args):
-    with _draft(args) as model:
+    with draft_model(args) as model:
         model.to("meta").load_weights(load_file(args["model"] + "/draft/model.safetensors").items())
         return model.token_map.device.type
 
@@ -153,6 +103,19 @@ def _token_map_device(args):
 def test_the_token_map_follows_the_model_to_its_device():
     job = on_ranks, 1, _token_map_device, engine_args("medusa-token-map")
     assert [call("medusa", *job, env=env).value for env in (OFF, {})] == [["cpu"], ["meta"]]
+
+
+def _parameters_not_reported(args):
+    with draft_model(args) as model:
+        loaded = model.load_weights(load_file(args["model"] + "/draft/model.safetensors").items())
+        return set(dict(model.named_parameters())) - loaded
+
+
+@pytest.mark.vllm("0.9.2")
+def test_the_token_map_is_reported_as_loaded():
+    """Later releases stop if a parameter is not."""
+    job = on_ranks, 1, _parameters_not_reported, engine_args("medusa-token-map")
+    assert [call("medusa", *job, env=env).value for env in (OFF, {})] == [[{"token_map"}], [set()]]
 
 
 @OLD

@@ -1,4 +1,4 @@
-"""The patch mechanism: settings, states, and installing in any order."""
+"""The patch mechanism: states, and installing in any order."""
 
 import importlib
 import json
@@ -6,11 +6,13 @@ import os
 import sys
 
 import pytest
-from support import COMMAND, OFF, output, python, run
+from support import COMMAND, OFF, call, engine_args, output, python
 
 import vlm_tp_patch
-from vlm_tp_patch.harness import process
-from vlm_tp_patch.hooks.registry import registry, target_of
+from vlm_tp_patch.harness import model_level, process
+from vlm_tp_patch.harness.ranks import on_ranks
+from vlm_tp_patch.hooks.modules import target_of
+from vlm_tp_patch.hooks.registry import registry
 from vlm_tp_patch.patches import PATCHES
 
 EVERY = pytest.mark.vllm("0.5.4", "0.9.2", "newest")
@@ -37,29 +39,6 @@ def test_states_before_vllm_is_imported():
     assert found["openvla"][0] == found["minicpm-v"][0] == "skipped"
     assert found["chameleon-logits"][0] == "not-needed" and "0.28 is the last" in found["chameleon-logits"][1]
     assert found["medusa-logits"][0] == "not-needed" and "is the last release" in found["medusa-logits"][1]
-
-
-@pytest.mark.parametrize("value, on", [("0", False), (" OFF ", False), ("False", False), (" On", True), ("TRUE", True)])
-def test_switch_values(value, on):
-    found = json.loads(python(STATES, env={"VLM_TP_PATCH": value, "VLM_TP_PATCH_MODE": " Weights "}))
-    assert ({state for state, _ in found.values()} != {"skipped"}) == on
-
-
-@pytest.mark.parametrize(
-    "variable, value, advice",
-    [
-        ("VLM_TP_PATCH", "2", "1, true, on, yes, 0, false, off, no"),
-        ("VLM_TP_PATCH_MODE", "tiles", "auto, data, weights"),
-        ("VLM_TP_PATCH_STRICT", "very", "1, true, on"),
-        ("VLM_TP_PATCH_SKIP", "openvla,depseek", "Did you mean 'deepseek-vl2'?"),
-    ],
-)
-def test_a_bad_value_is_refused(variable, value, advice):
-    imported = run(sys.executable, "-c", "import vlm_tp_patch", env={variable: value})
-    assert imported.returncode == 1 and advice in imported.stderr and variable in imported.stderr
-    for command in ([COMMAND], [sys.executable, "-m", "vlm_tp_patch"]):
-        done = run(*command, "status", env={variable: value})
-        assert done.returncode == 2 and advice in done.stderr and "Traceback" not in done.stderr
 
 
 @EVERY
@@ -122,6 +101,24 @@ def test_uninstall_restores_every_attribute():
     assert first == second and len(first[0]) > 5 and first[2] == set()
     assert not any(key[0].startswith("timm") for key in first[0])
     assert switch is None and final == {"skipped"}
+
+
+def _give_up_one_of_chameleons_patches(args):
+    from vllm.model_executor.models.chameleon import ChameleonForConditionalGeneration as model_class
+
+    owners = [edit.owner for edit in registry.edits() if edit.holder is model_class and edit.name == "__init__"]
+    registry.give_up("chameleon-norm-loader", "failed", "a test")
+    with model_level.loaded(args) as model:
+        dtype = model.config.torch_dtype
+    vlm_tp_patch.uninstall()
+    return owners, str(dtype), hasattr(model_class.__init__, "__wrapped__"), registry.edits()
+
+
+@pytest.mark.vllm("0.9.2")
+def test_giving_up_a_patch_leaves_the_others_on_the_same_method():
+    job = on_ranks, 1, _give_up_one_of_chameleons_patches, engine_args("chameleon-dtype")
+    owners = ["chameleon-norm-loader", "chameleon-swin-norm", "chameleon-image-dtype"]
+    assert call("chameleon-dtype", *job).value == [(owners, "torch.float32", False, [])]
 
 
 def _reload():

@@ -9,16 +9,22 @@ from pathlib import Path
 
 import pytest
 import torch
+from medusa_drafts import medusa_heads, wanted_medusa_tokens
 from support import COMMAND, OFF, engine_args, output, run
 
 import vlm_tp_patch
 from vlm_tp_patch.harness import model_level
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.hooks.registry import source_path
+from vlm_tp_patch.hooks.modules import source_path
 
 DEEPSEEK = "vllm/model_executor/models/deepseek_vl2.py"
 CHAMELEON = "vllm/model_executor/models/chameleon.py"
+MEDUSA = "vllm/model_executor/models/medusa.py"
+MINICPM = "vllm/model_executor/models/minicpmv.py"
+BACKEND = "vllm/model_executor/models/transformers.py"
+REGISTRY = "vllm/model_executor/models/registry.py"
+LOADER = "vllm/model_executor/model_loader"
 
 
 def edited(folder, *edits):
@@ -120,3 +126,94 @@ def test_a_renamed_class_on_an_unknown_release(tmp_path):
 def test_a_fork_that_fixed_or_changed_chameleons_layer(old, new, state, tmp_path):
     found = states(edited(tmp_path, (CHAMELEON, old, new)))[2]
     assert (found["chameleon-swin-norm"][0], found["chameleon-logits"][0]) == (state, "applied")
+
+
+@pytest.mark.vllm("0.9.2")
+def test_a_fork_whose_code_is_spelled_differently_still_gets_its_fixes(tmp_path):
+    path = edited(
+        tmp_path,
+        (CHAMELEON, ".to(\n            self.config.torch_dtype))", ".type(self.config.torch_dtype))"),
+        (MEDUSA, "self.token_map.to(device=self.lm_heads[0].weight.device)", "pass"),
+        (MINICPM, "instance_cls", "chosen"),
+        (BACKEND, "class ConfigOverride:", "# Nothing here is multimodal.\nclass ConfigOverride:"),
+        ("vllm/compilation/backends.py", "cache_dir", "cache_folder"),
+        ("vllm/engine/arg_utils.py", "class EngineArgs:", "class EngineArgs:  # to do: mm_encoder_tp_mode"),
+    )
+    done, _, found = states(path)
+    needed = "chameleon-image-dtype", "medusa-token-map", "minicpm-v-start", "transformers-vlm", "compile-cache"
+    assert {name: found[name][0] for name in needed} == dict.fromkeys(needed, "applied")
+    assert found["encoder-tp-mode"][0] == "not-needed" and done.returncode == 0
+
+
+@pytest.mark.vllm("0.9.2")
+def test_code_that_a_trial_does_not_recognise_is_unsupported(tmp_path):
+    path = edited(
+        tmp_path,
+        (CHAMELEON, "self.config.torch_dtype))", "self.pixel_dtype))"),
+        (CHAMELEON, '"weight_loader": row_parallel_weight_loader', '"weight_loader": default_weight_loader'),
+        (MEDUSA, "ParallelLMHead", "VocabHead"),
+        (MEDUSA, "DEFAULT_VOCAB_PADDING_SIZE, VocabHead", "DEFAULT_VOCAB_PADDING_SIZE, ParallelLMHead as VocabHead"),
+        (MINICPM, "version = str(config.version)", "version = str(config.release)"),
+        (REGISTRY, '("transformers", "TransformersForCausalLM")', '("transformers", "TransformersForAnything")'),
+    )
+    found = states(path)[2]
+    assert {name for name, (state, _) in found.items() if state == "unsupported"} == {
+        *("chameleon-image-dtype", "chameleon-norm-loader", "medusa-token-map", "medusa-head-size"),
+        *("minicpm-v-start", "transformers-vlm", "transformers-vlm-class"),
+    }
+
+
+def print_medusa_heads(args):
+    """In a process that has the edited packages: the heads' tokens or the error, without the patch and with it."""
+    found = []
+    for skip in "medusa-head-size", "":
+        os.environ.update(VLM_TP_PATCH="1", VLM_TP_PATCH_SKIP=skip)
+        vlm_tp_patch.install()
+        importlib.import_module("vllm.model_executor.models.medusa")  # once, before the forks
+        try:
+            found.append(on_ranks(2, medusa_heads, args)[0][0])
+        except RuntimeError as error:
+            found.append(str(error))
+    print("RESULT", json.dumps(found), flush=True)
+
+
+@pytest.mark.vllm("0.9.2")
+def test_medusa_heads_that_are_built_for_the_whole_vocabulary(tmp_path):
+    """As they are in later releases."""
+    path = edited(
+        tmp_path,
+        (
+            MEDUSA,
+            "self.unpadded_vocab_size = self.truncated_vocab_size",
+            "self.unpadded_vocab_size = config.vocab_size",
+        ),
+        (MEDUSA, "org_num_embeddings=self.truncated_vocab_size,", ""),
+    )
+    args = engine_args("medusa-token-map")
+    code = f"import engine.test_upstream_changes as tests; tests.print_medusa_heads({args!r})"
+    printed = output(sys.executable, "-c", code, path=path, env={**CASES["medusa"].env, **OFF}, standin=True)
+    without, with_it = json.loads(printed.rpartition("RESULT ")[2].splitlines()[0])
+    assert "AssertionError" in without and with_it == wanted_medusa_tokens(args)
+
+
+def moved(folder, old, new, *edits):
+    """A copy of vLLM in which the module `old` is called `new`."""
+    path = edited(folder, ("vllm/version.py", "", ""), *edits)
+    (folder / old).rename(folder / new)
+    return path
+
+
+@pytest.mark.parametrize("patch", ["sharded-state", "deepseek-vl2"])
+def test_a_target_that_has_moved_is_unsupported_and_stops_a_strict_start(patch, tmp_path):
+    """The second patch is not needed where vLLM lacks the model, so only vLLM's list of models tells."""
+    if patch == "deepseek-vl2":
+        path = moved(
+            tmp_path, DEEPSEEK, DEEPSEEK.replace("_vl2", "_two"), (REGISTRY, '"deepseek_vl2"', '"deepseek_two"')
+        )
+    else:
+        path = moved(tmp_path, f"{LOADER}/sharded_state_loader.py", f"{LOADER}/shards.py")
+    code = "import vlm_tp_patch, vllm.model_executor.models"
+    strict = run(sys.executable, "-c", code, path=path, standin=True, env={"VLM_TP_PATCH_STRICT": "1"})
+    assert strict.returncode == 1 and f"STRICT is on and patch {patch} is unsupported" in strict.stderr
+    lenient = run(sys.executable, "-c", code, path=path, standin=True)
+    assert lenient.returncode == 0 and lenient.stderr.count(f"patch {patch} is unsupported, so vLLM runs") == 1

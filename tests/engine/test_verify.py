@@ -1,8 +1,5 @@
-"""The `verify` and `bench` commands and the harness's Python API, as users meet them."""
+"""The `verify` command and the harness's Python API, as users meet them."""
 
-import base64
-import hashlib
-import json
 import signal
 import subprocess
 import time
@@ -10,20 +7,15 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from support import COMMAND, OFF, call, engine_args, output, reference, run, started, variables
+from support import COMMAND, OFF, call, engine_args, reference, run, started, variables
 
 from vlm_tp_patch.harness import (
-    Answer,
     RunFailed,
     VllmRunner,
     compare_logprobs,
-    compare_tokens,
     images,
-    process,
 )
 from vlm_tp_patch.harness.cases import CASES
-from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.harness.verify import integrity
 
 CASE = "llava-3-heads"
 
@@ -94,20 +86,6 @@ def test_a_fault_is_a_regression_when_the_shim_is_off():
     assert all(words in done.stdout for words in (", token ", "expected top logprobs", "actual top logprobs"))
 
 
-def _wait_for_ever():
-    import torch.distributed as dist
-
-    dist.barrier() if dist.get_rank() else time.sleep(1000)
-
-
-def test_a_hang_is_reported_with_every_ranks_stack_and_leaves_no_process():
-    with pytest.raises(RunFailed, match="no result within 4 s") as failure:
-        process.call(on_ranks, 2, _wait_for_ever, timeout=4)
-    stacks = failure.value.log.split("--- stack of process ")[1:]
-    assert failure.value.hung and sum("_wait_for_ever" in stack for stack in stacks) == 2
-    assert process.members(int(stacks[0].split()[0])) == []
-
-
 def marked(mark):
     found = []
     for file in Path("/proc").glob("[0-9]*/environ"):
@@ -133,30 +111,6 @@ def test_no_process_outlives_an_interrupted_run(number, code, tmp_path):
         assert marked(f"MARK={tmp_path}") == []
 
 
-def test_changed_and_missing_files_are_found(tmp_path, monkeypatch):
-    digest = base64.urlsafe_b64encode(hashlib.sha256(b"same").digest()).decode().rstrip("=")
-    for folder in ("pkg", "pkg-1.dist-info"):
-        (tmp_path / folder).mkdir()
-    (tmp_path / "pkg-1.dist-info/METADATA").write_text("Name: pkg\nVersion: 1\n")
-    (tmp_path / "pkg-1.dist-info/RECORD").write_text("".join(f"pkg/{n}.py,sha256={digest},4\n" for n in "abc"))
-    (tmp_path / "pkg/a.py").write_text("same")
-    (tmp_path / "pkg/b.py").write_text("edited")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert integrity.changed_files("pkg") == ["pkg/b.py", "pkg/c.py"]
-
-
-def test_a_near_tie_is_forgiven_only_when_asked_and_only_if_both_sides_see_it():
-    wanted = [Answer([1, 2, 3], "", [{1: -0.1}, {2: -1.0, 7: -1.05}, {3: -0.1}])]
-    close = [Answer([1, 7, 9], "", [{1: -0.1}, {7: -1.0, 2: -1.02}, {9: -0.1}])]
-    sure = [Answer([1, 7, 9], "", [{1: -0.1}, {7: -0.1, 2: -4.0}, {9: -0.1}])]
-    compare_tokens(wanted, close, near_tie=0.1)
-    for actual, near_tie in (close, 0), (sure, 0.1):
-        with pytest.raises(AssertionError, match="prompt 0, token 1: expected 2, got 7"):
-            compare_tokens(wanted, actual, near_tie)
-    with pytest.raises(AssertionError, match="logprobs differ"):
-        compare_logprobs([Answer([1], "", [{1: -0.1}])], [Answer([1], "", [{1: float("nan")}])])
-
-
 def _chameleon_in_bfloat16(folder, prompt, cast):
     from vlm_tp_patch.harness import HfRunner
 
@@ -175,9 +129,3 @@ def test_the_python_api():
     assert type(answers[0].token_ids) is type(half.token_ids) is list
     with pytest.raises(RunFailed, match="should be the same"):
         call("chameleon", _chameleon_in_bfloat16, args["model"], prompts[1], False)
-
-
-def test_bench_measures_cpu_ranks():
-    report = json.loads(output(COMMAND, "bench", "--model", "test_vit", "--tp", "2", "--json"))
-    assert [(row["mode"], row["basis"]) for row in report["rows"]] == [("auto", "measured"), ("weights", "measured")]
-    assert all(row["speedup"] == row["stock"]["ms"] / row["patched"]["ms"] for row in report["rows"])
