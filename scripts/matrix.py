@@ -15,7 +15,7 @@ from typing import Any
 from environments import HOME, RELEASES, ROOT, create
 
 RESULTS, PAGE, MARK = HOME / "matrix", ROOT / "docs/compatibility.md", "<!-- scripts/matrix.py writes the rest -->\n"
-IN_EVERY_RUN = ("processes", "rank-check", "load-check")
+IN_EVERY_RUN = ("rank-check", "load-check")  # not `processes`: the stand-in forks its workers, which so have the shim
 
 
 def run(release: str) -> bool:
@@ -50,8 +50,9 @@ def patch_cell(found: dict[str, Any], name: str) -> str:
 def case_cell(found: dict[str, Any], name: str) -> str:
     rows = [row for row in found["verify"]["rows"] if row["case"] == name]
     if not rows:
-        why = found["verify"]["not_applicable"].get(name)
-        return "**not run**" if why is None else "fails at TP=1" if "TP=1" in why else "-"
+        if name in found["verify"]["fails_at_tp_1"]:
+            return "fails at TP=1"
+        return "-" if name in found["verify"]["not_applicable"] else "**not run**"
     return rows[0]["stock"]["verdict"] + ("" if all(row["holds"] for row in rows) else ", **fails patched**")
 
 

@@ -2,11 +2,16 @@
 
 import base64
 import hashlib
+import runpy
 
 import pytest
+import torch
+from support import ROOT
 
-from vlm_tp_patch.harness import Answer, compare_logprobs, compare_tokens
-from vlm_tp_patch.harness.verify import integrity
+from vlm_tp_patch.harness import Answer, RunFailed, compare_logprobs, compare_tokens
+from vlm_tp_patch.harness.process import Finished
+from vlm_tp_patch.harness.verify import integrity, judge
+from vlm_tp_patch.harness.verify.trial import NotApplicable, Runs, Trial
 
 
 def test_changed_and_missing_files_are_found(tmp_path, monkeypatch):
@@ -31,3 +36,41 @@ def test_a_near_tie_is_forgiven_only_when_asked_and_only_if_both_sides_see_it():
             compare_tokens(wanted, actual, near_tie)
     with pytest.raises(AssertionError, match="logprobs differ"):
         compare_logprobs([Answer([1], "", [{1: -0.1}])], [Answer([1], "", [{1: float("nan")}])])
+
+
+def finished(token, log=""):
+    return Finished([Answer([token], "", [{token: -0.1}])], log, 1.0)
+
+
+def rows_of(patched, stock, stock_at_tp_1=None):
+    trial = Trial("a model", lambda size: (), None, 2, 60, ("auto",), needs_stock=True)
+    return trial.judge(Runs(finished(1).value, {"auto": patched}, stock, stock_at_tp_1))
+
+
+def test_runs_are_judged_without_running_anything():
+    [row] = rows_of(finished(1), RunFailed("no result", "", hung=True))
+    assert (row.holds, row.stock.verdict, row.reference) == (True, "hangs", "stock TP=1")
+    [row] = rows_of(finished(2), finished(1))
+    assert (row.holds, row.patched.verdict, row.stock.verdict) == (False, "wrong", "right")
+
+
+def test_a_crash_is_excused_only_if_stock_has_the_same_at_tp_1():
+    crash = RunFailed("KeyError: 'a'", "")
+    with pytest.raises(NotApplicable):
+        rows_of(crash, crash, crash)
+    assert not rows_of(RunFailed("KeyError: 'b'", ""), crash, crash)[0].holds
+
+
+def test_a_nan_on_any_rank_is_wrong():
+    assert judge.features(torch.ones(2), [torch.ones(2), torch.tensor([1, torch.nan])]).verdict == "wrong"
+
+
+def test_the_matrix_reads_fields_and_claims_only_what_ran(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    matrix = runpy.run_path(str(ROOT / "scripts/matrix.py"))
+    verify = {"rows": [{"case": "ran", "patches": [], "holds": True, "level": "engine"}], "fails_at_tp_1": ["fails"]}
+    verify["not_applicable"] = {"fails": "it fails alone too", "absent": "nothing to run, even at TP=1"}
+    status = {"patches": [{"name": name, "state": "applied"} for name in ("processes", "rank-check")]}
+    found = {"verify": verify, "status": status}
+    assert [matrix["case_cell"](found, name) for name in ("fails", "absent")] == ["fails at TP=1", "-"]
+    assert [matrix["patch_cell"](found, name) for name in ("processes", "rank-check")] == ["not run", "engine"]

@@ -49,13 +49,14 @@ def command(args: argparse.Namespace) -> int:
         args.junit.parent.mkdir(parents=True, exist_ok=True)
         args.junit.touch()  # fails now, not after the runs
     rows: list[verify.Row] = []
-    errors = []
+    errors, fail_at_tp_1 = [], []
     for make in trials:
         try:
             trial = make()
             rows += trial.rows(progress)
         except verify.NotApplicable as reason:
             left_out[trial.name] = str(reason)
+            fail_at_tp_1.append(trial.name)
             print(f"vlm-tp-patch: {trial.name} is left out, because {reason}", file=sys.stderr)
         except verify.CannotRun as error:
             errors.append(str(error))
@@ -69,7 +70,8 @@ def command(args: argparse.Namespace) -> int:
         report.write_junit(args.junit, rows, errors, changed)
     if args.json:
         record = {"exit_code": code, "versions": versions, "rows": [report.verify_json(row) for row in rows]}
-        print(json.dumps({**record, "not_applicable": left_out, "errors": errors, "changed_files": changed}, indent=2))
+        record.update(not_applicable=left_out, fails_at_tp_1=fail_at_tp_1, errors=errors, changed_files=changed)
+        print(json.dumps(record, indent=2))
     elif rows:
         print(", ".join(f"{name} {version}" for name, version in versions.items() if version))
         print(report.verify_text(rows, with_answers=bool(args.model)))

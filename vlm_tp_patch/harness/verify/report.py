@@ -10,7 +10,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from ..tables import number, table
-from .trial import HANGS, RIGHT, WRONG, Outcome, Row
+from .judge import HANGS, RIGHT, WRONG, Outcome
+from .trial import Row
 
 LOG_LINES = 40
 

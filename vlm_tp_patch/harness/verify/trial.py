@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Union
 
 from ...hooks.registry import registry
 from .. import environment, model_level, process, runners
-from ..answers import compare_logprobs, logprob_error
 from ..cases import Case
+from . import judge
+from .judge import CRASHES, HANGS, RIGHT, WRONG, Outcome
 
-RIGHT, WRONG, CRASHES, HANGS = "right", "wrong", "crashes", "hangs"
-FEATURE_TOLERANCE = 1e-5
+STOCK = {"VLM_TP_PATCH": "0"}
 ONE_BATCH = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # else timing decides which prompts share a step
 Progress = Callable[[str], None]
+Run = Union[process.Finished, process.RunFailed]
 
 
 class CannotRun(Exception):
@@ -24,18 +24,16 @@ class CannotRun(Exception):
 
 
 class NotApplicable(Exception):
-    """Stock fails in a way that has nothing to do with TP, and that no patch is about."""
+    """Stock fails at TP=1 as well, in a way that no patch is about."""
 
 
-@dataclass
-class Outcome:
-    verdict: str
-    error: float | None = None  # largest logprob difference, or relative L2 error of features
-    detail: str = ""
-    weights_per_rank: float | None = None  # share of the towers' bytes
-    answers: list[str] = field(default_factory=list)
-    seconds: float = 0.0
-    log: str = ""
+class Runs(NamedTuple):
+    """What a trial's runs gave, before any is judged."""
+
+    reference: Any
+    patched: dict[str, Run]  # by mode
+    stock: Run
+    stock_at_tp_1: Run | None  # only if it may explain why all the others crashed
 
 
 @dataclass
@@ -81,61 +79,71 @@ class Trial:
     def must_split(self) -> bool:
         return len(self.modes) > 1 and self.tp > 1 and set(self.patches).isdisjoint(registry.settings.skip)
 
-    def rows(self, progress: Progress) -> Iterator[Row]:
-        source = "Hugging Face" if self.hf_job else "stock TP=1" if self.in_engine else "unsplit TP=1"
+    @property
+    def reference_name(self) -> str:
+        return "Hugging Face" if self.hf_job else "stock TP=1" if self.in_engine else "unsplit TP=1"
+
+    def rows(self, progress: Progress) -> list[Row]:
+        return self.judge(self.run(progress))
+
+    def run(self, progress: Progress) -> Runs:
         # On some releases stock can't build MiniCPM-V 2.0 at all, so its reference keeps the other patches.
-        plain = {"VLM_TP_PATCH": "0"} if self.in_engine else {"VLM_TP_PATCH": "1", "VLM_TP_PATCH_SKIP": self.name}
-        progress(f"{self.name}: reference from {source}")
-        try:
-            reference = self._call(self.hf_job or self.job(1), plain, self.timeout).value
-        except process.RunFailed as failure:
-            raise CannotRun(f"{self.name}: the reference ({source}) failed: {cause(failure)}") from failure
+        plain = STOCK if self.in_engine else {"VLM_TP_PATCH": "1", "VLM_TP_PATCH_SKIP": self.name}
+        progress(f"{self.name}: reference from {self.reference_name}")
+        reference = self._call(self.hf_job or self.job(1), plain, self.timeout)
+        if isinstance(reference, process.RunFailed):
+            message = f"{self.name}: the reference ({self.reference_name}) failed: {cause(reference)}"
+            raise CannotRun(message) from reference
 
         patched = {}
         for mode in self.modes if registry.settings.enabled else ():
             progress(f"{self.name}: patched, {mode} mode")
-            patched[mode] = self._outcome(reference, {"VLM_TP_PATCH_MODE": mode}, self.timeout)
-            if self.must_split and patched[mode].verdict == RIGHT and patched[mode].weights_per_rank is None:
-                patched[mode].verdict, patched[mode].detail = WRONG, "the answers agree, but the tower was not split"
+            patched[mode] = self._call(self.job(self.tp), {"VLM_TP_PATCH_MODE": mode}, self.timeout)
+
         progress(f"{self.name}: stock")
         # Stock is expected to hang on some releases, so wait no longer than the patched runs suggest.
-        usual = max((run.seconds for run in patched.values() if run.verdict == RIGHT), default=self.timeout)
-        stock = self._outcome(reference, {"VLM_TP_PATCH": "0"}, min(self.timeout, 4 * usual + 20))
+        usual = max((r.seconds for r in patched.values() if isinstance(r, process.Finished)), default=self.timeout)
+        stock = self._call(self.job(self.tp), STOCK, min(self.timeout, 4 * usual + 20))
 
-        if self.needs_stock and all(run.verdict == CRASHES for run in (stock, *patched.values())):
-            alone = self._outcome(reference, {"VLM_TP_PATCH": "0"}, self.timeout, tp=1)
-            if all(run.detail == alone.detail for run in patched.values() or [stock]):
+        all_crashed = all(isinstance(run, process.RunFailed) and not run.hung for run in (stock, *patched.values()))
+        stock_at_tp_1 = self._call(self.job(1), STOCK, self.timeout) if self.needs_stock and all_crashed else None
+        return Runs(reference.value, patched, stock, stock_at_tp_1)
+
+    def judge(self, runs: Runs) -> list[Row]:
+        stock = self._outcome(runs.reference, runs.stock)
+        patched = {mode: self._outcome(runs.reference, run) for mode, run in runs.patched.items()}
+        for outcome in patched.values():
+            if self.must_split and outcome.verdict == RIGHT and outcome.weights_per_rank is None:
+                outcome.verdict, outcome.detail = WRONG, "the answers agree, but the tower was not split"
+        subjects = patched or {"off": stock}
+        if runs.stock_at_tp_1 is not None:
+            alone = self._outcome(runs.reference, runs.stock_at_tp_1)
+            if all(outcome.detail == alone.detail for outcome in subjects.values()):
                 raise NotApplicable(f"stock fails on it at TP=1 too: {alone.detail}")
 
         level, device = "engine" if self.in_engine else "model", "GPU" if self.on_gpu else "CPU stand-in"
-        expected = [answer.text for answer in reference] if self.in_engine else []
-        for mode, outcome in (patched or {"off": stock}).items():
-            yield Row(self.name, mode, self.tp, level, device, source, stock, outcome, expected, self.patches)
+        expected = [answer.text for answer in runs.reference] if self.in_engine else []
+        return [
+            Row(self.name, mode, self.tp, level, device, self.reference_name, stock, outcome, expected, self.patches)
+            for mode, outcome in subjects.items()
+        ]
 
-    def _call(self, job: tuple[Any, ...], env: Mapping[str, str], timeout: float) -> process.Finished:
-        return process.call(*job, env={**ONE_BATCH, **self.env, **env}, timeout=timeout, on_gpu=self.on_gpu)
-
-    def _outcome(self, reference: Any, env: Mapping[str, str], timeout: float, tp: int = 0) -> Outcome:
+    def _call(self, job: tuple[Any, ...], env: Mapping[str, str], timeout: float) -> Run:
         try:
-            run = self._call(self.job(tp or self.tp), env, timeout)
+            return process.call(*job, env={**ONE_BATCH, **self.env, **env}, timeout=timeout, on_gpu=self.on_gpu)
         except process.RunFailed as failure:
-            return Outcome(HANGS if failure.hung else CRASHES, detail=cause(failure), log=failure.log)
-        outcome = Outcome(RIGHT, weights_per_rank=_share_of_weights(run.log), seconds=run.seconds, log=run.log)
-        if not self.in_engine:
-            size = float((reference[0] ** 2).sum()) ** 0.5
-            outcome.error = max(float(((own - reference[0]) ** 2).sum()) ** 0.5 / size for own in run.value)
-            if not outcome.error <= FEATURE_TOLERANCE:
-                outcome.verdict, outcome.detail = WRONG, f"features differ by {outcome.error:.2g}"
-            return outcome
-        error, outcome.answers = logprob_error(reference, run.value), [answer.text for answer in run.value]
-        outcome.error = error if math.isfinite(error) and not self.tokens_only else None
-        # A GPU's float32 attention and convolutions round to TF32.
-        tolerance, near_tie = (0.5, 0.26) if self.half_precision else (0.05, 0.02) if self.on_gpu else (1e-3, 0.0)
-        try:
-            compare_logprobs(reference, run.value, math.inf if self.tokens_only else tolerance, near_tie)
-        except AssertionError as difference:
-            outcome.verdict, outcome.detail = WRONG, str(difference)
-        return outcome
+            return failure
+
+    def _outcome(self, reference: Any, run: Run) -> Outcome:
+        if isinstance(run, process.RunFailed):
+            return Outcome(HANGS if run.hung else CRASHES, detail=cause(run), log=run.log)
+        if self.in_engine:
+            in_float32 = judge.FLOAT32_ON_GPU if self.on_gpu else judge.FLOAT32_ON_CPU
+            tolerance = judge.HALF_PRECISION if self.half_precision else in_float32
+            outcome = judge.answers(reference, run.value, tolerance, self.tokens_only)
+        else:
+            outcome = judge.features(reference[0], run.value)
+        return replace(outcome, weights_per_rank=_share_of_weights(run.log), seconds=run.seconds, log=run.log)
 
 
 def trial_of(case: Case, tp: int = 2, timeout: float = 180) -> Trial:
