@@ -19,6 +19,9 @@ IS_ON = "import sys; m = sys.modules.get('vlm_tp_patch'); print('on=%s' % bool(m
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMALL_TILES = {"size": {"longest_edge": 1024}}  # 3 or 5 tiles for an image; its default of up to 17 takes minutes
 
+# So that the commands which tests start use the checkpoints that are already built.
+os.environ.setdefault(environment.CHECKPOINTS, str(environment.scratch() / "checkpoints"))
+
 
 def variables(env=None, standin=True, path=()):
     """A fresh process's environment. A value of None removes a variable."""

@@ -67,4 +67,9 @@ def test_reports(result):
     assert {row["case"] for row in report["rows"]} == set(STOCK) and "patched" in done.stderr
     suite = ElementTree.parse(home / "reports/junit.xml").getroot()
     assert (suite.get("tests"), suite.get("failures")) == (str(len(report["rows"]) + 1), "0")
+    assert report["fails_at_tp_1"] == []
     assert list(home.glob(".*/vllm")) == []  # the user's caches are left alone
+
+
+def test_checkpoints_are_built_once_for_the_whole_run(result):
+    assert all((environment.checkpoints() / case).is_dir() for case in STOCK)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from .answers import Prompt
 from .images import pattern
 
 TOWER_MODES = ("data", "weights")
+KV_CACHE_MB = "64"  # on the stand-in: 8 sequences of 2048 tokens, at 4 KB each
 SMALL_SIGLIP = {"embed_dim": 48, "depth": 3, "num_heads": 3, "mlp_ratio": 2.25}
 
 
@@ -61,10 +63,14 @@ class Case:
 
     @property
     def env(self) -> dict[str, str]:
-        return {"VLM_TP_HARNESS_TINY": json.dumps(self.timm), "HF_HUB_OFFLINE": "1"}
+        return {
+            "VLM_TP_HARNESS_TINY": json.dumps(self.timm),
+            "VLM_TP_HARNESS_KV_MB": KV_CACHE_MB,
+            "HF_HUB_OFFLINE": "1",
+        }
 
     def checkpoint(self) -> str:
-        folder = environment.scratch() / "checkpoints" / self.name
+        folder = environment.checkpoints() / self.name
         if not folder.exists():
             process.call(_build, self.builder, folder, self.options, env=self.env)
         return str(folder)
@@ -106,11 +112,15 @@ def _build(builder: str, folder: Path, options: dict[str, Any]) -> None:
 
     module, _, function = builder.partition(":")
     build = getattr(importlib.import_module(f"{__package__}.checkpoints.{module}"), function)
-    partial = folder.with_name(folder.name + ".partial")
-    partial.mkdir(parents=True, exist_ok=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(dir=folder.parent))
     torch.manual_seed(0)
     build(partial, **options)
-    partial.rename(folder)
+    try:
+        partial.rename(folder)
+    except OSError:
+        if not folder.exists():  # else another process has just built the same
+            raise
 
 
 def _timm(name: str, builder: str, timm: dict[str, Any], *patches: str, **rest: Any) -> Case:

@@ -25,6 +25,7 @@ QUIET = {
     "PYTHONUNBUFFERED": "1",
     "VLM_TP_HARNESS_TINY": "{}",
 }
+CHECKPOINTS = "VLM_TP_HARNESS_CHECKPOINTS"
 CACHES = ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "OUTLINES_CACHE_DIR")
 
 
@@ -36,6 +37,7 @@ def version(package: str) -> str | None:
 
 
 def release(package: str = "vllm") -> tuple[int, ...]:
+    """Empty if it is not installed. Not by `packaging`: `status` has to run where there is only wrapt."""
     return tuple(int(part) for part in re.findall(r"\d+", version(package) or "")[:3])
 
 
@@ -45,6 +47,12 @@ def scratch() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="vlmtp-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+def checkpoints() -> Path:
+    """Where tiny checkpoints are kept. Processes that are given one folder in CHECKPOINTS build each only once."""
+    shared = os.environ.get(CHECKPOINTS)
+    return Path(shared, f"vllm-{version('vllm')}") if shared else scratch() / "checkpoints"
 
 
 @functools.cache

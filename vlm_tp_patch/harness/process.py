@@ -2,6 +2,10 @@
 
 Importing vLLM takes longer than running a tiny model, so one server imports it and forks for each
 call. It also ends the calls' process groups when its own parent goes away.
+
+multiprocessing's fork server can't take its place. Each of its children runs the caller's main script again, which
+fails for one that uses VllmRunner without a `__main__` guard. And a process has only one, which takes the caller's
+environment, while the CPU stand-in and the GPU each need their own from the start.
 """
 
 from __future__ import annotations
@@ -22,9 +26,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import environment
-
-PRELOAD = ("torch", "timm", "vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "vllm.v1.engine.core")
+from . import environment, preload
 
 
 class Finished(NamedTuple):
@@ -42,7 +44,7 @@ class RunFailed(RuntimeError):
 
 
 def members(group: int) -> list[int]:
-    """The live processes of a process group."""
+    """The live processes of a process group. Not by psutil: `bench` needs only torch and timm, which lack it."""
     found = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
@@ -83,7 +85,7 @@ def call(
     group, start, hung = int(reply), time.monotonic(), False
     try:
         while not (folder / "result").exists() and os.path.exists(f"/proc/{group}") and not hung:
-            time.sleep(0.05)
+            time.sleep(0.02)
             hung = time.monotonic() - start > timeout
         if hung:
             _dump_stacks(group, folder / "log")
@@ -114,7 +116,7 @@ def _dump_stacks(group: int, log: Path) -> None:
 def _server(on_gpu: bool) -> subprocess.Popen[str]:
     with (environment.scratch() / "server.log").open("w") as log:
         server = subprocess.Popen(
-            [sys.executable, "-c", f"from {__name__} import serve; serve({not on_gpu})"],
+            [sys.executable, "-c", f"from {__name__} import serve; serve({on_gpu})"],
             env={**environment.variables(on_gpu), "VLM_TP_PATCH": "0"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -126,12 +128,10 @@ def _server(on_gpu: bool) -> subprocess.Popen[str]:
     return server
 
 
-def serve(preload: bool) -> None:
+def serve(on_gpu: bool) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for module in PRELOAD if preload else ():  # on a GPU, an import may initialise CUDA, which no fork survives
-        with contextlib.suppress(ImportError):
-            importlib.import_module(module)
+    preload.run(on_gpu)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
     group = 0
     try:

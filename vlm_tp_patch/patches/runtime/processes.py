@@ -10,7 +10,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -44,6 +44,12 @@ def arrive(variables: dict[str, str], plans: dict[str, Plan], create: Any, args:
     return create(*args)
 
 
+def _with_subclasses(classes: Iterable[type]) -> Iterator[type]:
+    for cls in classes:
+        yield cls
+        yield from _with_subclasses(cls.__subclasses__())
+
+
 def _running_models() -> list[str]:
     engines = tuple(
         getattr(sys.modules[name], kind)
@@ -53,9 +59,9 @@ def _running_models() -> list[str]:
     )
     if not engines:
         return []
-    frozen = gc.get_freeze_count()  # vLLM freezes the heap after start-up, which hides it from get_objects
+    frozen = gc.get_freeze_count()  # vLLM freezes the heap after start-up, which hides it from this search
     gc.unfreeze()
-    found = [engine for engine in gc.get_objects() if issubclass(type(engine), engines)]
+    found = [engine for engine in gc.get_referrers(*_with_subclasses(engines)) if issubclass(type(engine), engines)]
     if frozen:
         gc.freeze()
     return [engine.model_config.model for engine in found if hasattr(engine, "model_config")]

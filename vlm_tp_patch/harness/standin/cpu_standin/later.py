@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import os
 import sys
+import time
 from collections import defaultdict
 from types import SimpleNamespace
 from typing import Any
@@ -39,11 +41,30 @@ def _platform(cpu: Any) -> None:
         triton.HAS_TRITON = True  # asked for on x86, though the standalone runner does not use it
         stock(config)
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"], triton.HAS_TRITON = method, has_triton  # it insists on spawn
+        _shrink_kv_cache(config.cache_config)
 
     platform.check_and_update_config = staticmethod(check_and_update_config)
     platform.ray_device_key = "GPU"  # Ray hands these out by count, whether or not they exist
     platform.import_kernels = staticmethod(lambda: None)
     platform.uses_standalone_cpu_model_runner = staticmethod(lambda: True)
+
+
+def _shrink_kv_cache(cache_config: Any) -> None:
+    """VLLM_CPU_KVCACHE_SPACE counts whole gigabytes. For a tiny model, zeroing one is most of the start-up."""
+    megabytes = os.environ.get("VLM_TP_HARNESS_KV_MB")
+    for name in ("cpu_kvcache_space_bytes", "kv_cache_memory_bytes"):
+        if megabytes and getattr(cache_config, name, None):
+            setattr(cache_config, name, int(megabytes) << 20)
+
+
+def _message_queue(module: Any) -> None:
+    """Waiting processes spin, and here that takes the cores from those that compute."""
+    module.sched_yield = lambda: time.sleep(0.001)
+
+
+def _teardown(parallel_state: Any) -> None:
+    """A worker that is about to exit collects garbage to free its GPU. In a fork, that copies the whole heap."""
+    parallel_state.gc = SimpleNamespace(**{**vars(gc), "collect": lambda *_: 0})
 
 
 def _custom_op(module: Any) -> None:
@@ -118,6 +139,8 @@ HOOKS = {
     "v1.worker.cpu_model_runner": _runner,
     "distributed.device_communicators.cpu_communicator": _communicator,
     "v1.sample.rejection_sampler": _rejection_sampler,
+    "distributed.device_communicators.shm_broadcast": _message_queue,
+    "distributed.parallel_state": _teardown,
     "platforms": _choose_platform,
     "platforms.cpu": _platform,
     "model_executor.custom_op": _custom_op,

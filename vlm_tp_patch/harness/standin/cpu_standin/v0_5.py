@@ -121,6 +121,7 @@ HOOKS = {
     "utils": _utils,
     "distributed.parallel_state": _groups,
     "distributed.device_communicators.pynccl": lambda m: setattr(m, "NCCLLibrary", None),  # vLLM then goes without
+    "distributed.device_communicators.shm_broadcast": lambda m: setattr(m, "RINGBUFFER_SLEEP_INTERVAL", 0.001),
     "_custom_ops": _ops,
     "attention.selector": lambda m: setattr(m, "which_attn_to_use", lambda *_, **__: m._Backend.XFORMERS),
     "attention.backends.xformers": _xformers,
