@@ -65,7 +65,7 @@ def _attributes():
     for name, module in list(sys.modules.items()):
         for key, value in list(vars(module).items()) if module and name.split(".")[0] in ("vllm", "timm") else ():
             if isinstance(value, type) and value.__module__ == name:
-                for member, inner in vars(value).items():
+                for member, inner in list(vars(value).items()):
                     found[name, key, member] = inner
                     notes = inner if member == "__annotations__" else getattr(inner, "__annotations__", None)
                     if isinstance(notes, dict):
