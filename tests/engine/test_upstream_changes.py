@@ -24,7 +24,7 @@ MEDUSA = "vllm/model_executor/models/medusa.py"
 MINICPM = "vllm/model_executor/models/minicpmv.py"
 BACKEND = "vllm/model_executor/models/transformers.py"
 REGISTRY = "vllm/model_executor/models/registry.py"
-LOADER = "vllm/model_executor/model_loader"
+LAYERS = "vllm/model_executor/layers"
 
 
 def edited(folder, *edits):
@@ -203,7 +203,7 @@ def moved(folder, old, new, *edits):
     return path
 
 
-@pytest.mark.parametrize("patch", ["sharded-state", "deepseek-vl2"])
+@pytest.mark.parametrize("patch", ["logits-types", "deepseek-vl2"])
 def test_a_target_that_has_moved_is_unsupported_and_stops_a_strict_start(patch, tmp_path):
     """The second patch is not needed where vLLM lacks the model, so only vLLM's list of models tells."""
     if patch == "deepseek-vl2":
@@ -211,7 +211,7 @@ def test_a_target_that_has_moved_is_unsupported_and_stops_a_strict_start(patch, 
             tmp_path, DEEPSEEK, DEEPSEEK.replace("_vl2", "_two"), (REGISTRY, '"deepseek_vl2"', '"deepseek_two"')
         )
     else:
-        path = moved(tmp_path, f"{LOADER}/sharded_state_loader.py", f"{LOADER}/shards.py")
+        path = moved(tmp_path, f"{LAYERS}/logits_processor.py", f"{LAYERS}/logits.py")
     code = "import vlm_tp_patch, vllm.model_executor.models"
     strict = run(sys.executable, "-c", code, path=path, standin=True, env={"VLM_TP_PATCH_STRICT": "1"})
     assert strict.returncode == 1 and f"STRICT is on and patch {patch} is unsupported" in strict.stderr
