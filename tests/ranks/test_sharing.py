@@ -81,6 +81,17 @@ def in_fours(tokens):
     return tokens + tokens.unflatten(0, (-1, 4)).mean(1).repeat_interleave(4, 0)
 
 
+class Padded(Around):
+    def forward(self, x, attention_mask):
+        return super().forward(x) * (1 if attention_mask.all() else 2)
+
+
+def with_padding(model):
+    """All masks equal, then all with padding, and only then one without."""
+    lengths = [2, 2, 2, 2], [1, 1, 2, 1], [1, 2, 3, 3]
+    return [model(X[:4], torch.arange(3) < torch.tensor(own)[:, None]) for own in lengths][-1]
+
+
 def shared_cases():
     local = namedtuple("Local", "tokens count")
     return {
@@ -109,6 +120,7 @@ def whole_cases():
         "batch statistics": (roughen(timm.create_model("test_resnet", norm_layer=norm)), large, mixed),
         "frames that attend to each other": (roughen(frames), on(8), "trial items"),
         "frames only in some counts": (Around(in_fours), lambda m: (m(X[:3]), m(X[:8]))[1], mixed),
+        "another path if no item is padded": (Padded(), with_padding, mixed),
         "a faint mean of the batch": (Around(lambda y: y + 1e-4 * y.mean(0)), on(4), mixed),
         "a gate that is shut for now": (Around("gated"), on(4), mixed),
         "the place in the batch": (Around(lambda y: y + torch.arange(len(y))[:, None, None]), on(4), mixed),

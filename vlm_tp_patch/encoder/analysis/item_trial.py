@@ -13,7 +13,7 @@ from ..call import Call
 from ..ranks.protocol import Indivisible, cause
 from . import probe, sample
 from .dataflow import PixelFlow
-from .items import Items, deal
+from .items import Items, deal, pictures_in
 from .joins import Join, Joining, Shares
 from .randomness import EveryRandomState
 from .stand_in import exact_arithmetic, stand_in_for
@@ -51,11 +51,11 @@ def try_sharing(model: nn.Module, shared: Any, call: Call, items: Items, count: 
 
 
 def _unequal_shares(costs: Sequence[int], size: int) -> Shares:
-    """Those that the ranks would get, made to differ in length: equal ones would hide a wrong axis."""
-    shares = [share for share in deal(costs, min(size, len(costs) - 1)) if share]
-    if len(set(map(len, shares))) == 1:
-        shares = [shares[0][:1], shares[0][1:], *shares[1:]]
-    return shares
+    """Those that the ranks would get, with the last item on its own. Equal lengths would hide a wrong axis."""
+    last = len(costs) - 1
+    shares = list(filter(None, deal(costs, min(size, last))))
+    apart = list(filter(None, ([item for item in share if item != last] for share in shares)))
+    return [*apart, [last]] if max(map(len, apart)) > 1 else shares
 
 
 def _run(stand_in: nn.Module, whole: Call, items: Items, chosen: Sequence[int]) -> _Run:
@@ -63,7 +63,7 @@ def _run(stand_in: nn.Module, whole: Call, items: Items, chosen: Sequence[int]) 
     inputs, buffers = trees.tensors(call.arguments), list(stand_in.buffers())
     before = {id(x): x.clone() for x in (*inputs, *buffers)}
     random = EveryRandomState(call.pixels.device)
-    with PixelFlow(call.arguments[name] for name in sample.pictures_in(call, items)) as flow:
+    with PixelFlow(call.arguments[name] for name in pictures_in(call, items.rows)) as flow:
         output = trees.take_apart(call.run())
 
     if random.has_moved():

@@ -24,6 +24,7 @@ class Items:
     rows: Mapping[str, Sequence[int]]  # argument -> how many of its rows each item has; others go to every rank
     extents: Sequence[tuple[int, ...]]  # for each item; empty ones if the items are stacked in one shape
     table: str = ""  # the argument that holds the extents
+    unlike_first: Sequence[int] = ()  # stacked items whose masks or other side values are not the first item's
 
     def __len__(self) -> int:
         return len(self.extents)
@@ -34,7 +35,7 @@ class Items:
 
     @property
     def are_unequal(self) -> bool:
-        return len(set(self.extents)) > 1
+        return len(set(self.extents)) > 1 or bool(self.unlike_first)
 
     def call_for(self, call: Call, chosen: Sequence[int]) -> Call:
         return call.with_arguments({name: take(call.arguments[name], rows, chosen) for name, rows in self.rows.items()})
@@ -58,7 +59,27 @@ def find_items(call: Call) -> Items:
             rows[name] = [1] * len(extents)
         elif not all(trees.is_constant(x) or isinstance(x, (set, torch.dtype)) for x in trees.leaves(value)):
             raise Indivisible(f"{name} can't be told apart by item")
-    return Items(rows, extents, table)
+    if table or len(rows) == 1 or len(extents) < 2:
+        return Items(rows, extents, table)
+    side_values = [arguments[name] for name in rows if name not in pictures_in(call, rows)]
+    return Items(rows, extents, table, sorted({item for value in side_values for item in _unlike_first(value)}))
+
+
+def pictures_in(call: Call, rows: Mapping[str, Any]) -> list[str]:
+    """The arguments that hold pixels, as opposed to sizes and masks."""
+    first, *others = rows
+    tensors = {name: call.arguments[name] for name in others if torch.is_tensor(call.arguments[name])}
+    return [
+        first,
+        *(name for name, x in tensors.items() if x.is_floating_point() and x.dim() > 2 and "mask" not in name),
+    ]
+
+
+def _unlike_first(value: Any) -> list[int]:
+    if isinstance(value, torch.Tensor):
+        return (value != value[:1]).flatten(1).any(1).nonzero().flatten().tolist()
+    rows = [[x.tolist() if torch.is_tensor(x) else x for x in trees.leaves(row)] for row in value]
+    return [item for item, row in enumerate(rows) if row != rows[0]]
 
 
 def _extents(table: str, value: Any) -> list[tuple[int, ...]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..call import Call
-from .items import GRID, Items, find_items
+from .items import GRID, Items, find_items, pictures_in
 
 BRIGHTNESS = (1.0, 8.0, 0.125)  # so that a threshold or a statistic of the batch shows
 MERGES = 24  # a multiple of every usual number of patches that are merged along a side
@@ -20,24 +20,23 @@ def make_sample(call: Call, items: Items, count: int, patch: int) -> tuple[Call,
     sample = _with_new_extents(call, items, count, patch) if items.table else _stacked(call, items, count)
     sampled = find_items(sample)
     arguments = {name: _in_float32(value) for name, value in sample.arguments.items()}
-    for name in pictures_in(sample, sampled):
+    for name in pictures_in(sample, sampled.rows):
         arguments[name] = _random_like(arguments[name], sampled.rows[name])
     return sample.with_arguments(arguments), sampled
 
 
-def pictures_in(call: Call, items: Items) -> list[str]:
-    """The arguments that hold pixels, as opposed to sizes and masks."""
-    first, *others = items.rows
-    values = {name: call.arguments[name] for name in others if "mask" not in name}
-    return [
-        first,
-        *(name for name, x in values.items() if torch.is_tensor(x) and x.is_floating_point() and x.dim() > 2),
-    ]
-
-
 def _stacked(call: Call, items: Items, count: int) -> Call:
-    """The call's own items, repeated if they are too few."""
-    return items.call_for(call, [item % len(items) for item in range(count)])
+    """The call's own items, those that differ first, repeated if they are too few.
+
+    Where masks differ, the last item gets one that hides nothing: towers take another path if no item is padded.
+    """
+    order = list(dict.fromkeys([0, *items.unlike_first, *range(len(items))]))
+    sample = items.call_for(call, [order[item % len(order)] for item in range(count)])
+    for name in items.rows if items.unlike_first else ():
+        mask = sample.arguments[name]
+        if "attention_mask" in name and isinstance(mask, torch.Tensor):
+            mask[-1] = mask.max()
+    return sample
 
 
 def _with_new_extents(call: Call, items: Items, count: int, patch: int) -> Call:
