@@ -87,9 +87,9 @@ class Padded(Around):
 
 
 def with_padding(model):
-    """All masks equal, then all with padding, and only then one without."""
-    lengths = [2, 2, 2, 2], [1, 1, 2, 1], [1, 2, 3, 3]
-    return [model(X[:4], torch.arange(3) < torch.tensor(own)[:, None]) for own in lengths][-1]
+    """All masks equal, which is shared; then all with padding, and only then one without."""
+    lengths = [2, 2], [1, 1, 2, 1], [1, 2, 3, 3]
+    return [model(X[: len(own)], torch.arange(3) < torch.tensor(own)[:, None]) for own in lengths][-1]
 
 
 def shared_cases():

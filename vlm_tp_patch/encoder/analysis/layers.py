@@ -21,7 +21,7 @@ HEADS = ("num_heads", "num_attention_heads", "n_heads")
 MASKS = ("attn_mask", "attention_mask", "causal_attention_mask")
 PLAIN_ARGUMENTS = (*MASKS, "is_causal", "output_attentions")
 PACKED_ARGUMENTS = ("position_embeddings", "cu_seqlens", "rotary_pos_emb", "max_seqlen", "head_mask")
-UNREAD = ("output_hidden_states", "return_dict")  # transformers passes them down to every layer
+UNREAD = ("output_hidden_states", "return_dict", "image_sizes")  # transformers passes them down to every layer
 Arguments = dict[str, Any]
 Trait = tuple[str, Hashable]  # an argument's name, and what kind of value it has
 
@@ -43,6 +43,20 @@ def parameters_of(layer: nn.Module) -> dict[str, Any]:
     """The names that its forward declares, with their defaults."""
     declared = list(inspect.signature(type(layer).forward).parameters.values())[1:]
     return {p.name: None if p.default is p.empty else p.default for p in declared if p.kind == p.POSITIONAL_OR_KEYWORD}
+
+
+class _Untouchable:
+    def _refuse(self, *_: Any) -> Any:
+        raise TypeError("it reads an argument that is meant for the tower")
+
+    __bool__ = __eq__ = __len__ = __iter__ = __getitem__ = __getattr__ = _refuse
+
+
+def unread_arguments(layer: nn.Module) -> Arguments:
+    """For a trial call: those of UNREAD that its forward would accept, with values that raise if they are used."""
+    declared = inspect.signature(type(layer).forward).parameters
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in declared.values())
+    return {name: _Untouchable() for name in UNREAD if takes_any or name in declared}
 
 
 def traits(arguments: Arguments, defaults: Mapping[str, Any]) -> set[Trait]:
@@ -78,7 +92,8 @@ def dissect(layer: nn.Module) -> Anatomy:
         raise Unfit(f"its forward takes {', '.join(unknown) or 'no named input'}, which may differ by head")
     heads = max(map(heads_of, layer.modules()))
     first, *_, last = linears.values()
-    plainest, *others = _trial_calls(declared, first.in_features, heads, last.in_features // max(1, heads))
+    calls = _trial_calls(declared, first.in_features, heads, last.in_features // max(1, heads))
+    plainest, *others = ({**arguments, **unread_arguments(layer)} for arguments in calls)
 
     order, output = _watch(layer, linears, plainest)
     *columns, row = order

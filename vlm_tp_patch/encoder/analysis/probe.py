@@ -18,7 +18,7 @@ from .plans import plan_for
 
 TOLERANCE = 5e-6  # relative L2; rounding alone stays near 1e-6
 TOKENS = 6
-LIBRARIES = ("timm.", "transformers.", "torch.")
+LIBRARIES = ("timm.", "transformers.", "kernels.", "torch.")  # transformers decorates layers with `kernels`
 
 
 class Unfit(Exception):
@@ -49,9 +49,10 @@ def check_known(layer: nn.Module) -> None:
 
 
 def is_library_code(function: Any) -> bool:
-    """By where its code was written. A wrapper may copy the name and module of what it wraps."""
+    """By where its code, and that of all it wraps, was written. A wrapper may copy the other's name and module."""
     home = function.__globals__["__name__"] if type(function) is FunctionType else ""
-    return home.startswith(LIBRARIES)
+    wrapped = getattr(function, "__wrapped__", None)
+    return home.startswith(LIBRARIES) and (wrapped is None or is_library_code(wrapped))
 
 
 def twin(layer: nn.Module) -> nn.Module:

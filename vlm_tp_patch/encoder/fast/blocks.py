@@ -155,7 +155,8 @@ def _trial(original: nn.Module, names: Names) -> Fusion | None:
         try:
             block: Any = probe.twin(original)
             x = probe.noise(2, probe.TOKENS, *getattr(block, names.norm2).normalized_shape)
-            want = block(x, **dict(list(layers.parameters_of(block).items())[1:]))
+            _, *options = layers.parameters_of(block).items()
+            want = block(x, **{**dict(options), **layers.unread_arguments(block)})
             if isinstance(want, tuple) and len(want) != 1:
                 return None
             simple = {"fc1", "fc2", names.activation} <= block.mlp._modules.keys()
