@@ -13,6 +13,7 @@ from typing import Any
 
 from vlm_tp_patch.harness import environment, process, runners
 from vlm_tp_patch.harness.images import pattern
+from vlm_tp_patch.observe.records import TowerPlan
 
 LANGUAGE = {
     **{"hidden_size": 1280, "intermediate_size": 6848, "num_hidden_layers": 12, "vocab_size": 129280},
@@ -96,5 +97,5 @@ if __name__ == "__main__":
             run = process.call(end_to_end.measure, folder, env=env, timeout=1200, on_gpu=True)
         except process.RunFailed as failure:
             raise SystemExit(failure.log[-6000:]) from None
-        runs.append({"patched": "[vlm_tp_patch] vision" in run.log, **run.value})
+        runs.append({"patched": any(isinstance(record, TowerPlan) for record in run.records), **run.value})
     print(json.dumps({"vllm": environment.version("vllm"), "runs": runs}, indent=2))

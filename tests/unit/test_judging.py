@@ -12,6 +12,7 @@ from vlm_tp_patch.harness import Answer, RunFailed, compare_logprobs, compare_to
 from vlm_tp_patch.harness.process import Finished
 from vlm_tp_patch.harness.verify import integrity, judge
 from vlm_tp_patch.harness.verify.trial import NotApplicable, Runs, Trial
+from vlm_tp_patch.observe.records import TowerPlan
 
 
 def test_changed_and_missing_files_are_found(tmp_path, monkeypatch):
@@ -38,8 +39,8 @@ def test_a_near_tie_is_forgiven_only_when_asked_and_only_if_both_sides_see_it():
         compare_logprobs([Answer([1], "", [{1: -0.1}])], [Answer([1], "", [{1: float("nan")}])])
 
 
-def finished(token, log=""):
-    return Finished([Answer([token], "", [{token: -0.1}])], log, 1.0)
+def finished(token, records=()):
+    return Finished([Answer([token], "", [{token: -0.1}])], "", 1.0, records)
 
 
 def rows_of(patched, stock, stock_at_tp_1=None):
@@ -52,6 +53,14 @@ def test_runs_are_judged_without_running_anything():
     assert (row.holds, row.stock.verdict, row.reference) == (True, "hangs", "stock TP=1")
     [row] = rows_of(finished(2), finished(1))
     assert (row.holds, row.patched.verdict, row.stock.verdict) == (False, "wrong", "right")
+
+
+def test_a_split_is_read_from_records():
+    trial = Trial("a model", lambda size: (), None, 2, 60, ("data", "weights"))
+    plan = TowerPlan("a patch", "vision", "weights", 2, 60, 100, ("mlp",), {}, 0)
+    patched = {"data": finished(1), "weights": finished(1, [plan, plan])}
+    unsplit, split = trial.judge(Runs(finished(1).value, patched, finished(1), None))
+    assert "not split" in unsplit.patched.detail and split.holds and split.patched.weights_per_rank == 0.6
 
 
 def test_a_crash_is_excused_only_if_stock_has_the_same_at_tp_1():

@@ -22,10 +22,11 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..observe.records import Record
 from . import environment, preload
 
 
@@ -33,6 +34,7 @@ class Finished(NamedTuple):
     value: Any
     log: str
     seconds: float
+    records: Sequence[Record] = ()  # those of all its processes
 
 
 class RunFailed(RuntimeError):
@@ -72,6 +74,8 @@ def call(
     """Run an importable function. The shim is on unless `env` or this process has VLM_TP_PATCH=0."""
     folder = Path(tempfile.mkdtemp(dir=environment.scratch()))
     variables = {"VLM_TP_PATCH": "1", **environment.variables(on_gpu), **(env or {})}
+    variables.setdefault(environment.RECORDS, str(folder / "records"))
+    (folder / "records").touch()
     (folder / "job").write_bytes(pickle.dumps((variables, sys.path, os.getcwd(), pickle.dumps((function, args)))))
     server = _server(on_gpu)
     assert server.stdin and server.stdout
@@ -99,7 +103,13 @@ def call(
     error, value = pickle.loads((folder / "result").read_bytes())
     if error:
         raise RunFailed(error, log)
-    return Finished(value, log, time.monotonic() - start)
+    return Finished(value, log, time.monotonic() - start, list(_unpickle_all(folder / "records")))
+
+
+def _unpickle_all(path: Path) -> Iterator[Any]:
+    with path.open("rb") as file:
+        while file.peek(1):
+            yield pickle.load(file)
 
 
 def _dump_stacks(group: int, log: Path) -> None:

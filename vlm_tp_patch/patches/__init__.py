@@ -244,8 +244,7 @@ PATCHES = (
         f"{_HERE}.runtime.tensorized:apply",
         fault="Tensorizer would take the files of a split tower for stock's, and give wrong features.",
         remedy="builds the vision tower in the layout that the tensorizer files have",
-        needed_if="vLLM can load with tensorizer",
-        absent="this vLLM has no tensorizer loader",
+        needed_if="always",
     ),
     Patch(
         "weight-cache",

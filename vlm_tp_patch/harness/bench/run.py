@@ -36,7 +36,7 @@ def run(
                 figures[variant] = timing.measure(subject, tp, variant, tiles)
             else:
                 job = _on_real_ranks, "nccl" if gpus else "gloo", subject, tp, variant, tiles
-                env = {} if gpus else {"OMP_NUM_THREADS": "1"}
+                env = {environment.RECORDS: "", **({} if gpus else {"OMP_NUM_THREADS": "1"})}
                 figures[variant] = process.call(*job, env=env, timeout=3600, on_gpu=True).value
         for mode, own in list(figures.items())[1:]:
             for count, stock, patched in zip(tiles, figures["stock"], own):

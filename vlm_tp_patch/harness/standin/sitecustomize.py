@@ -7,6 +7,8 @@ import os
 import signal
 import sys
 
+import record_file  # noqa: F401
+
 faulthandler.register(signal.SIGUSR2)  # how the harness asks a hung process for its stack
 if os.environ.get("VLM_TP_HARNESS_CPU"):
     import cpu_standin  # noqa: F401

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Union
 
 from ...hooks.registry import registry
+from ...observe.records import TowerPlan
 from .. import environment, model_level, process, runners
 from ..cases import Case
 from . import judge
@@ -143,7 +144,7 @@ class Trial:
             outcome = judge.answers(reference, run.value, tolerance, self.tokens_only)
         else:
             outcome = judge.features(reference[0], run.value)
-        return replace(outcome, weights_per_rank=_share_of_weights(run.log), seconds=run.seconds, log=run.log)
+        return replace(outcome, weights_per_rank=_share_of_weights(run), seconds=run.seconds, log=run.log)
 
 
 def trial_of(case: Case, tp: int = 2, timeout: float = 180) -> Trial:
@@ -182,7 +183,7 @@ def cause(failure: process.RunFailed) -> str:
     return first[0] if first else str(failure)
 
 
-def _share_of_weights(log: str) -> float | None:
-    towers = {m[0]: m[1:] for m in re.findall(r"(\S+): \w+ mode on \d+ ranks?, ([\d.]+) of ([\d.]+) MB", log)}
-    own, whole = (sum(float(sizes[i]) for sizes in towers.values()) for i in (0, 1))
-    return own / whole if whole else None
+def _share_of_weights(run: process.Finished) -> float | None:
+    plans = {record.name: record for record in run.records if isinstance(record, TowerPlan)}.values()
+    whole = sum(plan.whole_bytes for plan in plans)
+    return sum(plan.bytes_per_rank for plan in plans) / whole if whole else None

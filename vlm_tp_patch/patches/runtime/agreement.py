@@ -64,9 +64,7 @@ def rank_check(module: ModuleType, edits: Edits) -> None:
 def _facts() -> dict[str, str]:
     facts = {
         "vlm_tp_patch version": __version__,
-        settings.MODE: registry.settings.mode,
-        settings.SKIP: ",".join(registry.settings.skip) or "nothing",
-        settings.STRICT: str(int(registry.settings.strict)),
+        **registry.settings.facts(),
         "load-check": "off" if registry.state("load-check") in (FAILED, UNSUPPORTED) else "on",
         "registered plans": repr(sorted(PLANS.items())),
     }
