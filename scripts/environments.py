@@ -1,4 +1,4 @@
-"""Virtual environments with official vLLM wheels, one for each release that is tested."""
+"""Virtual environments: one with the official wheel of each vLLM release that is tested, and one without vLLM."""
 
 from __future__ import annotations
 
@@ -24,9 +24,11 @@ RELEASES = {
     "0.11.0": ["transformers==4.57.1", "timm"],
     "0.19.1": ["transformers==5.5.4", "timm"],
     "0.28.0": ["transformers==5.15.0", "timm"],
-    "0.35.0": ["transformers==5.25.1", "timm", "tensorizer==2.12.1", "ray", "ruff", "mypy"],
+    "0.35.0": ["transformers==5.25.1", "timm", "tensorizer==2.12.1", "ray"],
 }
 NEWEST = "0.35.0"
+# The versions that the newest release uses, so that the two share their downloads.
+_PLAIN = ["torch==2.14.0", "transformers==5.25.1", "timm", "packaging", "psutil"]
 
 
 def uv() -> str:
@@ -43,19 +45,24 @@ def interpreter(version: str) -> str:
     return str(next(iter(sorted(pyenv.glob(f"versions/{version}.*/bin/python"))), version))
 
 
-def create(release: str, *options: str) -> Path:
-    """Install `release` and this checkout, and return the environment's Python."""
-    folder = HOME / release
-    python = folder / "bin/python"
+def _install(name: str, python_version: str, arguments: list[str]) -> Path:
+    python = HOME / name / "bin/python"
     env = {"UV_HTTP_TIMEOUT": "600", "UV_NATIVE_TLS": "1", **os.environ}
     if not python.exists():
-        wanted = interpreter("3.9" if release == "0.5.4" else "3.11" if release.startswith("0.5.") else "3.12")
-        subprocess.run([uv(), "venv", "-q", "-p", wanted, folder], check=True, env=env)
-    if release.startswith("0.5."):
-        # Later outlines releases need pyairports, whose name now belongs to an empty package.
-        (folder / "override.txt").write_text("outlines==0.0.41\n")
-        options += ("--override", str(folder / "override.txt"))
-    packages = [f"vllm=={release}", *RELEASES[release], "-e", f"{ROOT}[test]"]
-    print(f"installing vLLM {release}", file=sys.stderr, flush=True)
-    subprocess.run([uv(), "pip", "install", "-q", "-p", python, *options, *packages], check=True, env=env)
+        subprocess.run([uv(), "venv", "-q", "-p", interpreter(python_version), HOME / name], check=True, env=env)
+    subprocess.run([uv(), "pip", "install", "-q", "-p", python, *arguments], check=True, env=env)
     return python
+
+
+def create(release: str, *options: str) -> Path:
+    """Install `release` and this checkout, and return the environment's Python."""
+    print(f"installing vLLM {release}", file=sys.stderr, flush=True)
+    if release.startswith("0.5."):
+        options += ("--override", str(ROOT / "scripts/override-0.5.txt"))
+    python_version = "3.9" if release == "0.5.4" else "3.11" if release.startswith("0.5.") else "3.12"
+    return _install(release, python_version, [*options, f"vllm=={release}", *RELEASES[release], "-e", f"{ROOT}[test]"])
+
+
+def create_plain() -> Path:
+    """Install torch, timm, transformers, the linters and this checkout, and return the environment's Python."""
+    return _install("plain", "3.12", [*_PLAIN, "-e", f"{ROOT}[test,lint]"])

@@ -1,53 +1,73 @@
-"""Install three vLLM releases into .venvs/, lint, and run the tests beside each. Arguments go to pytest."""
+"""Lint, and run the tests without vLLM and beside three of its releases. Installs what it needs into .venvs/.
+
+With --quick: lint, unit/ and ranks/ alone, which need no vLLM. Other arguments go to pytest.
+"""
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from xml.etree import ElementTree
 
-from environments import HOME, NEWEST, ROOT, create, uv
+from environments import HOME, NEWEST, ROOT, create, create_plain, uv
 
-RELEASES = (NEWEST, "0.9.2", "0.5.4")
-LINTERS = (["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"])
+LINTERS = (["ruff", "check", "."], ["ruff", "format", "--check", "."], ["lint-imports", "--no-logo"], ["mypy"])
 NONE_SELECTED = 5  # pytest's exit code
+# Without bytecode, each process would compile torch and vLLM anew.
+ENV = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "OMP_NUM_THREADS": "1"}
 
 
-def check(release: str) -> Counter[str]:
-    python, report, counts = create(release), HOME / f"junit-{release}.xml", Counter[str]()
-    for linter in LINTERS if release == NEWEST else ():
-        counts["failed"] += subprocess.run([python, "-m", *linter], cwd=ROOT).returncode != 0
+def lint(python: Path) -> Counter[str]:
+    runs = [subprocess.run([python.with_name(tool), *options], cwd=ROOT, env=ENV) for tool, *options in LINTERS]
+    return Counter(failed=sum(run.returncode != 0 for run in runs))
+
+
+def pytest(python: Path, *arguments: str) -> Counter[str]:
+    """tests/conftest.py picks the tests that belong in this environment."""
+    name, counts = python.parents[1].name, Counter[str]()
+    report = HOME / f"junit-{name}.xml"
     report.unlink(missing_ok=True)
-    command = [
-        python,
-        "-u",
-        "-m",
-        "pytest",
-        "-v",
-        "--tb=short",
-        "--durations=10",
-        f"--junitxml={report}",
-        *sys.argv[1:],
-    ]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as pytest:
-        for line in pytest.stdout or ():
-            print(f"[{release}] {line}", end="", flush=True)
+    command = [python, "-u", "-m", "pytest", "--tb=short", f"--junitxml={report}", *arguments]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, env=ENV, **output) as run:
+        for line in run.stdout or ():
+            print(f"[{name}] {line}", end="", flush=True)
     for test in ElementTree.parse(report).iter("testcase") if report.exists() else ():
         kinds = {child.tag for child in test}
         counts["failed" if kinds & {"failure", "error"} else "skipped" if "skipped" in kinds else "passed"] += 1
-    if pytest.returncode not in (0, NONE_SELECTED):
+    if run.returncode not in (0, NONE_SELECTED):
         counts["failed"] = counts["failed"] or 1
     return counts
 
 
+def quick(arguments: list[str]) -> list[Counter[str]]:
+    python = create_plain()
+    with ThreadPoolExecutor(1) as pool:
+        linted = pool.submit(lint, python)
+        only = ["-m", "not thorough and not gpu", "-q", "-n2", "--dist=loadfile"]
+        return [pytest(python, *only, *arguments), linted.result()]
+
+
+def everything(arguments: list[str]) -> list[Counter[str]]:
+    def check(release: str | None) -> Counter[str]:
+        python = create(release) if release else create_plain()
+        linted = Counter[str]() if release else lint(python)
+        return linted + pytest(python, "--each-test-once", "-v", "--durations=10", *arguments)
+
+    with ThreadPoolExecutor(2) as pool:  # the newest release takes as long as the others together
+        return list(pool.map(check, (NEWEST, "0.9.2", "0.5.4", None)))
+
+
 if __name__ == "__main__":
-    start = time.monotonic()
+    start, given = time.monotonic(), sys.argv[1:]
     uv()
-    with ThreadPoolExecutor(2) as pool:  # the newest release has as many tests as the others together
-        total = sum(pool.map(check, RELEASES), Counter[str]())
+    tier = quick if "--quick" in given else everything
+    total = sum(tier([argument for argument in given if argument != "--quick"]), Counter[str]())
     summary = ", ".join(f"{total[kind]} {kind}" for kind in ("failed", "passed", "skipped") if total[kind])
     print(f"===== {summary or 'no tests ran'} in {time.monotonic() - start:.0f}s =====")
     sys.exit(bool(total["failed"] or not total["passed"]))

@@ -8,6 +8,11 @@ from vlm_tp_patch.patches import NEWEST_TESTED
 
 os.environ.update({name: value for name, value in environment.QUIET.items() if "HARNESS" not in name})
 NEWEST = ".".join(map(str, NEWEST_TESTED))
+OLD_LIBRARIES = {"0.5.4": "old_timm", "0.9.2": "old_transformers"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--each-test-once", action="store_true", help="beside vLLM, leave out the tests that need none")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -15,10 +20,14 @@ def pytest_collection_modifyitems(config, items):
     installed = environment.version("vllm") or "none"
 
     def belongs(item):
-        if item.path.parent.name != "engine":
+        if item.path.parent.name == "engine":
+            marker = item.get_closest_marker("vllm")
+            return installed.startswith(
+                tuple(r.replace("newest", NEWEST) for r in (marker.args if marker else [NEWEST]))
+            )
+        if installed == "none" or not config.getoption("--each-test-once"):
             return True
-        marker = item.get_closest_marker("vllm")
-        return installed.startswith(tuple(r.replace("newest", NEWEST) for r in (marker.args if marker else [NEWEST])))
+        return installed in OLD_LIBRARIES and item.get_closest_marker(OLD_LIBRARIES[installed])
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)

@@ -3,6 +3,7 @@
 import copy
 from typing import NamedTuple
 
+import pytest
 import timm
 import torch
 from sweep.arithmetic import Arithmetic
@@ -18,6 +19,11 @@ from vlm_tp_patch.observe import journal, records
 def ranks(size, function, *args, **options):
     """Each rank's result, from real processes joined over gloo."""
     return process.call(on_ranks, size, function, *args, **{"timeout": 300, **options}).value
+
+
+def thorough(*cases):
+    """Parameters that the quick loop leaves to the full run."""
+    return [pytest.param(*case if isinstance(case, tuple) else [case], marks=pytest.mark.thorough) for case in cases]
 
 
 def roughen(model):

@@ -36,6 +36,7 @@ def test_the_rank_that_failed_first_is_named(how, message):
         process.call(on_ranks, 3, _leave_the_others_waiting, how, timeout=60)
 
 
+@pytest.mark.thorough
 def test_bench_measures_cpu_ranks():
     report = json.loads(output(COMMAND, "bench", "--model", "test_vit", "--tp", "2", "--json"))
     assert [(row["mode"], row["basis"]) for row in report["rows"]] == [("auto", "measured"), ("weights", "measured")]

@@ -18,6 +18,7 @@ import vlm_tp_patch
 SEED = 3
 
 
+@pytest.mark.thorough
 def test_a_sample_has_nothing_wrong_and_is_really_shared():
     towers = {**run.choose(sample=2, seed=SEED), **run.choose(only=["test_vit", "SiglipVisionModel"])}
     results = {result.name: result for result in run.sweep(towers)}

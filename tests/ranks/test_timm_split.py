@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from timm import layers
 from torch.utils._python_dispatch import TorchDispatchMode
-from towers import error, half_precision_ratio, photographs, ranks, real_vit, roughen, vit
+from towers import error, half_precision_ratio, photographs, ranks, real_vit, roughen, thorough, vit
 
 import vlm_tp_patch
 from vlm_tp_patch.encoder.splits.linear import ShardLoader
@@ -62,7 +62,7 @@ def split_each_variant():
 
 
 @EVERY_TIMM
-@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("size", [2, *thorough(5)])
 def test_weights_mode_is_exact_or_says_what_it_left_whole(size):
     for results, status in ranks(size, split_each_variant):
         for name, (difference, split, reason, line) in results.items():
@@ -103,7 +103,7 @@ def shard_sizes():
     return share, block.mlp.fc1.out_features
 
 
-@pytest.mark.parametrize("size", [2, 4, 8])
+@pytest.mark.parametrize("size", [2, *thorough(4, 8)])
 def test_a_rank_holds_its_share_of_a_real_size_block_in_aligned_shards(size):
     for share, width in ranks(size, shard_sizes):
         assert 1 / size <= share <= 1.1 / size and width % 64 == 0
@@ -145,7 +145,7 @@ def random_towers(seed):
     return results
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4, 6])
+@pytest.mark.parametrize("size", [1, 2, *thorough(3, 4, 6)])
 def test_split_equals_unsplit_for_seeded_random_shapes(size):
     assert [r for results in ranks(size, random_towers, size) for r in results if not r[0] <= 1] == []
 
@@ -157,6 +157,7 @@ def top_five(mode):
     return logits.topk(5).indices.tolist(), logits
 
 
+@pytest.mark.thorough
 def test_real_weights_give_the_same_top_five_on_1_2_and_5_ranks():
     ((wanted, logits),) = ranks(1, top_five, None)
     assert wanted[0][0] in range(281, 286) and wanted[1][0] in (967, 968)  # ImageNet's cats; espresso or cup

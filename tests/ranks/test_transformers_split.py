@@ -6,7 +6,7 @@ import inspect
 import pytest
 import torch
 import transformers as hf
-from towers import compared, error, ranks, roughen
+from towers import compared, error, ranks, roughen, thorough
 
 import vlm_tp_patch
 from vlm_tp_patch.encoder.tower import tower_of
@@ -59,7 +59,7 @@ def split_each_tower(heads, mode):
 
 @pytest.mark.old_transformers
 @pytest.mark.parametrize("mode", ["data", "weights"])
-@pytest.mark.parametrize(("heads", "size"), [(3, 2), (25, 4), (16, 3)])
+@pytest.mark.parametrize(("heads", "size"), [(3, 2), *thorough((25, 4), (16, 3))])
 def test_any_head_count_at_any_size(heads, size, mode):
     everyone = ranks(size, split_each_tower, heads, mode)
     for name in everyone[0]:
