@@ -27,7 +27,8 @@ def variables(env=None, standin=True, path=()):
     """A fresh process's environment. A value of None removes a variable."""
     base = environment.variables() if standin else dict(os.environ)
     base = {name: value for name, value in base.items() if not name.startswith("VLM_TP_PATCH")}
-    base["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [*path, base.get("PYTHONPATH"), TESTS])))
+    counting = TESTS / "counted" if "WORK" in (env or {}) else None  # its sitecustomize runs after the stand-in's
+    base["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [*path, base.get("PYTHONPATH"), counting, TESTS])))
     return {name: str(value) for name, value in {**base, **(env or {})}.items() if value is not None}
 
 

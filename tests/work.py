@@ -9,7 +9,6 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-ON_PATH = Path(__file__).parent / "counted"
 # The weights of an attention's and an MLP's first product, in the tiny towers that are not split.
 WHOLE_LAYERS = {"deepseek-vl2": {(144, 48), (108, 48)}, "llava-onevision": {(64, 64), (136, 64)}}
 

@@ -34,7 +34,7 @@ def run_script(name, folder, *before, env=None, variables=None, **changes):
     script.write_text(SCRIPT.format(variables=variables or {}))
     job.write_bytes(pickle.dumps((engine_args(name, **changes), CASES[name].prompts())))
     env = {**CASES[name].env, "WORK": folder / "work", **(env or {})}
-    done = run(*before, sys.executable, script, job, standin=True, env=env, path=[work.ON_PATH])
+    done = run(*before, sys.executable, script, job, standin=True, env=env)
     log = done.stdout + done.stderr
     assert done.returncode == 0, log[-8000:]
     compare_logprobs(reference(name), pickle.loads(job.read_bytes()))

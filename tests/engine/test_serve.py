@@ -57,7 +57,7 @@ def serving(folder, model, *options, env, before=(), tp=2):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*before, VLLM, "serve", model, "--host=127.0.0.1", f"--port={port}", f"-tp={tp}", *STANDIN, *options]
-    log, env = folder / "server.log", variables({**env, "WORK": folder / "work"}, path=[work.ON_PATH])
+    log, env = folder / "server.log", variables({**env, "WORK": folder / "work"})
     with log.open("w") as file, started(command, env, stdout=file, stderr=file, cwd=folder) as child:
         deadline = time.monotonic() + 400
         while "Application startup complete" not in log.read_text():
