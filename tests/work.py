@@ -28,9 +28,12 @@ def count():
 
 
 def _counted(function):
+    import torch
+
     def counted(x, weight, *args, **kwargs):
         folder = Path(os.environ["WORK"])
-        if x.dim() > 2 and folder.exists():  # an image is four-dimensional, also when cut into patches
+        if x.dim() > 2 and folder.exists() and torch.is_inference_mode_enabled():  # which a trial is not run in
+            # An image is four-dimensional, also when cut into patches.
             images = x.flatten(1).double().sum(1).tolist() if x.dim() == 4 else []
             with open(folder / f"{os.getppid()}-{os.getpid()}", "a") as file:
                 print(json.dumps([images, weight.shape]), file=file)
@@ -40,7 +43,7 @@ def _counted(function):
 
 
 def begin(folder=None):
-    """Call it once the engine has started, so that trials and profiling are left out."""
+    """Call it once the engine has started, so that profiling is left out."""
     os.mkdir(folder or os.environ["WORK"])
 
 

@@ -165,7 +165,7 @@ def test_graphs_keep_the_cached_tensors_and_workspace_that_they_read():
         def forward(self, x):
             return x + cache.setdefault("shift", torch.linspace(0, 3, 24, device="cuda"))
 
-    whole.norm_pre = Cached()
+    whole.norm_pre = Cached().eval()
     model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
     wanted = whole(x)
     model(x)

@@ -106,12 +106,24 @@ def test_a_rank_that_fails_in_weights_mode_holds_its_peer_until_the_groups_time_
     assert not failure.value.hung and "by zero" in failure.value.log and "timeout" in failure.value.log
 
 
+def _allow_an_empty_table_of_videos():
+    """Stock vLLM 0.26 passes one, and transformers 5.17 fails on it."""
+    from transformers import Qwen3VLModel
+
+    @functools.wraps(stock := Qwen3VLModel.get_rope_index)
+    def get_rope_index(self, *args, video_grid_thw=None, **kwargs):
+        return stock(self, *args, **kwargs)
+
+    Qwen3VLModel.get_rope_index = get_rope_index
+
+
 def _engine(args, prompts, port):
     """Answers, what each call did, whether graphs were captured, and the error when rank 1's tower then fails."""
     rank, size = dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", NCCL_HOSTID=f"host{rank}")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    _allow_an_empty_table_of_videos()
     options = {"distributed_executor_backend": "external_launcher", "seed": 0, "disable_custom_all_reduce": True}
     options.update(gpu_memory_utilization=0.03, kv_cache_memory_bytes=2**27, tensor_parallel_size=size, dtype="float16")
     llm = runners.start_engine({**args, **options, "compilation_config": {"mode": 0, "cudagraph_mode": "NONE"}})
@@ -122,7 +134,7 @@ def _engine(args, prompts, port):
     if towers and tower_of(towers[0]).plan.mode == "data":
         for module in towers[0].children() if rank else ():
             module.register_forward_hook(lambda *_: 1 / 0)
-        others = [Prompt(prompts[-1].text, [pattern(500, 400, seed) for seed in (7, 8)])]
+        others = [Prompt(prompts[-1].text, [pattern(60, 45, seed) for seed in (7, 8)])]
         failure = message_of(lambda: runners.ask(llm, others))
     return answers, calls, graphed, failure
 

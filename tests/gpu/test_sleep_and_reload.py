@@ -33,7 +33,7 @@ def test_answers_survive_sleep_and_reload():
     args = engine_args(
         CASE.name, 1, dtype="float16", compilation_config={"mode": 0, "cudagraph_mode": "NONE"}, **options
     )
-    env = {**CASE.env, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    env = {**CASE.env, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
     run = process.call(_sleep_and_reload, {**args, "enable_sleep_mode": True}, env=env, on_gpu=True)
     stock = process.call(runners.generate, args, CASE.prompts(), env={**env, **OFF}, on_gpu=True).value
     answers, graphs = run.value

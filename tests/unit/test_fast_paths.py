@@ -110,3 +110,9 @@ def test_the_stems_output_can_be_viewed_as_the_convolutions_can():
 
     whole = Flat(nn.Conv2d(3, 4, 8, 8)).eval()
     assert "convolution" not in operators(vlm_tp_patch.parallelize(copy.deepcopy(whole)), whole)
+
+
+def test_a_patch_embedding_that_wants_its_channels_last_gets_them_without_a_copy():
+    whole = vit()
+    got, want = (model.patch_embed(X) for model in (vlm_tp_patch.parallelize(copy.deepcopy(whole)), whole))
+    assert got.is_contiguous() and not want.is_contiguous() and torch.allclose(got, want, atol=1e-5)

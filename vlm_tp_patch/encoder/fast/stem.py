@@ -15,10 +15,13 @@ from ..changes import Change
 
 
 class PatchProduct:
-    """Stands in for the forward of a convolution whose patches don't overlap: it is one matrix product."""
+    """Stands in for the forward of a convolution whose patches don't overlap: it is one matrix product.
 
-    def __init__(self, conv: nn.Conv2d) -> None:
-        self.conv, self.tried = conv, _geometry(conv)
+    The product has its channels last. Unless `may_stay`, it is laid out anew, since the caller may take a view of it.
+    """
+
+    def __init__(self, conv: nn.Conv2d, may_stay: bool = False) -> None:
+        self.conv, self.may_stay, self.tried = conv, may_stay, _geometry(conv)
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         conv, (height, width) = self.conv, self.conv.kernel_size
@@ -26,8 +29,8 @@ class PatchProduct:
         if not holds_a_patch or _geometry(conv) != self.tried or not input.is_contiguous():
             return type(conv).forward(conv, input)
         patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5).flatten(3)
-        # Laid out as the convolution's output is, since the caller may take a view of it.
-        return F.linear(patches, conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2).contiguous()
+        product = F.linear(patches, conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
+        return product if self.may_stay else product.contiguous()
 
 
 def _geometry(conv: nn.Conv2d) -> tuple[Any, ...]:
@@ -45,6 +48,26 @@ def _is_one_product(conv: nn.Conv2d) -> bool:
             got, want = PatchProduct(twin)(x), twin(x)
             return probe.same(got, want) and got.stride() == want.stride()
     except (probe.Unfit, RuntimeError):
+        return False
+
+
+def _wants_channels_last(embedding: nn.Module, name: str) -> bool:
+    """The trial of the module around the convolution `name`: it has to make the same, contiguous tokens of it."""
+    size = getattr(embedding, "img_size", None) or getattr(embedding, "image_size", None)
+    if any(isinstance(module, (nn.ModuleList, nn.Sequential)) for module in embedding.modules()):  # a whole tower
+        return False
+    try:
+        probe.check_known(embedding)
+        with probe.sandbox():
+            twin = probe.twin(embedding)
+            conv: Any = twin.get_submodule(name)
+            sides = (size, size) if isinstance(size, int) else size or [2 * side for side in conv.kernel_size]
+            x = probe.noise(1, conv.in_channels, *sides)
+            want = twin(x)
+            conv.forward = PatchProduct(conv, may_stay=True)
+            got = twin(x)
+            return probe.same(got, want) and got.is_contiguous()
+    except Exception:  # some other kind of embedding
         return False
 
 
@@ -96,11 +119,13 @@ def _resizers(
 
 def plan(model: nn.Module) -> list[Change]:
     changes = []
-    for module in model.modules():
+    for path, module in model.named_modules():
         if type(module) is nn.Conv2d and module.in_channels <= 4:
             plain = module.padding in ((0, 0), "valid") and module.dilation == (1, 1) and module.groups == 1
             if plain and module.kernel_size == module.stride and min(module.stride) >= 8 and _is_one_product(module):
-                changes.append(Change(module, "forward", PatchProduct(module)))
+                parent, _, name = path.rpartition(".")
+                may_stay = bool(name) and _wants_channels_last(model.get_submodule(parent), name)
+                changes.append(Change(module, "forward", PatchProduct(module, may_stay)))
         elif getattr(module, "dynamic_img_size", False) and hasattr(type(module), "_pos_embed"):
             if "_pos_embed" not in vars(module):
                 changes.append(Change(module, "_pos_embed", PositionEmbedding(module)))

@@ -24,6 +24,9 @@ class _Refusal:
         self.was_asked = True
         raise Indivisible(REASON)
 
+    def __hash__(self) -> int:
+        return self.lookup()  # torch finds a process group in its tables
+
 
 @contextmanager
 def collectives_forbidden() -> Iterator[None]:
