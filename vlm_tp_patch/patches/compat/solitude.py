@@ -20,12 +20,11 @@ class _Refusal:
     def __init__(self) -> None:
         self.was_asked = False
 
-    def __getattr__(self, name: str) -> Any:
+    def _refuse(self, *_: Any) -> Any:
         self.was_asked = True
         raise Indivisible(REASON)
 
-    def __hash__(self) -> int:
-        return self.lookup()  # torch finds a process group in its tables
+    __getattr__ = __hash__ = _refuse  # torch looks a process group up in its tables
 
 
 @contextmanager
