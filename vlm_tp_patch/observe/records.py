@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import NamedTuple, Union
 
 # How a call is divided among the ranks.
-NONE, ITEMS, WEIGHTS = "none", "items", "weights"
+NONE, ITEMS, TOKENS, WEIGHTS = "none", "items", "tokens", "weights"
+MIXED = "mixed"  # some items by tokens, and the others shared out
 
 
 class TowerPlan(NamedTuple):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from .joins import Join, Joining, Shares
 from .randomness import EveryRandomState
 from .stand_in import exact_arithmetic, stand_in_for
 
+T = TypeVar("T")
 TOLERANCE = 1e-5  # relative L2, for each item
 DISTINCT = 1e-3  # how far apart two items' outputs must be for a mix-up to show
 
@@ -33,16 +34,26 @@ class _Run(NamedTuple):
 
 
 def try_sharing(model: nn.Module, shared: Any, call: Call, items: Items, count: int, size: int) -> Proof:
-    """With `count` items, at least 3, on `size` ranks. `shared` is not copied with the model. Raises Indivisible."""
+    """With `count` items, at least 3, on `size` ranks. Raises Indivisible."""
+
+    def trial(stand_in: nn.Module, call: Call, items: Items) -> Proof:
+        shares = _unequal_shares(items.costs, size)
+        whole, *parts = (_run(stand_in, call, items, share) for share in (range(count), *shares))
+        return Proof(_judge(whole, parts, shares, items.costs), items.are_unequal)
+
+    return on_stand_in(model, shared, call, items, count, trial)
+
+
+def on_stand_in(
+    model: nn.Module, shared: Any, call: Call, items: Items, count: int, trial: Callable[[nn.Module, Call, Items], T]
+) -> T:
+    """`trial` of a stand-in, and a call of it on `count` made-up items. `shared` is not copied with the model."""
     patch = getattr(vars(model).get("config"), "patch_size", 0)
     try:
         with exact_arithmetic(call.pixels.device):
             stand_in = stand_in_for(model, [shared])
             call, items = sample.make_sample(call, items, count, patch if isinstance(patch, int) else 0)
-            call = call._replace(function=getattr(stand_in, call.method))
-            shares = _unequal_shares(items.costs, size)
-            whole, *parts = (_run(stand_in, call, items, share) for share in (range(count), *shares))
-            return Proof(_judge(whole, parts, shares, items.costs), items.are_unequal)
+            return trial(stand_in, call._replace(function=getattr(stand_in, call.method)), items)
     except Indivisible as reason:
         refusal = str(reason)
     except Exception as error:

@@ -37,6 +37,11 @@ class Items:
     def are_unequal(self) -> bool:
         return len(set(self.extents)) > 1 or bool(self.unlike_first)
 
+    def only(self, chosen: Sequence[int]) -> Items:
+        """Those of `call_for(call, chosen)`."""
+        rows = {name: [own[item] for item in chosen] for name, own in self.rows.items()}
+        return Items(rows, [self.extents[item] for item in chosen], self.table)
+
     def call_for(self, call: Call, chosen: Sequence[int]) -> Call:
         return call.with_arguments({name: take(call.arguments[name], rows, chosen) for name, rows in self.rows.items()})
 

@@ -92,7 +92,7 @@ def dissect(layer: nn.Module) -> Anatomy:
         raise Unfit(f"its forward takes {', '.join(unknown) or 'no named input'}, which may differ by head")
     heads = max(map(heads_of, layer.modules()))
     first, *_, last = linears.values()
-    calls = _trial_calls(declared, first.in_features, heads, last.in_features // max(1, heads))
+    calls = trial_calls(declared, first.in_features, heads, last.in_features // max(1, heads))
     plainest, *others = ({**arguments, **unread_arguments(layer)} for arguments in calls)
 
     order, output = _watch(layer, linears, plainest)
@@ -130,7 +130,7 @@ def _watch(layer: nn.Module, linears: dict[str, nn.Linear], arguments: Arguments
     return order, output
 
 
-def _trial_calls(declared: list[str], width: int, heads: int, head_dim: int) -> list[Arguments]:
+def trial_calls(declared: list[str], width: int, heads: int, head_dim: int) -> list[Arguments]:
     def call(*tokens: int, rotary: tuple[int, ...] = ()) -> Arguments:
         arguments: Arguments = {declared[0]: noise(*tokens, width)}
         if "cu_seqlens" in declared:

@@ -17,7 +17,8 @@ from ..analysis import randomness
 from ..analysis.probe import Reads, Unfit
 from ..analysis.watch import Watch
 from ..call import Call
-from ..ranks.gaps import Collective, leaving_gaps
+from ..ranks.gaps import Step, leaving_gaps
+from .cudnn import CudnnAttention
 
 SMALL_BLOCK = 2**20  # PyTorch serves requests up to this size from other segments
 
@@ -43,7 +44,7 @@ class Captured:
 def capture(call: Call, most: int, watch: Watch) -> Captured:
     """For 1 to `most` items shaped like those of `call`."""
     example, counts = call.pixels, range(most, 0, -1)  # the smaller ones fit in the largest's memory
-    with torch.inference_mode(False), torch.no_grad(), _blocks_may_be_split():
+    with torch.inference_mode(False), torch.no_grad(), _blocks_may_be_split(), CudnnAttention():
         pixels = torch.zeros((most, *example.shape[1:]), dtype=example.dtype, device=example.device)
         calls = {count: call.with_pixels(pixels[:count]) for count in counts}
         reads = _rehearse(list(calls.values()), pixels, watch)
@@ -86,9 +87,9 @@ def _record(run: Callable[[], Any], pool: Any) -> Replay:
         graphs[-1].capture_begin(pool, capture_error_mode="thread_local")
         steps.append(graphs[-1].replay)
 
-    def gap(collective: Collective, x: torch.Tensor) -> None:
+    def gap(step: Step, *tensors: torch.Tensor) -> None:
         graphs[-1].capture_end()
-        steps.append(partial(_in_place, collective, _alias(x)))
+        steps.append(partial(step, *map(_alias, tensors)))
         begin()
 
     begin()
@@ -117,12 +118,6 @@ def _claim_idle_blocks(pool: Any, pixels: torch.Tensor) -> Any:
         pixels.zero_()  # a graph may not be empty
 
     return _record(claim, pool), held
-
-
-def _in_place(collective: Collective, x: torch.Tensor) -> None:
-    result = collective(x)
-    if result is not x:
-        x.copy_(result)
 
 
 def _alias(x: torch.Tensor) -> torch.Tensor:

@@ -24,23 +24,20 @@ FREE_CAPTURES, CALLS_FOR_A_CAPTURE = 4, 2000
 
 
 class Graphs:
-    """For 1 to `most` items of one form of call. Other calls run eagerly.
+    """For 1 to `most` items of one form of call. Other calls run eagerly."""
 
-    `first_call_only`: the host counts memory in the first call, so no other form is captured later.
-    """
-
-    def __init__(self, watch: Watch, journal: TowerJournal, most: int, first_call_only: bool) -> None:
-        self.watch, self.journal, self.most, self.first_call_only = watch, journal, most, first_call_only
+    def __init__(self, watch: Watch, journal: TowerJournal, most: int) -> None:
+        self.watch, self.journal, self.most = watch, journal, most
         self.captured: Captured | None = None
         self._form: Hashable = None  # that of the latest capture
         self._refused: set[Hashable] = set()
         self._calls = self._captures = 0
 
     def __reduce__(self) -> Any:
-        return Graphs, (self.watch, self.journal, self.most, self.first_call_only)
+        return Graphs, (self.watch, self.journal, self.most)
 
-    def prepare(self, call: Call) -> None:
-        """Capture, if there are no graphs and this call allows it."""
+    def prepare(self, call: Call, memory_is_counted: bool) -> None:
+        """Capture, if there are no graphs and this call allows it. Once the host has counted, no new form is."""
         self._calls += 1
         if self.captured is not None and self.captured.reads_have_moved():
             self.drop()
@@ -50,7 +47,7 @@ class Graphs:
             form = self._form_of(call)
             if form in self._refused:
                 return
-            if self.first_call_only and self._calls > 1 and form != self._form:
+            if memory_is_counted and form != self._form:
                 raise Unfit("the engine's memory profile did not include graphs for this form of call")
             if self._captures >= FREE_CAPTURES + self._calls // CALLS_FOR_A_CAPTURE:
                 raise Unfit("the model keeps changing")

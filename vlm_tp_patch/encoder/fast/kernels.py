@@ -36,6 +36,19 @@ def linear_activation(x: torch.Tensor, linear: Any, activation: nn.Module) -> to
     return activation(product) if form is None else F.gelu(product, approximate=form)
 
 
+def rotate_in_place(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+    """Rotary positions for q and k, in float32. `qkv` is contiguous (tokens, 3, heads, width); the others lack two."""
+    if _triton(qkv) and qkv.shape[-1] % 2 == 0:
+        return _triton(qkv).rotate_triton(qkv, cos.contiguous(), sin.contiguous())
+    return rotate_plain(qkv, cos, sin)
+
+
+def rotate_plain(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
+    both = qkv[:, :2].float()
+    low, high = both.chunk(2, -1)
+    qkv[:, :2] = both * cos[:, None, None].float() + torch.cat([-high, low], -1) * sin[:, None, None].float()
+
+
 def _gelu_form(activation: nn.Module) -> str | None:
     return activation.approximate if type(activation) is nn.GELU else GELU_FORMS.get(type(activation).__name__)
 

@@ -8,21 +8,34 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 
 import torch
 
 Collective = Callable[[torch.Tensor], torch.Tensor]
-Gap = Callable[[Collective, torch.Tensor], None]
+Step = Callable[..., None]  # a collective that writes its result into one of the tensors that it is given
+Gap = Callable[..., None]  # takes a Step and its tensors
 _gap: ContextVar[Gap | None] = ContextVar("gap", default=None)
 
 
-def outside_graph(collective: Collective, x: torch.Tensor) -> torch.Tensor:
-    """Run `collective(x)`, whose result is shaped like `x`; while a tower is being captured, leave a gap for it."""
+def between_graphs(step: Step, *tensors: torch.Tensor) -> None:
+    """Run `step` on these contiguous tensors; while a tower is being captured, leave a gap for it."""
     gap = _gap.get()
-    if gap is None:
+    return step(*tensors) if gap is None else gap(step, *tensors)
+
+
+def outside_graph(collective: Collective, x: torch.Tensor) -> torch.Tensor:
+    """The same for a collective that returns its result, shaped like `x`."""
+    if _gap.get() is None:
         return collective(x)
-    gap(collective, x)
+    between_graphs(partial(_in_place, collective), x)
     return x
+
+
+def _in_place(collective: Collective, x: torch.Tensor) -> None:
+    result = collective(x)
+    if result is not x:
+        x.copy_(result)
 
 
 @contextmanager

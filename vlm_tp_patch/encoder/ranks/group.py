@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -33,9 +33,9 @@ class Ranks:
         """Sum `x` over the ranks. It may be overwritten."""
         return x
 
-    def prepare_gather(self, flat: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """Take the memory for an all-gather of equally long `flat`. The function runs it, giving a row a rank."""
-        return lambda: flat[None]
+    def gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+        """Fill flat `rows` with every rank's equally long `own`. It allocates nothing, so it can't fail on one rank."""
+        rows.copy_(own)
 
     def exchange(self, message: Any) -> list[Any]:
         """Swap small Python objects."""
@@ -71,20 +71,15 @@ class TorchRanks(Ranks):
         dist.all_reduce(x, group=self.group)
         return x
 
-    def prepare_gather(self, flat: torch.Tensor) -> Callable[[], torch.Tensor]:
-        with torch.inference_mode(False):  # gloo's thread may not write to inference tensors
-            rows = torch.empty(self.size, len(flat), dtype=flat.dtype, device=flat.device)
-
-        def gather() -> torch.Tensor:
-            with torch.inference_mode(False):
-                _all_gather(rows.view(-1), flat, group=self.group)
-            return rows
-
-        return gather
+    def gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+        gather_into(self.group, rows, own)
 
     def exchange(self, message: Any) -> list[Any]:
         """Without a CPU backend it goes through the current GPU, which the tower sets to its own."""
-        return exchange(self.group or dist.group.WORLD, message, "cpu" if self.on_cpu else "cuda")
+        if self.on_cpu:
+            return exchange(self.group or dist.group.WORLD, message)
+        with torch.cuda.stream(_side_stream(torch.cuda.current_device())):  # or it would wait for the tower's kernels
+            return exchange(self.group or dist.group.WORLD, message, "cuda")
 
     def meet(self, patience: timedelta = START_UP) -> None:
         if self.on_gloo:  # NCCL has a watchdog of its own
@@ -93,6 +88,18 @@ class TorchRanks(Ranks):
     def abandon(self, error: Exception, peers_wait: bool) -> None:
         if peers_wait and self.on_gloo:
             all_are_failing(self.group or dist.group.WORLD)
+
+
+@functools.cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def gather_into(group: Any, rows: torch.Tensor, own: torch.Tensor) -> None:
+    with torch.inference_mode(False):
+        if rows.is_inference():  # gloo's thread may not write to it, but to another tensor on its memory
+            rows = rows.new_empty(0).set_(rows.untyped_storage(), rows.storage_offset(), rows.shape)
+        _all_gather(rows, own, group=group)
 
 
 def exchange(group: Any, message: Any, device: str = "cpu") -> list[Any]:
@@ -111,10 +118,13 @@ def _swap_bytes(group: Any, mine: bytes, device: str) -> list[bytearray]:
     received = bytearray(len(mine) * group.size())
     with torch.inference_mode(False):
         on_host = torch.frombuffer(received, dtype=torch.uint8)
-        rows = on_host.to(device)
-        sent = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(device)
-        dist.all_gather(list(rows.chunk(group.size())), sent, group=group)
-        on_host.copy_(rows)
+        copies = torch.frombuffer(bytearray(mine * group.size()), dtype=torch.uint8)
+        if device == "cpu":  # gloo's all-gather goes round a ring, which takes two to five times as long
+            dist.all_to_all_single(on_host, copies, group=group)
+        else:
+            rows = on_host.to(device)
+            _all_gather(rows, copies[: len(mine)].to(device), group=group)
+            on_host.copy_(rows)
     return [received[start : start + len(mine)] for start in range(0, len(received), len(mine))]
 
 

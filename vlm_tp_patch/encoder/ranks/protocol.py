@@ -21,6 +21,10 @@ class Indivisible(Exception):
     """Why a call has to run whole. Raised inside `together` on one rank, it comes out on all."""
 
 
+class Outdated(Indivisible):
+    """The model has changed since its trials."""
+
+
 class _Report(NamedTuple):
     what: str
     failure: str = ""

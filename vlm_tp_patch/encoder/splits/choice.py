@@ -1,28 +1,35 @@
-"""Chooses how each call of a tower is divided. All ranks choose alike, and a trial backs every choice of items."""
+"""Chooses how each call of a tower is divided. All ranks choose alike, and a trial backs every choice."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
 from ...observe.journal import TowerJournal
-from ...observe.records import ITEMS, NONE
-from ..analysis.item_trial import Proof, try_sharing
+from ...observe.records import ITEMS, MIXED, NONE, TOKENS
+from ..analysis.item_trial import try_sharing
 from ..analysis.items import Items, find_items, form_of
 from ..analysis.joins import Joining
 from ..call import Call
+from ..options import Options
 from ..ranks.group import Ranks
 from ..ranks.protocol import Indivisible, together
+from . import costs, rates
+from .tokens.division import Recipe, Untried
+from .tokens.trial import Proof, try_dividing
 
+T = TypeVar("T")
 FEWEST_TRIED, MOST_TRIED = 3, 16  # items in a trial
 # A trial costs a few calls. With these limits, a model that keeps changing is not slowed down for good.
 FREE_TRIALS, CALLS_FOR_A_TRIAL = 64, 200
+MOST_GRAPHED_DIVIDED = 3
 
 
-class Outdated(Indivisible):
-    """The model has changed since its trials."""
+class OutOfTrials(Indivisible):
+    """For now: it is no answer to the question."""
 
 
 class Question(NamedTuple):
@@ -40,72 +47,145 @@ class Choice(NamedTuple):
     items: Items | None = None
     joining: Joining | None = None
     question: Question | None = None
+    recipe: Recipe | None = None  # if any call of this form may be divided
+    divided: tuple[int, ...] = ()  # the items that are
 
 
 class Chooser:
     """For a tower that every rank holds whole.
 
-    `any_count`: the host promises that an item's output does not depend on how many come with it, so one trial
-    serves all counts. Otherwise each count has its own, since a tower may treat eight images as the frames of a clip.
+    An engine promises that an item's output does not depend on how many come with it, so one trial of items serves
+    all counts. Elsewhere each count has its own, since a tower may treat eight images as the frames of a clip.
     """
 
-    def __init__(self, model: nn.Module, ranks: Ranks, journal: TowerJournal, any_count: bool) -> None:
-        self.model, self.ranks, self.journal, self.any_count = model, ranks, journal, any_count
-        self._answers: dict[Question, Joining | str] = {}  # a text is the reason for a refusal
+    def __init__(self, model: nn.Module, ranks: Ranks, journal: TowerJournal, options: Options) -> None:
+        self.model, self.ranks, self.journal, self.options = model, ranks, journal, options
+        self.divides = options.mode == "auto"
+        self.graphed_divided = min(options.graphed_items, ranks.size - 1, MOST_GRAPHED_DIVIDED)
+        self._sharing: dict[Question, Joining | str] = {}  # a text is the reason for a refusal
+        self._dividing: dict[Question, Proof | str] = {}
+        self._to_widen: set[Question] = set()
+        self._rates: dict[tuple[torch.device, torch.dtype], rates.Rates] = {}
         self._calls = self._trials = 0
 
     def choose(self, call: Call, tower: Any, warm_up: bool) -> Choice:
-        """`warm_up`: run the trial even if this call has a single item. The stand-in shares `tower` with the model."""
+        """`warm_up`: run the trials even if this call needs none. The stand-in shares `tower` with the model."""
         self._calls += 1
         try:
             items = find_items(call)
         except Indivisible as reason:
             return self._whole(call, str(reason))
-        if len(items) == 1 and not warm_up:
+        if len(items) == 1 and not (warm_up or self.divides):
             return Choice(NONE, "it has one item", items)
         if len(items) == 0:
             if items.table:
                 return Choice(NONE, "it has no item", items)
             call = with_one_blank(call, items)
-        count = FEWEST_TRIED if self.any_count else min(max(len(items), FEWEST_TRIED), MOST_TRIED)
+        count = FEWEST_TRIED if self.options.in_engine else min(max(len(items), FEWEST_TRIED), MOST_TRIED)
         question = Question(form_of(call, items), self.model.training, count, items.are_unequal)
-        answer = self._answers.get(question) or self._ask(question, call, tower)
+        joining = self._sharing.get(question) or self._try_sharing(question, call, tower)
+        if isinstance(joining, str):
+            is_due = len(items) != 1 or self.divides
+            return self._whole(call, joining, items) if is_due else Choice(NONE, "it has one item", items)
         if len(items) == 1:
-            return Choice(NONE, "it has one item", items)
-        if isinstance(answer, str):
-            return self._whole(call, answer, items)
-        return Choice(ITEMS, "", items, answer, question)
+            choice = Choice(NONE, "it has one item", items, joining, question)
+        else:
+            choice = Choice(ITEMS, "", items, joining, question)
+        if self.divides and len(items) and (warm_up or not costs.spread_evenly(items.costs, self.ranks.size)):
+            return self._with_divided(choice, call, tower)
+        return choice
 
     def reject(self, choice: Choice, reason: Indivisible) -> None:
         """A real call has shown what its trial did not. All ranks say so together."""
-        if isinstance(reason, Outdated):
-            self._answers.clear()
-        elif choice.question is not None:
-            self._answers[choice.question] = str(reason)
+        assert choice.question is not None
+        if not choice.divided:
+            self._sharing[choice.question] = str(reason)
+        elif isinstance(reason, Untried):
+            self._to_widen.add(_for_any_count(choice.question))
+        else:
+            self._dividing[_for_any_count(choice.question)] = str(reason)
+
+    def forget(self) -> None:
+        self._sharing.clear()
+        self._dividing.clear()
+
+    def _with_divided(self, choice: Choice, call: Call, tower: Any) -> Choice:
+        items, question = choice.items, choice.question
+        assert items is not None and question is not None
+        question = _for_any_count(question)
+        proof = self._dividing.get(question)
+        if proof is None or question in self._to_widen:
+            proof = self._try_dividing(question, call, tower)
+        if isinstance(proof, str):
+            self.journal.fell_back(f"{call.method} divides no single item", proof)
+            return choice
+        sizes, setting = costs.sizes_of(call, items), self._setting(call, items)
+        divided = costs.to_divide(proof.workload, setting, sizes)
+        split = choice.split if not divided else TOKENS if len(divided) == len(items) else MIXED
+        reason = "dividing it would take longer" if split == NONE else ""
+        may_pay = divided or costs.to_divide(proof.workload, setting, sizes[:1])
+        return choice._replace(split=split, reason=reason, recipe=proof.recipe if may_pay else None, divided=divided)
+
+    def _setting(self, call: Call, items: Items) -> costs.Setting:
+        pixels = call.pixels
+        dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
+        if (pixels.device, dtype) not in self._rates:
+            self._rates[pixels.device, dtype] = rates.measure(self.ranks, pixels.device, dtype)
+        has_graphs = pixels.is_cuda and len(items.rows) == 1
+        graphed = has_graphs * self.options.graphed_items, has_graphs * self.graphed_divided
+        return costs.Setting(self._rates[pixels.device, dtype], self.ranks.size, dtype.itemsize, *graphed)
 
     def _whole(self, call: Call, reason: str, items: Items | None = None) -> Choice:
         self.journal.fell_back(f"{call.method} runs whole", reason)
         return Choice(NONE, reason, items)
 
-    def _ask(self, question: Question, call: Call, tower: Any) -> Joining | str:
-        if self._trials >= FREE_TRIALS + self._calls // CALLS_FOR_A_TRIAL:
-            return "it has needed too many trials: its options or its attributes keep changing"
-        self._trials += 1
-
-        def trial() -> Proof:
-            return try_sharing(self.model, tower, call, find_items(call), question.item_count, self.ranks.size)
-
+    def _try_sharing(self, question: Question, call: Call, tower: Any) -> Joining | str:
         try:
-            proof, joins = together(self.ranks, trial, lambda own: own.joining.joins)
-            if len(set(joins)) > 1:
-                raise Indivisible("the ranks' trials gave different results")
+            proof = self._on_all_ranks(
+                lambda: try_sharing(self.model, tower, call, find_items(call), question.item_count, self.ranks.size),
+                lambda own: own.joining.joins,
+            )
         except Indivisible as reason:
-            self._answers[question] = str(reason)
-            return str(reason)
+            return _refuse(self._sharing, question, reason)
         if proof.of_unequal_items:
-            self._answers[question._replace(unequal=True)] = proof.joining
-        self._answers[question] = proof.joining
+            self._sharing[question._replace(unequal=True)] = proof.joining
+        self._sharing[question] = proof.joining
         return proof.joining
+
+    def _try_dividing(self, question: Question, call: Call, tower: Any) -> Proof | str:
+        earlier = self._dividing.get(question)
+        self._to_widen.discard(question)
+        try:
+            proof = self._on_all_ranks(lambda: try_dividing(self.model, tower, call, find_items(call)), lambda own: own)
+        except Indivisible as reason:
+            return _refuse(self._dividing, question, reason)
+        if isinstance(earlier, Proof):
+            signatures = earlier.recipe.signatures | proof.recipe.signatures
+            if signatures == earlier.recipe.signatures or earlier.recipe[:2] != proof.recipe[:2]:
+                return _refuse(self._dividing, question, Indivisible("its blocks' arguments differ from call to call"))
+            proof = proof._replace(recipe=proof.recipe._replace(signatures=signatures))
+        self._dividing[question] = proof
+        return proof
+
+    def _on_all_ranks(self, trial: Callable[[], T], findings: Callable[[T], Hashable]) -> T:
+        if self._trials >= FREE_TRIALS + self._calls // CALLS_FOR_A_TRIAL:
+            raise OutOfTrials("it has needed too many trials: its options or its attributes keep changing")
+        self._trials += 1
+        proof, everyones = together(self.ranks, trial, findings)
+        if len(set(everyones)) > 1:
+            raise Indivisible("the ranks' trials gave different results")
+        return proof
+
+
+def _refuse(answers: dict[Question, Any], question: Question, reason: Indivisible) -> str:
+    if not isinstance(reason, OutOfTrials):
+        answers[question] = str(reason)
+    return str(reason)
+
+
+def _for_any_count(question: Question) -> Question:
+    """Each block is tried on its own, and a call checks its blocks' arguments, so one trial of tokens serves all."""
+    return question._replace(item_count=0, unequal=False)
 
 
 def with_one_blank(call: Call, items: Items) -> Call:

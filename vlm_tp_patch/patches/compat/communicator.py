@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from ...encoder.ranks import group as control
 from ...encoder.ranks.group import START_UP, Ranks
 from ...observe.log import log
+from .introspection import lookup
 from .options import Engine
 from .solitude import collectives_forbidden
 
@@ -30,16 +30,13 @@ class VllmRanks(Ranks):
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         return self.group.all_reduce(x)
 
-    def prepare_gather(self, flat: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """vLLM allocates the result itself. A block of that size, freed just before, is there for it in the cache."""
-        room = [flat.new_empty(self.size * len(flat))]
-
-        def gather() -> torch.Tensor:
-            room.clear()
-            with torch.inference_mode(False):  # see TorchRanks
-                return self.group.all_gather(flat, 0).view(self.size, -1)
-
-        return gather
+    def gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+        """vLLM's own method would allocate. Where it has its own NCCL communicator, torch's would take more memory."""
+        nccl = lookup(self.group, "device_communicator.pynccl_comm")
+        if own.is_cuda and hasattr(nccl, "all_gather") and not nccl.disabled:
+            nccl.all_gather(rows, own, torch.cuda.current_stream())
+        else:
+            control.gather_into(self.group.device_group, rows, own)
 
     def exchange(self, message: Any) -> list[Any]:
         return control.exchange(self.group.cpu_group, message) if self.size > 1 else [message]

@@ -1,0 +1,150 @@
+"""Attention with the tokens before the heads, over whole items or segments of packed ones."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+HALF_PRECISION_TOLERANCE = 1e-2  # relative L2, between two kernels
+# The host's kernel for packed tokens: (q, k, v, the queries' bounds, the keys', most queries, most keys, scale).
+Kernel = Callable[..., Tensor]
+
+
+class Segments:
+    """Runs of packed tokens that attend only among themselves: the next `queries[i]` see the next `keys[i]`."""
+
+    def __init__(self, queries: Sequence[int], keys: Sequence[int]) -> None:
+        self.queries, self.keys = queries, keys
+        self._bounds: Sequence[Tensor] = ()
+
+    @functools.cached_property
+    def runs(self) -> list[tuple[int, int, int]]:
+        """(count, queries, keys) of neighbours that are equally long, and so can be stacked."""
+        return [(len(list(alike)), *lengths) for lengths, alike in groupby(zip(self.queries, self.keys))]
+
+    def bounds(self, device: torch.device) -> Sequence[Tensor]:
+        if not self._bounds:
+            table = [[0, *accumulate(lengths)] for lengths in (self.queries, self.keys)]
+            self._bounds = torch.tensor(table, dtype=torch.int32, device=device).unbind()
+        return self._bounds
+
+
+class _Scope(NamedTuple):
+    kernel: Kernel | None
+    segments: dict[int, tuple[Tensor, Segments]]  # by the id of their bounds, which are kept alive here
+
+
+_scope: ContextVar[_Scope | None] = ContextVar("one call of a tower", default=None)
+_replacement: ContextVar[Callable[..., Tensor] | None] = ContextVar("attention", default=None)
+
+
+@contextmanager
+def one_call(kernel: Kernel | None) -> Iterator[None]:
+    """Inside, packed tokens go to `kernel`, and the bounds that all blocks share are read from the device once."""
+    token = _scope.set(_Scope(kernel, {}))
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def segments_of(bounds: Tensor) -> Segments:
+    scope = _scope.get()
+    known = scope.segments if scope else {}
+    if id(bounds) not in known:
+        ends = bounds.tolist()
+        lengths = [end - start for start, end in zip(ends, ends[1:])]
+        known[id(bounds)] = bounds, Segments(lengths, lengths)
+    return known[id(bounds)][1]
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments | None = None, **options: Any) -> Tensor:
+    """All are (items, tokens, heads, width); with `segments`, of one item. `options` are those of torch's attention."""
+    if segments is None:
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), **options).transpose(1, 2)
+    scope = _scope.get()
+    if scope and scope.kernel and q.is_cuda and q.shape[2:] == k.shape[2:] == v.shape[2:]:
+        if _kernel_is_right(scope.kernel, q.device, q.dtype, q.shape[-1]):
+            return _by_kernel(scope.kernel, q, k, v, segments, options.get("scale"))
+    return _run_by_run(q, k, v, segments, **options)
+
+
+def _run_by_run(q: Tensor, k: Tensor, v: Tensor, segments: Segments, **options: Any) -> Tensor:
+    runs = segments.runs
+    queries = q[0].split([count * length for count, length, _ in runs])
+    keys, values = (x[0].split([count * length for count, _, length in runs]) for x in (k, v))
+    outputs = [
+        attend(*(x.unflatten(0, (count, -1)) for x in (a, b, c)), None, **options).flatten(0, 1)
+        for (count, length, _), a, b, c in zip(runs, queries, keys, values)
+        if length
+    ]
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
+
+
+def _by_kernel(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float | None) -> Tensor:
+    return kernel(q[0], k[0], v[0], *segments.bounds(q.device), max(segments.queries), max(segments.keys), scale)[None]
+
+
+@functools.cache
+def _kernel_is_right(kernel: Kernel, device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """The trial, on views of one tensor, as the blocks pass them."""
+    if dtype not in (torch.float16, torch.bfloat16):
+        return False
+    q, k, v = noise((1, 300, 3, 2, width), dtype, device).unbind(2)
+    q, segments = q[:, :200], Segments([3, 197], [130, 170])
+    try:
+        return all(
+            is_close(_by_kernel(kernel, q, k, v, segments, scale), _run_by_run(q, k, v, segments, scale=scale))
+            for scale in (None, 0.3)
+        )
+    except Exception:  # it does not serve this GPU or this width
+        return False
+
+
+def noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """From a generator of its own, since the caller's is watched."""
+    return torch.randn(shape, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
+
+
+def is_close(got: Tensor, want: Tensor) -> bool:
+    error = (got.float() - want.float()).norm() / want.float().norm()
+    return got.shape == want.shape and bool(error < HALF_PRECISION_TOLERANCE)
+
+
+@contextmanager
+def replaced_by(attention: Callable[..., Tensor]) -> Iterator[None]:
+    """Inside, `current()` is `attention`, which takes what `attend` does."""
+    token = _replacement.set(attention)
+    try:
+        yield
+    finally:
+        _replacement.reset(token)
+
+
+def current() -> Callable[..., Tensor]:
+    return _replacement.get() or attend
+
+
+def torchs_too() -> AbstractContextManager[Any]:
+    """Inside, calls of torch's attention go to the replacement as well. That slows every other torch function."""
+    return _Interception() if _replacement.get() else nullcontext()
+
+
+class _Interception(TorchFunctionMode):
+    OPTIONS = ("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **(kwargs or {}))
+        given = {**dict(zip(("query", "key", "value", *self.OPTIONS), args)), **(kwargs or {})}
+        q, k, v = (given.pop(name).transpose(1, 2) for name in ("query", "key", "value"))
+        return current()(q, k, v, None, **given).transpose(1, 2)
