@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import timm
 import torch
+from fixed_rates import with_link
 from sweep.arithmetic import Arithmetic
 from sweep.compare import difference
 from torch.utils._pytree import tree_flatten
@@ -16,9 +17,9 @@ from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.observe import journal, records
 
 
-def ranks(size, function, *args, **options):
-    """Each rank's result, from real processes joined over gloo."""
-    return process.call(on_ranks, size, function, *args, **{"timeout": 300, **options}).value
+def ranks(size, function, *args, link="dear", **options):
+    """Each rank's result, from real processes joined over gloo. `link` fixes the cost model's rates."""
+    return process.call(on_ranks, size, with_link, link, function, *args, **{"timeout": 300, **options}).value
 
 
 def thorough(*cases):
@@ -76,7 +77,7 @@ def compared(call, split, whole):
 
 def captured(model):
     """A split tower's CUDA graphs, or None."""
-    return tower_of(model).runner.graphs.captured
+    return tower_of(model).runner.computer.graphs.captured
 
 
 def half_precision_ratio(whole, split, x, dtype, method="forward_features"):

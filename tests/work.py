@@ -9,6 +9,8 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import fixed_rates
+
 # The weights of an attention's and an MLP's first product, in the tiny towers that are not split.
 WHOLE_LAYERS = {"deepseek-vl2": {(144, 48), (108, 48)}, "llava-onevision": {(64, 64), (136, 64)}}
 
@@ -56,6 +58,7 @@ def generate(engine_args, prompts):
 
 
 def counting(function, *args):
+    fixed_rates.fix(os.environ.get("LINK", "dear"))
     count()
     return function(*args)
 

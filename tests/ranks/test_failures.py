@@ -22,7 +22,7 @@ STEPS = {
     "cutting": (items.Items, "call_for"),
     "taking apart": (trees, "take_apart"),
     "packing": (Packet, "pack"),
-    "allocating": (group.TorchRanks, "prepare_gather"),
+    "allocating": (items._Parcel, "__init__"),
     "unpacking": (Packet, "unpack"),
     "joining": (Join, "join"),
     "rebuilding": (trees, "put_together"),

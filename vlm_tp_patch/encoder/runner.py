@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -14,31 +14,39 @@ from ..observe.journal import TowerJournal
 from ..observe.records import ITEMS, NONE, WEIGHTS, TowerPlan
 from .analysis.items import deal
 from .analysis.randomness import RandomState
-from .analysis.watch import Watch
 from .call import Call
-from .fast.graphs import Graphs
-from .ranks import same_inputs
-from .ranks.group import Ranks
-from .ranks.protocol import Indivisible, is_alone
+from .compute import Computer
+from .options import Options
+from .ranks import relay, same_inputs
+from .ranks.group import OutOfStep, Ranks
+from .ranks.packet import Packet
+from .ranks.protocol import Indivisible, Outdated, is_alone, together
 from .splits import items as items_split
-from .splits.choice import Choice, Chooser, Outdated, with_one_blank
+from .splits import mixed
+from .splits.choice import Choice, Chooser, with_one_blank
+from .splits.costs import spread_evenly
+from .splits.tokens import division
 
+TRIES = 3  # after new trials of a model that has changed, and with the items alone if the tokens fail
+MOST_UNEVEN, MOST_UNEVEN_IF_DIVISIBLE = 1.25, 1.1  # the busiest rank's load over the mean
+MOST_REMEMBERED = 256  # shapes of calls
 _inside: ContextVar[bool] = ContextVar("inside a tower", default=False)
 
 
 class Runner:
     def __init__(
-        self, model: nn.Module, plan: TowerPlan, ranks: Ranks, journal: TowerJournal, graphed: int, in_engine: bool
+        self, model: nn.Module, plan: TowerPlan, ranks: Ranks, journal: TowerJournal, options: Options
     ) -> None:
-        self.model, self.ranks, self.journal, self.in_engine = model, ranks, journal, in_engine
+        self.model, self.ranks, self.journal, self.in_engine = model, ranks, journal, options.in_engine
         self.is_sharded = bool(plan.split_layers)
         self.shares_items = plan.mode == "data" and ranks.size > 1
-        self.watch = Watch(model)
-        self.graphs = Graphs(self.watch, journal, graphed, first_call_only=in_engine)
-        self.chooser = Chooser(model, ranks, journal, any_count=in_engine)
+        self.chooser = Chooser(model, ranks, journal, options)
+        self.computer = Computer(model, journal, options, self.chooser.graphed_divided)
         self.has_run = False
-        self._trials_are_outdated = False  # on this rank; the others learn it in the next shared call
         self._contract_broken = False
+        # What earlier calls sent, by their shape. All ranks remember alike, so the next such call saves a message.
+        self._packets: dict[Hashable, Packet | None] = {}
+        self._schedules: dict[Hashable, relay.Schedule] = {}
 
     @property
     def device(self) -> torch.device:
@@ -61,6 +69,10 @@ class Runner:
         finally:
             _inside.reset(token)
 
+    def spreads(self, costs: Sequence[int]) -> bool:
+        """Whether such items load the ranks so evenly that the tower could do little better with their parts."""
+        return spread_evenly(costs, self.ranks.size, MOST_UNEVEN_IF_DIVISIBLE if self.chooser.divides else MOST_UNEVEN)
+
     def share(self, costs: Sequence[int], encode: Callable[[list[int]], Any]) -> list[torch.Tensor] | None:
         """One tensor for each item, from the host's `encode(item numbers)`, which may run more than the tower.
 
@@ -76,81 +88,104 @@ class Runner:
                 self._contract_broken = True
                 self.journal.fell_back("the code around the tower runs whole", str(reason))
                 return None
-        self._record_shared("encoder", costs)
+        self.journal.ran("encoder", ITEMS, len(costs), self._own_count(costs))
         return outputs
 
     def _run(self, call: Call) -> Any:
-        if self.watch.is_blank:
-            self.watch.note()
-        choice = self._choose(call)
-        self.graphs.prepare(call)  # on an idle rank too
+        is_profiled = self.in_engine and not self.has_run
+        choice = self._choose(call, is_profiled)
+        divided = choice.recipe and division.divided(call, choice.recipe, self.ranks.rank, self.ranks.size)
+        self.computer.prepare(call, divided, memory_is_counted=self.in_engine and self.has_run)
         self.has_run = True
-        for is_last_try in False, True:  # the second follows new trials of a model that has changed
-            if choice.split == ITEMS:
-                try:
-                    return self._run_shared(call, choice)
-                except Indivisible as reason:
-                    self.chooser.reject(choice, reason)
-                    if isinstance(reason, Outdated):
-                        self._trials_are_outdated = False
-                    choice = Choice(NONE, str(reason), choice.items) if is_last_try else self._choose(call)
-        output = self._run_sharded(call) if self.is_sharded else self._compute(call)
-        if not is_alone():
-            count = len(choice.items or ())
-            self.journal.ran(call.method, choice.split, count, count, choice.reason)
+        for tries_left in reversed(range(TRIES)):
+            if choice.split in (NONE, WEIGHTS):
+                break
+            try:
+                output = self._run_split(call, choice)
+            except relay.Broke as reason:
+                return self._run_whole_after(reason, call, choice)
+            except Indivisible as reason:
+                self._learn(reason, choice)
+                choice = self._choose(call, False) if tries_left else Choice(NONE, str(reason), choice.items)
+            else:
+                if is_profiled and call.pixels.is_cuda:
+                    self.computer.eagerly(call)  # any later call may have to run whole, so the engine must see that
+                return output
+        output = self._run_sharded(call) if self.is_sharded else self.computer.whole(call)
+        self._record_whole(call, choice)
         return output
 
-    def _choose(self, call: Call) -> Choice:
+    def _choose(self, call: Call, warm_up: bool) -> Choice:
         if self.is_sharded:
             return Choice(WEIGHTS)
         if not self.can_share:
             return Choice(NONE, "it has one rank" if self.ranks.size == 1 else "none of its layers could be split")
-        return self.chooser.choose(call, self, warm_up=self.in_engine and not self.has_run)
+        return self.chooser.choose(call, self, warm_up)
 
-    def _run_shared(self, call: Call, choice: Choice) -> Any:
-        items, joining = choice.items, choice.joining
+    def _run_split(self, call: Call, choice: Choice) -> Any:
+        items, joining, divided = choice.items, choice.joining, choice.divided
         assert items is not None and joining is not None
-
-        def compute(share: Call) -> Any:
-            with self.watch.hooks_may_only_look():
-                output = self._compute(share)
-            if self._trials_are_outdated:
-                raise Outdated("the model has changed since its trial")
-            return output
-
         if len(items) == 0:
             return items_split.run_empty(with_one_blank(call, items), joining)
-        output = items_split.share_call(self.ranks, call, items, joining, compute)
-        self._record_shared(call.method, items.costs)
+        shape = choice.question, call.pixels.shape, tuple(items.extents), divided
+        shared = [item for item in range(len(items)) if item not in divided]
+        outputs = []
+        if divided:
+            schedule = self._schedules.get(shape)
+            output, schedule = relay.relayed(self.ranks, call.pixels.device, schedule, lambda: self._part(call, choice))
+            outputs.append(output)
+            _remember(self._schedules, shape, schedule)
+        if shared:
+            sharing = items_split.Sharing(items, shared, joining, self._packets.get(shape))
+            output, packet = items_split.share_call(self.ranks, call, sharing, self.computer.share)
+            outputs.append(output)
+            _remember(self._packets, shape, packet)
+        if len(outputs) > 1:
+            del output
+            output = mixed.join(self.ranks, outputs, [divided, shared], items.costs, joining)
+        own = len(divided) + self._own_count(items.only(shared).costs)
+        self.journal.ran(call.method, choice.split, len(items), own)
         return output
 
-    def _record_shared(self, method: str, costs: Sequence[int]) -> None:
-        self.journal.ran(method, ITEMS, len(costs), len(deal(costs, self.ranks.size)[self.ranks.rank]))
+    def _part(self, call: Call, choice: Choice) -> Any:
+        """This rank's tokens of the items that are divided."""
+        assert choice.items is not None and choice.recipe is not None
+        recipe = choice.recipe.with_all_read() if self.computer.has_hooks else choice.recipe
+        call = choice.items.call_for(call, choice.divided)
+        return self.computer.divided(division.divided(call, recipe, self.ranks.rank, self.ranks.size))
+
+    def _learn(self, reason: Indivisible, choice: Choice) -> None:
+        self._schedules.clear()
+        if isinstance(reason, Outdated):
+            self.chooser.forget()
+            self.computer.forget_trials()
+        else:
+            self.chooser.reject(choice, reason)
+
+    def _run_whole_after(self, reason: relay.Broke, call: Call, choice: Choice) -> Any:
+        """If this fails too, the input is at fault, and later calls are still divided."""
+        output, _ = together(self.ranks, lambda: self.computer.whole(call))
+        self._learn(reason, choice)
+        self._record_whole(call, Choice(NONE, str(reason), choice.items))
+        return output
 
     def _run_sharded(self, call: Call) -> Any:
         """The ranks sum their parts of one computation, so any random numbers in it must be the same on all."""
         if self.in_engine:  # which seeds its ranks alike
-            return self._compute(call)
+            return self.computer.whole(call)
         before = RandomState(self.device)
-        output = self._compute(call)
+        output = self.computer.whole(call)
         if before.has_moved():
             same_inputs.check(self.ranks, call.method, {"the seed of its random numbers": before.states})
         return output
 
-    def _compute(self, call: Call) -> Any:
-        """This rank's part. Looking for changes takes as long as a block, so a graph's first step is under way."""
-        finish = self.graphs.start(call)
-        if self.watch.has_changed():
-            self._trials_are_outdated, finish = True, None
-            self.graphs.drop()
-            self.watch.note()
-        if finish is not None:
-            return finish()
-        try:
-            return call.run()
-        finally:
-            if self.watch.has_changed():  # what the tower sets itself, such as a cache, its trial has seen too
-                self.watch.note()
+    def _record_whole(self, call: Call, choice: Choice) -> None:
+        if not is_alone():
+            count = len(choice.items or ())
+            self.journal.ran(call.method, choice.split, count, count, choice.reason)
+
+    def _own_count(self, costs: Sequence[int]) -> int:
+        return len(deal(costs, self.ranks.size)[self.ranks.rank])
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -161,5 +196,11 @@ class Runner:
                 yield
         except Exception as error:
             if not is_alone():  # there, the protocol reports it
-                self.ranks.abandon(error, peers_wait=self.is_sharded)
+                self.ranks.abandon(error, peers_wait=self.is_sharded or isinstance(error, OutOfStep))
             raise
+
+
+def _remember(memory: dict[Hashable, Any], shape: Hashable, sent: Any) -> None:
+    memory[shape] = sent
+    if len(memory) > MOST_REMEMBERED:
+        del memory[next(iter(memory))]

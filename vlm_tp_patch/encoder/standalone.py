@@ -13,7 +13,8 @@ from ..settings import MODES
 from .analysis import discover
 from .ranks.group import Ranks, TorchRanks
 from .ranks.protocol import at_start_up, first_difference
-from .tower import Options, plan_towers, tower_of
+from .options import Options
+from .tower import plan_towers, tower_of
 
 
 def check_arguments(model: Any, mode: str) -> None:

@@ -15,29 +15,20 @@ from ..observe.records import TowerPlan
 from . import changes
 from .call import Call
 from .changes import Change
-from .fast import blocks, stem
+from .fast import blocks, packed, stem
+from .options import Options
 from .ranks.group import OutOfStep, Ranks
 from .ranks.protocol import PeerError, at_start_up, cause, first_difference
 from .runner import Runner
 from .splits import weights
+from .splits.tokens.block import DividedBlock, find_blocks
 
 ENTRY_POINTS = ("forward", "forward_features", "forward_intermediates", "get_intermediate_layers")
 AUTO_SHARE = 0.1  # of a device's memory, above which `auto` splits the weights
-GRAPHED_ITEMS = 10
-GRAPHED_TRANSFORMERS_ITEMS = 4  # these towers often return every layer's output
 
 
 class SplitError(RuntimeError):
     """Towers could not be split. Every rank raises it, and none has changed a tower."""
-
-
-class Options(NamedTuple):
-    owner: str  # the patch that asks, for the records
-    mode: str = "auto"
-    device: torch.device | None = None  # where the tower will run, if it is not there yet
-    graphed_items: int = GRAPHED_ITEMS
-    # An engine gives all ranks the same input, batches items as it likes, and measures memory in the first call.
-    in_engine: bool = True
 
 
 class Tower(NamedTuple):
@@ -121,8 +112,10 @@ def _plan(model: nn.Module, path: str, name: str, mode: str, ranks: Ranks, optio
         whole_layers={weights.join(path, layer): reason for layer, reason in sharding.whole.items()},
         fused_blocks=len(fused),
     )
-    tower = Tower(plan, Runner(model, plan, ranks, records, options.graphed_items, options.in_engine))
-    inner = [*sharded, *fused, *stem.plan(model)]
+    tower = Tower(plan, Runner(model, plan, ranks, records, options))
+    inner = [*sharded, *fused, *packed.plan(model, {change.owner for change in sharded}), *stem.plan(model)]
+    if options.mode == "auto" and mode == "data" and ranks.size > 1:
+        inner += _dividing(model, inner)
     # The tower may itself be a layer that is split, as a projector is.
     own = {change.attribute: change.value for change in inner if change.owner is model}
     entries = [
@@ -131,6 +124,16 @@ def _plan(model: nn.Module, path: str, name: str, mode: str, ranks: Ranks, optio
         if hasattr(model, method)
     ]
     return Planned([tower], [*inner, *entries, Change(model, "_vlm_tp_tower", tower)])
+
+
+def _dividing(model: nn.Module, planned: list[Change]) -> list[Change]:
+    """Lets the blocks run on a part of the tokens, with the forwards that are `planned` for them."""
+    forwards = {change.owner: change.value for change in planned if change.attribute == "forward"}
+    found = []
+    for number, block in enumerate(find_blocks(model)):
+        calls_attend = any(isinstance(forwards.get(inner), packed.PackedAttention) for inner in block.modules())
+        found.append(Change(block, "forward", DividedBlock(block, number, forwards.get(block), calls_attend)))
+    return found
 
 
 class _Entry:
@@ -148,8 +151,8 @@ class _Entry:
         first = self.positional[0] if self.positional else None
         if first in given and len(given) == len(args) + len(kwargs) and self.by_keyword:
             return self.runner.run(Call(self.method, self.function, self.positional, {first: None, **given}))
-        packed = {"arguments": args, **kwargs}  # no batch of pixels, so it runs whole
-        return self.runner.run(Call(self.method, self._unpacking, (), packed))
+        bundled = {"arguments": args, **kwargs}  # no batch of pixels, so it runs whole
+        return self.runner.run(Call(self.method, self._unpacking, (), bundled))
 
     def _unpacking(self, args: Any, /, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

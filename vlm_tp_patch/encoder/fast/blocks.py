@@ -24,10 +24,20 @@ class Names(NamedTuple):
     norm1: str
     attention: str
     norm2: str
+
+
+class MlpNames(NamedTuple):
+    first: str
     activation: str
+    last: str
 
 
-LAYOUTS = (Names("norm1", "attn", "norm2", "act"), Names("layer_norm1", "self_attn", "layer_norm2", "activation_fn"))
+LAYOUTS = (Names("norm1", "attn", "norm2"), Names("layer_norm1", "self_attn", "layer_norm2"))
+MLP_LAYOUTS = (
+    MlpNames("fc1", "act", "fc2"),
+    MlpNames("fc1", "activation_fn", "fc2"),
+    MlpNames("linear_fc1", "act_fn", "linear_fc2"),
+)
 
 
 class Fusion(NamedTuple):
@@ -35,7 +45,8 @@ class Fusion(NamedTuple):
 
     names: Names
     paired: bool  # its forward returns a tuple
-    inline_mlp: bool  # its MLP is fc2(activation(fc1(x)))
+    inline_mlp: MlpNames | None  # if its MLP is last(activation(first(x)))
+    packed_traits: frozenset[layers.Trait]  # for packed tokens, the kinds of options that it hands to its attention
 
 
 class _Skipped(NamedTuple):
@@ -84,12 +95,12 @@ class FusedBlock:
         arguments = {**dict(zip(self.defaults, args)), **kwargs}
         x = arguments.pop(next(iter(self.defaults)), None)
         if len(arguments) + 1 == len(args) + len(kwargs) and self.can_fuse(x, arguments):
-            return self.run_fused(x)
+            return self.run_fused(x, arguments)
         return type(self.block).forward(self.block, *args, **kwargs)
 
     def can_fuse(self, x: Any, options: dict[str, Any]) -> bool:
-        block = self.block
-        if type(x) is not torch.Tensor or x.dim() != 3 or layers.traits(options, self.defaults):
+        block, tried = self.block, self.fusion.packed_traits
+        if type(x) is not torch.Tensor or x.dim() != (2 if tried else 3) or layers.traits(options, self.defaults) - tried:
             return False
         if block.training or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
             return False
@@ -99,29 +110,33 @@ class FusedBlock:
             return False
         return probe.has_settings(block, self.settings) and all(part.is_unchanged() for part in self.skipped)
 
-    def run_fused(self, x: torch.Tensor) -> Any:
-        parts, names = self.block._modules, self.fusion.names
-        x = x.contiguous()
-        attended = probe.first(parts[names.attention](normalize(x, parts[names.norm1])))
+    def run_fused(self, x: torch.Tensor, options: dict[str, Any]) -> Any:
+        parts, names, inline = self.block._modules, self.fusion.names, self.fusion.inline_mlp
+        x, options = x.contiguous(), options if self.fusion.packed_traits else {}
+        attended = probe.first(parts[names.attention](normalize(x, parts[names.norm1]), **options))
         mlp, scale = parts["mlp"], _scale(parts.get("ls2"))
-        adds_in_product = self.fusion.inline_mlp and type(mlp.fc2) is nn.Linear and scale is None
-        carry = mlp.fc2.bias if adds_in_product else None
+        steps = [mlp._modules[name] for name in inline or ()]
+        adds_in_product = steps and type(steps[-1]) is nn.Linear and scale is None
+        carry = steps[-1].bias if adds_in_product else None
         x, normed = add_norm(x, attended, parts[names.norm2], _scale(parts.get("ls1")), carry)
+        del attended
         if adds_in_product:
-            self._add_mlp_in_its_product(x, normed, mlp)
+            _add_mlp_in_its_product(x, normed, *steps)
         else:
-            branch = self._inline_mlp(normed, mlp) if self.fusion.inline_mlp else mlp(normed)
+            branch = _inline_mlp(normed, *steps) if steps else mlp(normed)
             x = x.add_(branch) if scale is None else x.addcmul_(branch, scale)
         return (x,) if self.fusion.paired else x
 
-    def _add_mlp_in_its_product(self, x: torch.Tensor, normed: torch.Tensor, mlp: Any) -> None:
-        """`x` already carries fc2's bias."""
-        hidden = linear_activation(normed, mlp.fc1, getattr(mlp, self.fusion.names.activation))
-        x.view(-1, x.shape[-1]).addmm_(hidden.flatten(0, -2).to(x.dtype), mlp.fc2.weight.t())
 
-    def _inline_mlp(self, normed: torch.Tensor, mlp: Any) -> torch.Tensor:
-        with narrow():  # if the MLP is split, its own trial has shown that the activation goes column by column
-            return mlp.fc2(linear_activation(normed, mlp.fc1, getattr(mlp, self.fusion.names.activation)))
+def _add_mlp_in_its_product(x: torch.Tensor, normed: torch.Tensor, first: Any, activation: Any, last: Any) -> None:
+    """`x` already carries the last layer's bias."""
+    hidden = linear_activation(normed, first, activation)
+    x.view(-1, x.shape[-1]).addmm_(hidden.flatten(0, -2).to(x.dtype), last.weight.t())
+
+
+def _inline_mlp(normed: torch.Tensor, first: Any, activation: Any, last: Any) -> torch.Tensor:
+    with narrow():  # if the MLP is split, its own trial has shown that the activation goes column by column
+        return last(linear_activation(normed, first, activation))
 
 
 def _scale(layer_scale: nn.Module | None) -> torch.Tensor | None:
@@ -154,18 +169,33 @@ def _trial(original: nn.Module, names: Names) -> Fusion | None:
     with probe.sandbox():
         try:
             block: Any = probe.twin(original)
-            x = probe.noise(2, probe.TOKENS, *getattr(block, names.norm2).normalized_shape)
-            _, *options = layers.parameters_of(block).items()
-            want = block(x, **{**dict(options), **layers.unread_arguments(block)})
-            if isinstance(want, tuple) and len(want) != 1:
+            calls, packed_traits = _trial_calls(block, names)
+            wanted = [block(x, **options) for x, options in calls]
+            paired = isinstance(wanted[0], tuple)
+            if paired and len(wanted[0]) != 1:
                 return None
-            simple = {"fc1", "fc2", names.activation} <= block.mlp._modules.keys()
-            simple = simple and type(block.mlp.fc1) is type(block.mlp.fc2) is nn.Linear
-            simple = simple and block.mlp.fc1.out_features == block.mlp.fc2.in_features
-            for inline_mlp in (True, False) if simple else (False,):
-                fusion = Fusion(names, isinstance(want, tuple), inline_mlp)
-                if probe.same(probe.first(FusedBlock(block, fusion).run_fused(x)), probe.first(want)):
-                    return fusion
+            for inline_mlp in *filter(lambda own: _has_plain_mlp(block, own), MLP_LAYOUTS), None:
+                fused = FusedBlock(block, Fusion(names, paired, inline_mlp, packed_traits))
+                outputs = (fused.run_fused(*call) for call in calls)
+                if all(probe.same(probe.first(got), probe.first(want)) for got, want in zip(outputs, wanted)):
+                    return fused.fusion
         except Exception:  # some other kind of block, which keeps its forward
             return None
     return None
+
+
+def _trial_calls(block: nn.Module, names: Names) -> tuple[list[tuple[Any, layers.Arguments]], frozenset[layers.Trait]]:
+    """Tokens with options, and `Fusion.packed_traits`."""
+    defaults, unread = layers.parameters_of(block), layers.unread_arguments(block)
+    tokens, *options = defaults
+    (width,) = getattr(block, names.norm2).normalized_shape
+    if "cu_seqlens" not in defaults:
+        return [(probe.noise(2, probe.TOKENS, width), {**{name: defaults[name] for name in options}, **unread})], frozenset()
+    heads = max(map(layers.heads_of, block.modules()))
+    calls = [(own.pop(tokens), {**own, **unread}) for own in layers.trial_calls(list(defaults), width, heads, width // heads)]
+    return calls, frozenset().union(*(layers.traits(own, defaults) for _, own in calls))
+
+
+def _has_plain_mlp(block: Any, names: MlpNames) -> bool:
+    first, activation, last = map(block.mlp._modules.get, names)
+    return type(first) is type(last) is nn.Linear and first.out_features == last.in_features and activation is not None

@@ -38,7 +38,8 @@ class Captured:
     ballast: Any
 
     def reads_have_moved(self) -> bool:
-        return list(map(torch.Tensor.data_ptr, self.reads)) != self.addresses
+        """By torch's own loop for its graphs: one in Python would hold up each launch by 0.14 ms."""
+        return not torch._C._tensors_data_ptrs_at_indices_equal(self.reads, self.addresses, list(range(len(self.reads))))
 
 
 def capture(call: Call, most: int, watch: Watch) -> Captured:
@@ -55,7 +56,9 @@ def capture(call: Call, most: int, watch: Watch) -> Captured:
             ballast = _claim_idle_blocks(pool, pixels)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-    return Captured(pixels, replays, pool, reads, list(map(torch.Tensor.data_ptr, reads)), ballast)
+    captured = Captured(pixels, replays, pool, reads, list(map(torch.Tensor.data_ptr, reads)), ballast)
+    assert not captured.reads_have_moved()  # a torch that can't tell gets no graphs
+    return captured
 
 
 def _rehearse(calls: list[Call], pixels: torch.Tensor, watch: Watch) -> list[torch.Tensor]:

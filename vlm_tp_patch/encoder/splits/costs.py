@@ -60,8 +60,8 @@ def sizes_of(call: Call, items: Items) -> tuple[Size, ...]:
     return (Size(call.pixels.shape[1:].numel(), 1),) * len(items)
 
 
-def spread_evenly(costs: Sequence[int], ranks: int) -> bool:
-    return max(sum(costs[item] for item in share) for share in deal(costs, ranks)) * ranks <= EVEN * sum(costs)
+def spread_evenly(costs: Sequence[int], ranks: int, most: float = EVEN) -> bool:
+    return max(sum(costs[item] for item in share) for share in deal(costs, ranks)) * ranks <= most * sum(costs)
 
 
 @functools.lru_cache(1024)

@@ -25,25 +25,58 @@ class _Encoded(NamedTuple):
 
     outline: bytes
     slots: list[Slot]
+    is_packed: bool  # already, as the last call of this shape was
 
 
-def share_call(ranks: Ranks, call: Call, items: Items, joining: Joining, compute: Callable[[Call], Any]) -> Any:
-    """What `compute(call)` returns, by what a trial has shown. Raises Indivisible, on all ranks, if that fails."""
-    costs, device = items.costs, call.pixels.device
+class Sharing(NamedTuple):
+    items: Items
+    chosen: Sequence[int]  # those that are shared out
+    joining: Joining
+    expected: Packet | None  # what the last call of this shape sent
+
+
+class _Parcel:
+    """One all-gather, with all the memory that it needs."""
+
+    def __init__(self, ranks: Ranks, packet: Packet, mine: Sequence[torch.Tensor]) -> None:
+        self.ranks, self.packet, self.own = ranks, packet, packet.pack(ranks.rank, mine)
+        self.rows = self.own.new_empty(ranks.size, len(self.own))
+
+    @classmethod
+    def agreed(cls, ranks: Ranks, packet: Packet, mine: Sequence[torch.Tensor]) -> _Parcel:
+        return together(ranks, lambda: cls(ranks, packet, mine))[0]
+
+    def deliver(self, use: Callable[[list[list[torch.Tensor]]], T]) -> T:
+        """`use(each rank's tensors)`. That allocates too, so the ranks agree on it."""
+        self.ranks.gather_into(self.rows.view(-1), self.own)
+        del self.own
+        return together(self.ranks, lambda: use(self.packet.unpack(self.rows)))[0]
+
+
+def share_call(ranks: Ranks, call: Call, sharing: Sharing, compute: Callable[[Call], Any]) -> tuple[Any, Packet | None]:
+    """What `compute` returns for the chosen items, and the packet if one carried it all.
+
+    Raises Indivisible, on all ranks, if what a trial has shown does not hold.
+    """
+    items, chosen, joining, expected = sharing
+    costs, device = items.only(chosen).costs, call.pixels.device
     shares = deal(costs, ranks.size)
-    mine, busy = shares[ranks.rank], [rank for rank, share in enumerate(shares) if share]
+    mine, busy = [chosen[n] for n in shares[ranks.rank]], [rank for rank, share in enumerate(shares) if share]
     busy_shares = [shares[rank] for rank in busy]
 
-    def encode() -> trees.Parts:
-        if not mine:
-            return trees.Parts(b"", [], {})
-        with working_alone():
-            output = trees.take_apart(compute(items.call_for(call, mine)))
-        if len(output.tensors) != len(joining.joins) or output.classes != joining.classes:
-            raise Indivisible("the form of its output is not that of its trial")
-        return output
+    def encode() -> tuple[list[torch.Tensor], _Encoded, _Parcel | None]:
+        output = trees.Parts(b"", [], joining.classes)
+        if mine:
+            with working_alone():
+                output = trees.take_apart(compute(items.call_for(call, mine)))
+            if len(output.tensors) != len(joining.joins) or output.classes != joining.classes:
+                raise Indivisible("the form of its output is not that of its trial")
+        slots, parcel = list(map(Slot.of, output.tensors)), None
+        if expected is not None and expected.device == device and expected.slots[ranks.rank] == slots:
+            parcel = _Parcel(ranks, expected, output.tensors)
+        return output.tensors, _Encoded(output.outline, slots, parcel is not None), parcel
 
-    output, told = together(ranks, encode, lambda own: _Encoded(own.outline, list(map(Slot.of, own.tensors))))
+    (tensors, _, early), told = together(ranks, encode, lambda own: own[1])
     if len({(told[rank].outline, *(slot.dtype for slot in told[rank].slots)) for rank in busy}) > 1:
         raise Indivisible("the form of its output depends on the batch")
     joined: list[torch.Tensor] = []
@@ -54,9 +87,13 @@ def share_call(ranks: Ranks, call: Call, items: Items, joining: Joining, compute
         complete = len(joined) == len(joining.joins)
         return trees.put_together(told[busy[0]].outline, joined, joining.classes) if complete else None
 
-    for some in _rounds([told[rank].slots for rank in busy], ranks.size):
-        result = _gather(ranks, Packet([own.slots[some] for own in told], device), output.tensors[some], join)
-    return result
+    if early is not None and all(own.is_packed for own in told):
+        return early.deliver(join), expected
+    del early
+    rounds = list(_rounds([told[rank].slots for rank in busy], ranks.size))
+    for some in rounds:
+        result = _Parcel.agreed(ranks, Packet([own.slots[some] for own in told], device), tensors[some]).deliver(join)
+    return result, Packet([own.slots for own in told], device) if len(rounds) == 1 else None
 
 
 def share_by_contract(
@@ -84,16 +121,7 @@ def share_by_contract(
     except Indivisible:
         random.restore()
         raise
-    return _gather(ranks, Packet(slots, device), outputs, in_order)
-
-
-def _gather(
-    ranks: Ranks, packet: Packet, mine: Sequence[torch.Tensor], use: Callable[[list[list[torch.Tensor]]], T]
-) -> T:
-    """`use(each rank's tensors)`. Both sides of the collective allocate, so the ranks agree on each."""
-    all_gather, _ = together(ranks, lambda: ranks.prepare_gather(packet.pack(ranks.rank, mine)))
-    rows = all_gather()
-    return together(ranks, lambda: use(packet.unpack(rows)))[0]
+    return _Parcel.agreed(ranks, Packet(slots, device), outputs).deliver(in_order)
 
 
 def _rounds(slots: Sequence[Sequence[Slot]], size: int) -> Iterator[slice]:

@@ -34,7 +34,7 @@ class VllmRanks(Ranks):
         """vLLM's own method would allocate. Where it has its own NCCL communicator, torch's would take more memory."""
         nccl = lookup(self.group, "device_communicator.pynccl_comm")
         if own.is_cuda and hasattr(nccl, "all_gather") and not nccl.disabled:
-            nccl.all_gather(rows, own, torch.cuda.current_stream())
+            nccl.all_gather(rows, own)
         else:
             control.gather_into(self.group.device_group, rows, own)
 

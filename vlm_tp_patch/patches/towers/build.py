@@ -8,10 +8,12 @@ import torch
 from torch import nn
 
 from ...encoder.ranks.protocol import at_start_up
-from ...encoder.tower import Options, Planned, SplitError, plan_towers
+from ...encoder.options import Options
+from ...encoder.tower import Planned, SplitError, plan_towers
 from ...hooks.patch import FAILED
 from ...hooks.registry import registry
 from ..compat.communicator import VllmRanks
+from ..compat.kernels import packed_attention
 from ..compat.layers import has_parallel_layers, is_skipped
 from ..compat.options import Engine
 
@@ -47,6 +49,7 @@ def plan(
         mode or engine.mode,
         device=torch.empty(0).device,  # vLLM builds a model with its device as the default
         graphed_items=graphed_items if engine.allows_graphs else 0,
+        kernel=packed_attention,
     )
     try:
         return plan_towers({name: t for name, t in towers.items() if not is_skipped(t)}, VllmRanks(engine), options)

@@ -13,7 +13,8 @@ from torch import nn
 
 from ...encoder.analysis.items import take
 from ...encoder.ranks.protocol import Indivisible
-from ...encoder.tower import GRAPHED_ITEMS, Tower
+from ...encoder.options import GRAPHED_ITEMS
+from ...encoder.tower import Tower
 from ...hooks.edits import Edits, need
 from ...hooks.patch import UNSUPPORTED, NotNeeded
 from ...hooks.registry import registry

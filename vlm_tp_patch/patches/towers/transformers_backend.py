@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 from ...encoder.analysis import discover
-from ...encoder.analysis.items import deal, take
-from ...encoder.tower import GRAPHED_TRANSFORMERS_ITEMS, Planned, Tower
+from ...encoder.analysis.items import take
+from ...encoder.options import GRAPHED_TRANSFORMERS_ITEMS
+from ...encoder.tower import Planned, Tower
 from ...hooks.edits import Edits
 from ...hooks.patch import NotNeeded
 from .. import backport
@@ -29,7 +30,6 @@ from . import build, fused_checkpoints
 
 PATCH = "transformers-towers"
 PREFIX = "model."  # of the Hugging Face model's names, in vLLM's
-MOST_UNEVEN = 1.25  # the busiest rank's load over the mean, up to which whole images are shared
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
@@ -123,9 +123,7 @@ def share_images(tower: Tower, costs: Sequence[int], encode: Callable[[list[int]
 
     The first call is always the tower's: in it all ranks run the trial and capture, and vLLM measures the memory.
     """
-    loads = [sum(costs[i] for i in share) for share in deal(costs, tower.plan.ranks)]
-    spread_evenly = max(loads) <= MOST_UNEVEN * sum(loads) / len(loads)
-    return tower.runner.share(costs, encode) if spread_evenly and tower.runner.has_run else None
+    return tower.runner.share(costs, encode) if tower.runner.has_run and tower.runner.spreads(costs) else None
 
 
 def _share_in_embed_multimodal(backend: Any, tower: Tower) -> None:

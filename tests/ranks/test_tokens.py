@@ -1,0 +1,290 @@
+"""One item, divided by its tokens: the same result from a part of the arithmetic on each rank."""
+
+import copy
+
+import pytest
+import timm
+import torch
+import torch.distributed as dist
+import transformers as hf
+from sweep.compare import difference
+from torch import nn
+from towers import compared, half_precision_ratio, photographs, ranks, real_vit, roughen, thorough, vit
+
+import vlm_tp_patch
+from vlm_tp_patch.encoder.ranks import group
+from vlm_tp_patch.encoder.splits import rates
+from vlm_tp_patch.observe import journal, records
+
+SHAPE = {"hidden_size": 48, "intermediate_size": 200, "num_attention_heads": 3, "num_hidden_layers": 6}
+GRID = {**SHAPE, "image_size": 52, "patch_size": 4}  # 169 tokens, which neither 2 nor 3 divides
+PACKED = {"hidden_size": 48, "intermediate_size": 200, "num_heads": 3, "depth": 6, "patch_size": 2}
+PACKED.update(out_hidden_size=8, spatial_merge_size=2)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def built(config):
+    torch.manual_seed(0)
+    return roughen(hf.AutoModel.from_config(config))
+
+
+def timm_vit(**options):
+    return vit(head_dim=16, hidden=200, depth=6, patch_size=4, **options), lambda m: m(noise(1, 3, 52, 44))
+
+
+def eva():
+    torch.manual_seed(0)
+    shape = {"img_size": 52, "patch_size": 4, "embed_dim": 48, "depth": 6, "num_heads": 3}
+    return roughen(timm.models.Eva(**shape, use_rot_pos_emb=True)), lambda m: m(noise(1, 3, 52, 52))
+
+
+def on_grid(config, **options):
+    return built(config), lambda m: m(noise(1, 3, 52, 52), **options)
+
+
+def patches(*grids):
+    table = torch.tensor(grids)
+    return noise(int(table.prod(1).sum()), 3 * 2 * 2 * 2), table
+
+
+def qwen3():
+    from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
+
+    torch.manual_seed(0)
+    config = qwen.Qwen3VLVisionConfig(**PACKED, num_position_embeddings=16, deepstack_visual_indexes=[1])
+    return roughen(qwen.Qwen3VLVisionModel._from_config(config))
+
+
+def qwen2_5():
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
+
+    torch.manual_seed(0)
+    config = qwen.Qwen2_5_VLVisionConfig(**PACKED, window_size=12, fullatt_block_indexes=[2, 5])
+    return roughen(qwen.Qwen2_5_VisionTransformerPretrainedModel._from_config(config))
+
+
+def packed(build, *grids, **options):
+    return build(), lambda m: m(*patches(*grids), **options)
+
+
+TOWERS = {
+    "a class token": timm_vit,
+    "register tokens": lambda: timm_vit(reg_tokens=3, init_values=0.5),
+    "rotary positions after a class token": eva,
+    "siglip": lambda: on_grid(hf.SiglipVisionConfig(**GRID, vision_use_head=False)),
+    "clip, every layer's output": lambda: on_grid(hf.CLIPVisionConfig(**GRID), output_hidden_states=True),
+    "packed patches": lambda: packed(qwen3, (1, 14, 22)),
+    "windows": lambda: packed(qwen2_5, (1, 14, 22)),
+    "a clip": lambda: packed(qwen3, (6, 6, 10)),
+    "a clip of three frames": lambda: packed(qwen2_5, (3, 10, 14)),
+    "one large image among small ones": lambda: packed(qwen3, (1, 4, 6), (1, 22, 26), (1, 6, 6), (1, 2, 4)),
+}
+
+
+def divide(names, mode="auto"):
+    found = {}
+    for name in names:
+        whole, call = TOWERS[name]()
+        found[name] = compared(call, vlm_tp_patch.parallelize(copy.deepcopy(whole), mode=mode), whole)
+    return found
+
+
+@pytest.mark.parametrize("size, most", [(2, 0.6), *thorough((3, 0.45))])
+def test_the_busiest_rank_does_a_part_of_one_items_arithmetic(size, most):
+    for found in ranks(size, divide, list(TOWERS), link="free"):
+        for name, outcome in found.items():
+            assert outcome.difference is None and outcome.share <= most, (name, outcome)
+
+
+@pytest.mark.old_timm
+def test_timms_vit_is_divided_on_any_release():
+    for found in ranks(2, divide, ["a class token"], link="free"):
+        assert found["a class token"].difference is None and found["a class token"].share <= 0.6
+
+
+@pytest.mark.parametrize("link, mode", [("dear", "auto"), ("free", "data")])
+def test_a_slow_link_or_data_mode_leaves_one_item_whole(link, mode):
+    for found in ranks(2, divide, ["a class token"], mode, link=link):
+        assert found["a class token"].difference is None and found["a class token"].share == pytest.approx(1, abs=0.02)
+
+
+def traffic(model, *arguments):
+    """A repeated call's split, its all-gathers and its messages."""
+    model(*arguments)
+    published, counts = [], {"gather_into": 0, "exchange": 0}
+    journal.readers["test"] = published.append
+    with pytest.MonkeyPatch.context() as patch:
+        for name in counts:
+
+            def counted(*args, name=name, original=getattr(group.TorchRanks, name)):  # noqa: B008
+                counts[name] += 1
+                return original(*args)
+
+            patch.setattr(group.TorchRanks, name, counted)
+        model(*arguments)
+    (record,) = [record for record in published if isinstance(record, records.CallRecord)]
+    return record.split, counts["gather_into"], counts["exchange"] - 1  # one compares the inputs
+
+
+def choices():
+    model = vlm_tp_patch.parallelize(qwen3())
+    calls = [(1, 8, 8)], [(2, 8, 8)], [(1, 8, 8)] * 2, [(1, 16, 16), (1, 2, 2), (1, 2, 2)]
+    return [traffic(model, *patches(*grids)) for grids in calls]
+
+
+def test_each_call_gets_its_own_split_and_a_known_shape_saves_a_message():
+    outputs = 2  # of the last block, and of the one that feeds the deep stack
+    first, second = ranks(2, choices, link="free")
+    assert first == second
+    image, clip, equal, unequal = first
+    assert image == ("tokens", PACKED["depth"] + outputs, 1)
+    assert clip == ("tokens", outputs, 1)  # each rank has a frame, so no keys travel
+    assert equal == ("items", 1, 2)
+    assert unequal[0] == "mixed"
+
+
+class Mixing(nn.Module):
+    """Looks at the other tokens, outside attention."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x + 1e-2 * x.roll(1, 1))
+
+
+class Tapped(nn.Module):
+    """Keeps a value from inside a block for later."""
+
+    def __init__(self):
+        super().__init__()
+        self.tower = vit()
+
+        def keep(mlp, x):
+            mlp.kept = type(mlp).forward(mlp, x)
+            return mlp.kept
+
+        mlp = self.tower.blocks[0].mlp
+        mlp.forward = keep.__get__(mlp)
+
+    def forward(self, x):
+        return self.tower(x) + self.tower.blocks[0].mlp.kept.mean((1, 2))[:, None]
+
+
+def hard_towers():
+    mixing, eager = vit(), vit()
+    mixing.blocks[1].mlp = Mixing(mixing.blocks[1].mlp)
+    eager.blocks[1].attn.fused_attn = False
+    return [
+        compared(lambda m: m(noise(1, 3, 32, 32)), vlm_tp_patch.parallelize(copy.deepcopy(whole)), whole)
+        for whole in (mixing, eager, Tapped())
+    ]
+
+
+def test_a_tower_that_fails_the_trial_runs_whole_and_says_why():
+    reasons = "mixes its tokens outside attention", "scaled_dot_product_attention", ""
+    for outcomes in ranks(2, hard_towers, link="free"):
+        for outcome, reason in zip(outcomes, reasons):
+            assert outcome.difference is None and outcome.share > 0.95 and reason in outcome.fallbacks, outcome
+
+
+def with_hooks():
+    whole, x, seen = vit(), noise(1, 3, 32, 32), []
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    model(x)
+    for own in whole, model:
+        own.blocks[0].register_forward_hook(lambda block, inputs, output: seen.append(output))
+    looking = compared(lambda m: m(x), model, whole)
+    for own in whole, model:
+        own.blocks[1].mlp.register_forward_hook(lambda mlp, inputs, output: output.flip(1))
+    return looking, difference(seen[2], seen[0]), compared(lambda m: m(x), model, whole)
+
+
+def test_a_hook_on_a_block_sees_all_tokens_and_one_that_changes_values_stops_the_split():
+    for looking, seen, changing in ranks(2, with_hooks, link="free"):
+        assert looking.difference is None and looking.share < 0.8 and seen is None
+        assert changing.difference is None and "changes values" in changing.fallbacks
+
+
+def changed_later():
+    whole, x = vit(), noise(1, 3, 32, 32)
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    model(x)
+    for own in whole, model:
+        own.blocks[1].mlp = Mixing(own.blocks[1].mlp)
+    return compared(lambda m: m(x), model, whole)
+
+
+def test_a_model_that_changes_is_tried_again():
+    for outcome in ranks(2, changed_later, link="free"):
+        assert outcome.difference is None and "mixes its tokens" in outcome.fallbacks
+
+
+def fail_midway(is_known, times):
+    whole, x, errors = vit(depth=3), noise(1, 3, 32, 32), [MemoryError("no room")] * times
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    model(x if is_known else x[..., :16])
+
+    def fail(*_):
+        if errors and dist.get_rank() == 1:
+            raise errors.pop()
+
+    results = []
+    for where in model.patch_embed, model.blocks[1].attn.proj, model.norm:
+        hook = where.register_forward_hook(fail)
+        try:
+            results.append(difference(model(x), whole(x).detach()))
+        except Exception as error:
+            results.append(str(error))
+        hook.remove()
+        errors[:] = [MemoryError("no room")] * times
+    return results, compared(lambda m: m(x), model, whole)
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+def test_a_rank_that_fails_between_gathers_leaves_none_waiting(is_known):
+    for messages, afterwards in ranks(3, fail_midway, is_known, 2, link="free", timeout=60):
+        assert all("no room" in message for message in messages)
+        assert afterwards.difference is None and afterwards.share < 0.7
+
+
+def test_a_failure_of_the_divided_call_alone_makes_it_run_whole():
+    for messages, afterwards in ranks(2, fail_midway, True, 1, link="free", timeout=60):
+        assert messages[0] is None
+        assert afterwards.difference is None and afterwards.share > 0.95
+
+
+def tiny_image():
+    whole = vit(class_token=False, global_pool="avg")
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    return [compared(lambda m, side=side: m(noise(1, 3, side, side)), model, whole) for side in (32, 8, 32)]
+
+
+def test_fewer_tokens_than_ranks():
+    for before, tiny, after in ranks(2, tiny_image, link="free"):
+        assert before.difference is tiny.difference is after.difference is None and after.share < 0.8
+
+
+def measured():
+    return rates.measure(group.TorchRanks(), torch.device("cpu"), torch.float32)
+
+
+def test_all_ranks_get_the_same_measured_rates():
+    first, second = ranks(2, measured, link=None)
+    assert first == second and all(0 < rate < float("inf") for rate in first)
+
+
+def on_a_photograph():
+    whole, cat = real_vit(), photographs(224)[:1]
+    outcome = compared(lambda m: m(cat), vlm_tp_patch.parallelize(copy.deepcopy(whole)), whole)
+    return outcome, half_precision_ratio(whole, vlm_tp_patch.parallelize, cat, torch.bfloat16)
+
+
+@pytest.mark.thorough
+def test_real_weights():
+    for outcome, ratio in ranks(2, on_a_photograph, link="free"):
+        assert outcome.difference is None and outcome.share <= 0.6 and ratio <= 1.5

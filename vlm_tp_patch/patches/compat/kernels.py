@@ -1,0 +1,19 @@
+"""The attention kernel that vLLM ships for packed tokens."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+FLASH_ATTENTION = 3  # a third faster than torch's on Hopper; elsewhere it fails its trial, and torch's is used
+
+
+def packed_attention(
+    q: Tensor, k: Tensor, v: Tensor, q_bounds: Tensor, k_bounds: Tensor, most_q: int, most_k: int, scale: float | None
+) -> Tensor:
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+    from vllm.vllm_flash_attn.flash_attn_interface import is_fa_version_supported
+
+    if not is_fa_version_supported(FLASH_ATTENTION):  # on another GPU, the kernel would end the process
+        raise NotImplementedError(f"vLLM has no FlashAttention {FLASH_ATTENTION} for this GPU")
+    lengths = {"max_seqlen_q": most_q, "cu_seqlens_q": q_bounds, "max_seqlen_k": most_k, "cu_seqlens_k": k_bounds}
+    return flash_attn_varlen_func(q, k, v, **lengths, softmax_scale=scale, fa_version=FLASH_ATTENTION)
