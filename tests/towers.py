@@ -75,9 +75,9 @@ def compared(call, split, whole):
     return Outcome(found, products[2] / products[0], fallbacks)
 
 
-def captured(model):
+def captured(model, graphs="graphs"):
     """A split tower's CUDA graphs, or None."""
-    return tower_of(model).runner.computer.graphs.captured
+    return getattr(tower_of(model).runner.computer, graphs).captured
 
 
 def half_precision_ratio(whole, split, x, dtype, method="forward_features"):

@@ -14,8 +14,8 @@ from towers import vit
 
 import vlm_tp_patch
 from vlm_tp_patch.encoder import tower
-from vlm_tp_patch.encoder.ranks import group
 from vlm_tp_patch.encoder.options import Options
+from vlm_tp_patch.encoder.ranks import group
 from vlm_tp_patch.encoder.tower import plan_towers, tower_of
 from vlm_tp_patch.harness import RunFailed, model_level
 from vlm_tp_patch.harness.ranks import on_ranks

@@ -7,13 +7,19 @@ import pytest
 import timm
 import torch
 import transformers
+from divisible import patches, qwen3
+from fixed_rates import with_link
 from towers import captured, compared, error, half_precision_ratio, photographs, ranks, roughen, vit
 
 import vlm_tp_patch
 from vlm_tp_patch.encoder.fast import kernels
+from vlm_tp_patch.encoder.options import Options
+from vlm_tp_patch.encoder.tower import plan_towers
 from vlm_tp_patch.harness import process
 from vlm_tp_patch.harness.bench import timing
+from vlm_tp_patch.harness.bench.projection import ProjectedRanks
 from vlm_tp_patch.harness.bench.run import DEEPSEEK_TOWER
+from vlm_tp_patch.harness.bench.subject import Load, Subject
 
 pytestmark = pytest.mark.gpu
 
@@ -60,6 +66,31 @@ def test_gelu_kernel_is_the_erf_form():
 
     x = torch.linspace(-12, 12, 100_001, device="cuda")
     assert (gelu_triton(x.clone()) - torch.nn.functional.gelu(x.double())).abs().max() < 1e-6  # tanh's is 5e-4 off
+
+
+@pytest.mark.parametrize("width", [64, 72, 80])
+def test_rotation_kernel_equals_pytorch(width):
+    qkv, (cos, sin) = torch.randn(37, 3, 5, width, device="cuda"), torch.randn(2, 37, width, device="cuda")
+    want = qkv.clone()
+    kernels.rotate_in_place(qkv, cos, sin)
+    kernels.rotate_plain(want, cos, sin)
+    assert error(qkv, want) < 1e-6
+
+
+def kernels_run_by(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return " ".join(event.name for event in profile.events())
+
+
+def test_cudnns_attention_is_on_for_our_calls_alone():
+    whole, x = vit(head_dim=64).to("cuda", torch.bfloat16), torch.randn(2, 3, 128, 128, device="cuda").bfloat16()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+        assert error(model(x), whole(x)) < 3e-2 and not torch.backends.cuda.cudnn_sdp_enabled()
+        assert ("cudnn_generated" in kernels_run_by(lambda: model(x))) == (torch.cuda.get_device_capability()[0] == 9)
+        assert "cudnn_generated" not in kernels_run_by(lambda: whole(x))
 
 
 def test_graphs_give_fresh_outputs_and_leave_other_shapes_to_eager():
@@ -273,7 +304,32 @@ def test_real_weights_in_half_precision():
 
 
 def test_peak_memory_stays_near_stock_and_grows_linearly():
-    subject = timing.Subject(DEEPSEEK_TOWER, "bfloat16", "cuda")
-    (stock,), (few, many) = timing.measure(subject, 4, "stock", [40]), timing.measure(subject, 4, "auto", [40, 400])
+    subject = Subject(DEEPSEEK_TOWER, "bfloat16", "cuda")
+    (stock,) = timing.measure(subject, 4, "stock", [Load(40)])
+    few, many = timing.measure(subject, 4, "auto", [Load(40), Load(400)])
     assert few["peak_mb"] - stock["peak_mb"] <= 600
     assert many["peak_mb"] - many["weights_mb"] <= 10 * (few["peak_mb"] - few["weights_mb"])
+
+
+def peaks(size):
+    """Above the weights, in MB, for an engine's first call and for others of as many tokens, on one of `size` ranks."""
+    model, found = qwen3(hidden_size=512, intermediate_size=2048, num_heads=8).to("cuda", torch.bfloat16), []
+    ranks = ProjectedRanks(size)
+    (tower,) = plan_towers({"": model}, ranks, Options("test")).apply()
+    ranks.follow(tower.runner.chooser)
+    for grids in [(1, 128, 128)], [(1, 128, 128)], [(1, 64, 128)] * 2, [(1, 32, 32)] * 15, [(16, 32, 32)], None:
+        if grids is None:
+            tower.runner.chooser.divides, grids = False, [(1, 128, 128)]  # as after a fallback
+        pixels, table = (x.cuda() for x in patches(*grids))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model(pixels.bfloat16(), table)
+        found.append((torch.cuda.max_memory_allocated() - before) / 1e6)
+    return found
+
+
+def test_a_divided_items_memory_falls_and_no_call_peaks_above_the_first():
+    on_two, on_eight = (process.call(with_link, "free", peaks, n, on_gpu=True).value for n in (2, 8))
+    for first, *later in on_two, on_eight:
+        assert max(later) <= first, (first, later)
+    assert on_eight[1] < on_two[1] < 0.8 * on_two[-1], (on_two, on_eight)

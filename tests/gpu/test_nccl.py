@@ -14,24 +14,29 @@ import pytest
 import timm
 import torch
 import torch.distributed as dist
+from divisible import patches, qwen2_5, qwen3
 from qwen import PLACEHOLDER, save_qwen3_vl
 from support import OFF, engine_args
 from towers import captured, error, half_precision_ratio, ranks, roughen, vit
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder.tower import tower_of
+from vlm_tp_patch.encoder.fast.cudnn import HOPPER
+from vlm_tp_patch.encoder.options import Options
+from vlm_tp_patch.encoder.ranks.group import TorchRanks
+from vlm_tp_patch.encoder.tower import plan_towers, tower_of
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, runners
 from vlm_tp_patch.harness.bench.run import DEEPSEEK_TOWER
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
 from vlm_tp_patch.observe import journal, records
+from vlm_tp_patch.patches.compat.kernels import packed_attention
 
 pytestmark = pytest.mark.gpu
 LOOPBACK = {"NCCL_IB_DISABLE": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 
 
 def over_nccl(size, function, *args, env=None):
-    return ranks(size, function, *args, env={**LOOPBACK, **(env or {})}, on_gpu=True)
+    return ranks(size, function, *args, env={**LOOPBACK, **(env or {})}, on_gpu=True, link="free")
 
 
 def nccl_only(**options):
@@ -65,15 +70,46 @@ def _real_size_tower(mode):
     torch.set_float32_matmul_precision("high")  # as many programs do; the trial must not take rounding for a fault
     ratio = half_precision_ratio(whole, split, inputs[0], torch.bfloat16)
     fallbacks = [record for record in published if isinstance(record, records.Fallback)]
-    return exact, ratio, bool(captured(model)), fallbacks, calls
+    graphed = captured(model) and (mode != "auto" or captured(model, "divided_graphs"))
+    return exact, ratio, bool(graphed), fallbacks, calls
 
 
-@pytest.mark.parametrize("mode", ["data", "weights"])
+@pytest.mark.parametrize("mode", ["auto", "data", "weights"])
 def test_parallelize_with_graphs(mode):
     for rank, (exact, ratio, graphed, fallbacks, calls) in enumerate(over_nccl(2, _real_size_tower, mode)):
         assert exact <= 1e-5 and ratio <= 1.5 and graphed and not fallbacks
-        shared = [("items", 3, 2 - rank), ("none", 1, 1), ("items", 3, 2 - rank)]
-        assert calls == shared if mode == "data" else [split for split, *_ in calls] == ["weights"] * 3
+        three, one = {
+            "auto": [("mixed", 3, 2), ("tokens", 1, 1)],
+            "data": [("items", 3, 2 - rank), ("none", 1, 1)],
+            "weights": [("weights", 0, 0)] * 2,
+        }[mode]
+        assert calls == [three, one, three]
+
+
+@torch.no_grad()
+def _packed_towers():
+    """For each call, its error in bfloat16 over stock's, and then how often vLLM's kernel ran."""
+    (group, device), ratios, launches = nccl_only(), [], []
+
+    def kernel(*args):
+        launches.append(1)
+        return packed_attention(*args)
+
+    for build in qwen3, qwen2_5:
+        stock = build(hidden_size=256, num_heads=4).to(device, torch.bfloat16)
+        model, exact = copy.deepcopy(stock), copy.deepcopy(stock).float()
+        with torch.cuda.device(device):
+            plan_towers({"": model}, TorchRanks(group), Options("test", kernel=kernel)).apply()
+        for grids in [(1, 46, 38)], [(3, 14, 18)], [(1, 4, 6), (1, 42, 26), (1, 6, 6)]:
+            pixels, table = (x.to(device) for x in patches(*grids))
+            want = exact(pixels.bfloat16().float(), table)
+            ratios.append(error(model(pixels.bfloat16(), table), want) / error(stock(pixels.bfloat16(), table), want))
+    return ratios, len(launches), torch.cuda.get_device_capability(device)[0]
+
+
+def test_packed_patches_are_divided_with_vllms_kernel():
+    for ratios, launches, generation in over_nccl(2, _packed_towers):
+        assert max(ratios) <= 1.5 and (launches > 40 or generation != HOPPER), (ratios, launches)
 
 
 def message_of(call):
@@ -85,7 +121,7 @@ def message_of(call):
 
 def _faults(mode):
     group, device = nccl_only(timeout=timedelta(seconds=20))
-    model, x = vlm_tp_patch.parallelize(vit().to(device), group, mode), torch.randn(4, 3, 32, 32, device=device)
+    model, x = vlm_tp_patch.parallelize(vit().to(device), group, mode), torch.randn(3, 3, 32, 32, device=device)
     model(x)
     unequal = message_of(lambda: model(x + dist.get_rank()))
     assert unequal.startswith("ValueError: ranks 0 and 1 were given different inputs")
@@ -96,8 +132,9 @@ def _faults(mode):
     return failure
 
 
-def test_a_rank_that_fails_in_data_mode_is_heard_on_both():
-    assert all("by zero" in message for message in over_nccl(2, _faults, "data"))
+@pytest.mark.parametrize("mode", ["auto", "data"])
+def test_a_rank_that_fails_is_heard_on_both(mode):
+    assert all("by zero" in message for message in over_nccl(2, _faults, mode))
 
 
 def test_a_rank_that_fails_in_weights_mode_holds_its_peer_until_the_groups_time_limit_at_most():
@@ -150,21 +187,24 @@ def check_engine(args, prompts, mode, env, has_graphs):
     for answers, calls, graphed, failure in in_the_engine(2, args, prompts, {**env, "VLM_TP_PATCH_MODE": mode}):
         compare_logprobs(wanted, answers, tolerance=0.05, near_tie=0.05)
         assert graphed == has_graphs
-        if mode == "data":
+        if mode == "auto":
+            assert {"tokens", "mixed"} & {split for split, *_ in calls} and "by zero" in failure
+        elif mode == "data":
             assert any(own < items for _, items, own in calls) and "by zero" in failure
         else:
             assert {split for split, *_ in calls} == {"weights"}
 
 
-@pytest.mark.parametrize("mode", ["data", "weights"])
+@pytest.mark.parametrize("mode", ["auto", "data", "weights"])
 @pytest.mark.parametrize("name", ["deepseek-vl2", "llava-3-heads"])
 def test_the_engine_with_graphs(name, mode):
     check_engine(engine_args(name), CASES[name].prompts(), mode, CASES[name].env, has_graphs=True)
 
 
-def test_qwen3_vl_on_the_backend(tmp_path):
+@pytest.mark.parametrize("mode", ["auto", "data"])
+def test_qwen3_vl_on_the_backend(tmp_path, mode):
     save_qwen3_vl(tmp_path)
     args = {"model": str(tmp_path), "model_impl": "transformers", "max_model_len": 512, "max_num_seqs": 4}
     images = [pattern(*size, seed) for seed, size in enumerate([(128, 128), (128, 128), (64, 192), (160, 96)])]
     prompts = [Prompt(f"Compare {PLACEHOLDER} with {PLACEHOLDER}.", pair) for pair in (images[:2], images[2:])]
-    check_engine({**args, "limit_mm_per_prompt": {"image": 2, "video": 0}}, prompts, "data", {}, has_graphs=False)
+    check_engine({**args, "limit_mm_per_prompt": {"image": 2, "video": 0}}, prompts, mode, {}, has_graphs=False)

@@ -30,6 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _size(text: str) -> tuple[int, int]:
+    width, times, height = text.lower().partition("x")
+    if not times:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 1280x960")
+    return _positive(width), _positive(height)
+
+
 def _positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
@@ -69,7 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     option = made["bench"].add_argument
     option("--model", metavar="NAME_OR_FOLDER", help="a timm or Hugging Face model (default: DeepSeek-VL2's tower)")
     option("--tp", type=_positive, nargs="+", metavar="N", help="default: 1 2 4 8; on a CPU, 1 2")
-    option("--tiles", type=_positive, nargs="+", metavar="N", help="default: 10 2; on a CPU, 2")
+    option("--tiles", type=_positive, nargs="+", metavar="N", help="or images; default: 10 2; on a CPU, 2")
+    option("--size", type=_size, nargs="+", metavar="WxH", help="in pixels (default: the tower's own, or 1280x960)")
     option("--mode", nargs="+", choices=settings.MODES, default=["auto", "weights"], help="default: auto weights")
     option("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16; on a CPU, float32")
     return parser

@@ -70,7 +70,8 @@ def segments_of(bounds: Tensor) -> Segments:
 def attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments | None = None, **options: Any) -> Tensor:
     """All are (items, tokens, heads, width); with `segments`, of one item. `options` are those of torch's attention."""
     if segments is None:
-        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), **options).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
     scope = _scope.get()
     if scope and scope.kernel and q.is_cuda and q.shape[2:] == k.shape[2:] == v.shape[2:]:
         if _kernel_is_right(scope.kernel, q.device, q.dtype, q.shape[-1]):
@@ -83,7 +84,7 @@ def _run_by_run(q: Tensor, k: Tensor, v: Tensor, segments: Segments, **options: 
     queries = q[0].split([count * length for count, length, _ in runs])
     keys, values = (x[0].split([count * length for count, _, length in runs]) for x in (k, v))
     outputs = [
-        attend(*(x.unflatten(0, (count, -1)) for x in (a, b, c)), None, **options).flatten(0, 1)
+        attend(*(x.unflatten(0, (count, -1)) for x in (a, b, c)), **options).flatten(0, 1)
         for (count, length, _), a, b, c in zip(runs, queries, keys, values)
         if length
     ]

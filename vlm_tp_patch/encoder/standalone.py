@@ -11,9 +11,9 @@ from torch import nn
 
 from ..settings import MODES
 from .analysis import discover
+from .options import Options
 from .ranks.group import Ranks, TorchRanks
 from .ranks.protocol import at_start_up, first_difference
-from .options import Options
 from .tower import plan_towers, tower_of
 
 

@@ -100,7 +100,11 @@ class FusedBlock:
 
     def can_fuse(self, x: Any, options: dict[str, Any]) -> bool:
         block, tried = self.block, self.fusion.packed_traits
-        if type(x) is not torch.Tensor or x.dim() != (2 if tried else 3) or layers.traits(options, self.defaults) - tried:
+        if (
+            type(x) is not torch.Tensor
+            or x.dim() != (2 if tried else 3)
+            or layers.traits(options, self.defaults) - tried
+        ):
             return False
         if block.training or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
             return False
@@ -190,9 +194,13 @@ def _trial_calls(block: nn.Module, names: Names) -> tuple[list[tuple[Any, layers
     tokens, *options = defaults
     (width,) = getattr(block, names.norm2).normalized_shape
     if "cu_seqlens" not in defaults:
-        return [(probe.noise(2, probe.TOKENS, width), {**{name: defaults[name] for name in options}, **unread})], frozenset()
+        return [
+            (probe.noise(2, probe.TOKENS, width), {**{name: defaults[name] for name in options}, **unread})
+        ], frozenset()
     heads = max(map(layers.heads_of, block.modules()))
-    calls = [(own.pop(tokens), {**own, **unread}) for own in layers.trial_calls(list(defaults), width, heads, width // heads)]
+    calls = [
+        (own.pop(tokens), {**own, **unread}) for own in layers.trial_calls(list(defaults), width, heads, width // heads)
+    ]
     return calls, frozenset().union(*(layers.traits(own, defaults) for _, own in calls))
 
 

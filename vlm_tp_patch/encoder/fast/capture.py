@@ -33,13 +33,15 @@ class Captured:
     pixels: torch.Tensor  # the static input; a call with n items uses the first n rows
     replays: dict[int, Replay]  # by the number of items
     pool: Any
-    reads: list[torch.Tensor]  # kept alive here, since a cache may evict them
-    addresses: list[int]  # where they were
+    reads: list[Any]  # tensors, kept alive here, since a cache may evict them
+    addresses: list[Any]  # where they were
     ballast: Any
 
     def reads_have_moved(self) -> bool:
         """By torch's own loop for its graphs: one in Python would hold up each launch by 0.14 ms."""
-        return not torch._C._tensors_data_ptrs_at_indices_equal(self.reads, self.addresses, list(range(len(self.reads))))
+        return not torch._C._tensors_data_ptrs_at_indices_equal(
+            self.reads, self.addresses, list(range(len(self.reads)))
+        )
 
 
 def capture(call: Call, most: int, watch: Watch) -> Captured:

@@ -46,7 +46,7 @@ def _trial(tensors: Any, options: dict[str, Any]) -> bool:
         return False
     if options.get("dropout_p") or not torch.backends.cuda.flash_sdp_enabled():  # then the user has picked a kernel
         return False
-    copies = []
+    copies: list[Any] = []
     for number, x in enumerate(tensors):
         offset = x.storage_offset() % 8 + 64 * number  # aligned alike, with other values in each
         span = offset + 1 + sum((length - 1) * stride for length, stride in zip(x.shape, x.stride()))

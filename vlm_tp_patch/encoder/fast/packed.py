@@ -59,7 +59,8 @@ class PackedAttention:
         return fits and 0 < len(x) == sum(attend.segments_of(bounds).keys)
 
     def run(self, arguments: dict[str, Any]) -> torch.Tensor:
-        x, layout, parts = arguments[next(iter(self.defaults))], self.layout, self.layer._modules
+        x, layout = arguments[next(iter(self.defaults))], self.layout
+        parts: dict[str, Any] = self.layer._modules
         qkv = parts[layout.qkv](x)
         is_ours = type(parts[layout.qkv]) is nn.Linear and not parts[layout.qkv]._forward_hooks  # no hook keeps it
         qkv = (qkv if is_ours else qkv.clone()).view(1, len(x), 3, layout.heads, layout.head_dim)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import time
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -40,6 +41,10 @@ class Ranks:
     def exchange(self, message: Any) -> list[Any]:
         """Swap small Python objects."""
         return [message]
+
+    def clock(self) -> float:
+        """In seconds, for timing the collectives."""
+        return time.perf_counter()
 
     def meet(self, patience: timedelta = START_UP) -> None:
         """Wait for every rank, with a time limit. At start-up it goes before each exchange."""
@@ -98,7 +103,7 @@ def _side_stream(device: int) -> torch.cuda.Stream:
 def gather_into(group: Any, rows: torch.Tensor, own: torch.Tensor) -> None:
     with torch.inference_mode(False):
         if rows.is_inference():  # gloo's thread may not write to it, but to another tensor on its memory
-            rows = rows.new_empty(0).set_(rows.untyped_storage(), rows.storage_offset(), rows.shape)
+            rows = rows.new_empty(0).set_(rows.untyped_storage(), rows.storage_offset(), rows.shape, (1,))
         _all_gather(rows, own, group=group)
 
 

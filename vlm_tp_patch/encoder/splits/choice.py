@@ -65,7 +65,7 @@ class Chooser:
         self._sharing: dict[Question, Joining | str] = {}  # a text is the reason for a refusal
         self._dividing: dict[Question, Proof | str] = {}
         self._to_widen: set[Question] = set()
-        self._rates: dict[tuple[torch.device, torch.dtype], rates.Rates] = {}
+        self.rates: dict[tuple[torch.device, torch.dtype], rates.Rates] = {}
         self._calls = self._trials = 0
 
     def choose(self, call: Call, tower: Any, warm_up: bool) -> Choice:
@@ -129,11 +129,11 @@ class Chooser:
     def _setting(self, call: Call, items: Items) -> costs.Setting:
         pixels = call.pixels
         dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
-        if (pixels.device, dtype) not in self._rates:
-            self._rates[pixels.device, dtype] = rates.measure(self.ranks, pixels.device, dtype)
+        if (pixels.device, dtype) not in self.rates:
+            self.rates[pixels.device, dtype] = rates.measure(self.ranks, pixels.device, dtype)
         has_graphs = pixels.is_cuda and len(items.rows) == 1
         graphed = has_graphs * self.options.graphed_items, has_graphs * self.graphed_divided
-        return costs.Setting(self._rates[pixels.device, dtype], self.ranks.size, dtype.itemsize, *graphed)
+        return costs.Setting(self.rates[pixels.device, dtype], self.ranks.size, dtype.itemsize, *graphed)
 
     def _whole(self, call: Call, reason: str, items: Items | None = None) -> Choice:
         self.journal.fell_back(f"{call.method} runs whole", reason)

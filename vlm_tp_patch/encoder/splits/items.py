@@ -20,7 +20,7 @@ T = TypeVar("T")
 MOST_BYTES = 2**28  # in one all-gather, unless one tensor is larger: every layer's output would double the peak
 
 
-class _Encoded(NamedTuple):
+class Encoded(NamedTuple):
     """What a rank tells the others of its share's output, so that an idle rank needs no dummy input."""
 
     outline: bytes
@@ -64,7 +64,7 @@ def share_call(ranks: Ranks, call: Call, sharing: Sharing, compute: Callable[[Ca
     mine, busy = [chosen[n] for n in shares[ranks.rank]], [rank for rank, share in enumerate(shares) if share]
     busy_shares = [shares[rank] for rank in busy]
 
-    def encode() -> tuple[list[torch.Tensor], _Encoded, _Parcel | None]:
+    def encode() -> tuple[list[torch.Tensor], Encoded, _Parcel | None]:
         output = trees.Parts(b"", [], joining.classes)
         if mine:
             with working_alone():
@@ -74,7 +74,7 @@ def share_call(ranks: Ranks, call: Call, sharing: Sharing, compute: Callable[[Ca
         slots, parcel = list(map(Slot.of, output.tensors)), None
         if expected is not None and expected.device == device and expected.slots[ranks.rank] == slots:
             parcel = _Parcel(ranks, expected, output.tensors)
-        return output.tensors, _Encoded(output.outline, slots, parcel is not None), parcel
+        return output.tensors, Encoded(output.outline, slots, parcel is not None), parcel
 
     (tensors, _, early), told = together(ranks, encode, lambda own: own[1])
     if len({(told[rank].outline, *(slot.dtype for slot in told[rank].slots)) for rank in busy}) > 1:

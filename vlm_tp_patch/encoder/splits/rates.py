@@ -29,32 +29,35 @@ def measure(ranks: Ranks, device: torch.device, dtype: torch.dtype) -> Rates:
 
     def prepare() -> tuple[tuple[float, float], torch.Tensor]:
         room = torch.zeros((ranks.size + 1) * large, dtype=torch.uint8, device=device)
-        return measure_compute(device, dtype), room
+        return _measure_compute(device, dtype), room
 
     def gather(size: int) -> None:
         ranks.gather_into(room[size : (ranks.size + 1) * size], room[:size])
 
     ((flops, launch), room), _ = together(ranks, prepare)
-    latency, long = _seconds(lambda: gather(SMALL), device, 8), _seconds(lambda: gather(large), device, 2)
+    latency = _seconds(lambda: gather(SMALL), device, 8, ranks.clock)
+    long = _seconds(lambda: gather(large), device, 2, ranks.clock)
     own = Rates(flops, launch, latency, ranks.size * large / max(long - latency, long / 2))
     flops_of_each, launches, latencies, bandwidths = zip(*ranks.exchange(own))
     return Rates(min(flops_of_each), max(launches), max(latencies), min(bandwidths))
 
 
-def measure_compute(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
+def _measure_compute(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     """This rank's `flops` and `launch`."""
     side = 256 if device.type == "cpu" else 4096
     square, row = noise((side, side), dtype, device), noise((8,), dtype, device)
     return 2 * side**3 / _seconds(lambda: square @ square, device, 4), _seconds(lambda: row + row, device, 100)
 
 
-def _seconds(step: Callable[[], Any], device: torch.device, count: int) -> float:
+def _seconds(
+    step: Callable[[], Any], device: torch.device, count: int, clock: Callable[[], float] = time.perf_counter
+) -> float:
     """For one of `count` steps in a row."""
     times = []
     for _ in range(1 + REPEATS):
-        start = time.perf_counter()
+        start = clock()
         for _ in range(count):
             step()
         torch.zeros(1, device=device).item()  # waits for any kind of device
-        times.append((time.perf_counter() - start) / count)
+        times.append((clock() - start) / count)
     return min(times[1:])

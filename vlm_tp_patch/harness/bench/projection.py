@@ -1,48 +1,108 @@
-"""One GPU playing the busiest rank of several. Collectives are not run; their published times are added up."""
+"""One GPU playing the busiest rank of several. Collectives are not run; their published times go on its clock."""
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Mapping
-from typing import Any
+import pickle
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
+from ...encoder.analysis.items import deal
 from ...encoder.ranks.group import Ranks
+from ...encoder.splits.choice import Choice, Chooser
+from ...encoder.splits.items import Encoded
 
-# Microseconds of NCCL on H100s with NVLink, from ai-dynamo/aiconfigurator (commit 095f58a51, Apache-2.0).
+Table = Mapping[int, tuple[float, ...]]  # ranks -> microseconds for a result of each size in MIB
 MIB = (0, 1, 4, 16, 32, 128)
-ALL_GATHER = {
-    2: (5.3, 11.3, 27.0, 56.0, 92.9, 292.5),
-    4: (7.1, 13.6, 37.0, 66.2, 109.4, 350.3),
-    8: (10.1, 17.1, 33.4, 68.9, 125.5, 392.8),
-}
-ALL_REDUCE = {
-    2: (6.2, 14.7, 33.1, 82.2, 143.6, 466.2),
-    4: (9.5, 18.1, 42.2, 99.0, 175.7, 613.2),
-    8: (15.6, 25.4, 50.5, 121.9, 199.8, 578.7),
-}
 
 
-def milliseconds(table: Mapping[int, tuple[float, ...]], ranks: int, size: int) -> float:
-    """Interpolated by size in bytes, for the next group size that was published."""
-    times, mib = table[min((n for n in table if n >= ranks), default=8)], size / 2**20
-    i = min(bisect.bisect(MIB, mib), len(MIB) - 1)
-    return (times[i - 1] + (times[i] - times[i - 1]) * (mib - MIB[i - 1]) / (MIB[i] - MIB[i - 1])) / 1000
+class Link(NamedTuple):
+    all_gather: Table
+    all_reduce: Table
+
+
+# NCCL's times, from ai-dynamo/aiconfigurator (commit 095f58a51, Apache-2.0).
+NVLINK = Link(  # H100s
+    all_gather={
+        2: (5.3, 11.3, 27.0, 56.0, 92.9, 292.5),
+        4: (7.1, 13.6, 37.0, 66.2, 109.4, 350.3),
+        8: (10.1, 17.1, 33.4, 68.9, 125.5, 392.8),
+    },
+    all_reduce={
+        2: (6.2, 14.7, 33.1, 82.2, 143.6, 466.2),
+        4: (9.5, 18.1, 42.2, 99.0, 175.7, 613.2),
+        8: (15.6, 25.4, 50.5, 121.9, 199.8, 578.7),
+    },
+)
+PCIE = Link(  # L40Ss
+    all_gather={
+        2: (5.3, 48.5, 121.8, 439, 868, 3476),
+        4: (8.6, 154.6, 673.8, 2647, 5274, 21419),
+        8: (13.9, 509.9, 2912, 12308, 24643, 99317),
+    },
+    all_reduce={
+        2: (7.7, 74.8, 221.5, 850.4, 1689, 6720),
+        4: (11.9, 268.3, 1235, 4922, 9837, 39325),
+        8: (22.6, 863.2, 5149, 19376, 38854, 162481),
+    },
+)
+MESSAGE = {2: 100, 4: 300, 8: 480}  # microseconds over gloo on loopback, measured on an H100's host
 
 
 class ProjectedRanks(Ranks):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, link: Link = NVLINK) -> None:
         super().__init__(0, size)
-        self.milliseconds = 0.0
+        self.link, self.link_seconds = link, 0.0
+        self._published_size = min((n for n in MESSAGE if n >= size), default=max(MESSAGE))
+        self._shares: list[list[int]] = []
+
+    def follow(self, chooser: Chooser) -> None:
+        """To answer for the peers, it has to know which items each has."""
+        choose = chooser.choose
+
+        def noting(*args: Any) -> Choice:
+            choice = choose(*args)
+            self._shares = deal([1] * (len(choice.items or ()) - len(choice.divided)), self.size)
+            return choice
+
+        chooser.choose = noting  # type: ignore[method-assign, assignment]
+
+    def clock(self) -> float:
+        return time.perf_counter() + self.link_seconds
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        self.milliseconds += milliseconds(ALL_REDUCE, self.size, x.nbytes)
+        self._add(self.link.all_reduce, x.nbytes)
         return x
 
-    def prepare_gather(self, flat: torch.Tensor) -> Callable[[], torch.Tensor]:
-        self.milliseconds += milliseconds(ALL_GATHER, self.size, flat.nbytes * self.size)
-        return lambda: flat.new_empty(self.size, len(flat))
+    def gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+        """The copy counts on top. Without it the kernels would run on zeros, which is faster."""
+        self._add(self.link.all_gather, rows.nbytes)
+        rows.view(torch.int16).view(self.size, -1).copy_(own.view(torch.int16))
 
     def exchange(self, message: Any) -> list[Any]:
-        return [message] * self.size
+        """It holds up the host, but not the kernels that are queued."""
+        end = time.perf_counter() + MESSAGE[self._published_size] / 1e6 * (self.size > 1)
+        while time.perf_counter() < end:
+            pass
+        payload = pickle.dumps(message)
+        return [self._as_from(rank, pickle.loads(payload)) for rank in range(self.size)]
+
+    def _as_from(self, rank: int, message: Any) -> Any:
+        """The items are equally large, and follow each other along each output's first axis."""
+        encoded = getattr(message, "news", None)
+        if not isinstance(encoded, Encoded):
+            return message
+        theirs, ours = len(self._shares[rank]), len(self._shares[0])
+        slots = [own._replace(shape=(own.shape[0] // ours * theirs, *own.shape[1:])) for own in encoded.slots if theirs]
+        return message._replace(news=encoded._replace(slots=slots))
+
+    def _add(self, table: Table, size: int) -> None:
+        """Interpolated by size in bytes."""
+        times, mib = table[self._published_size], size / 2**20
+        i = min(bisect.bisect(MIB, mib), len(MIB) - 1)
+        self.link_seconds += (
+            times[i - 1] + (times[i] - times[i - 1]) * (mib - MIB[i - 1]) / (MIB[i] - MIB[i - 1])
+        ) / 1e6

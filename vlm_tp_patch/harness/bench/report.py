@@ -10,8 +10,10 @@ from ..tables import number, table
 def text(result: dict[str, Any]) -> str:
     header = (
         "tiles",
+        "size",
         "TP",
         "mode",
+        "split",
         "stock ms",
         "graphed ms",
         "patched ms",
@@ -23,7 +25,13 @@ def text(result: dict[str, Any]) -> str:
     )
     cells = [
         (
-            *(row["tiles"], row["tp"], row["mode"]),
+            *(
+                row["tiles"],
+                "{}x{}".format(*row["size"]) if row["size"] else "own",
+                row["tp"],
+                row["mode"],
+                row["split"],
+            ),
             *(number(ms, ".2f") for ms in (row["stock"]["ms"], row["stock"].get("graph_ms"), row["patched"]["ms"])),
             *(f"{row['speedup']:.2f}x", number(row["floor_ms"], ".2f")),
             *(

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 
-from ...encoder.ranks.protocol import at_start_up
 from ...encoder.options import Options
+from ...encoder.ranks.protocol import at_start_up
 from ...encoder.tower import Planned, SplitError, plan_towers
 from ...hooks.patch import FAILED
 from ...hooks.registry import registry

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from ...encoder.analysis.items import take
-from ...encoder.ranks.protocol import Indivisible
 from ...encoder.options import GRAPHED_ITEMS
+from ...encoder.ranks.protocol import Indivisible
 from ...encoder.tower import Tower
 from ...hooks.edits import Edits, need
 from ...hooks.patch import UNSUPPORTED, NotNeeded

@@ -28,6 +28,7 @@ from .division import Recipe, Stage
 from .partition import Partition
 
 ITEMS, RANKS = 2, 3  # one item would hide which axis holds the tokens
+SAME_ON_A_PART = (Tensor.dim, Tensor.dtype.__get__, Tensor.device.__get__)  # type: ignore[attr-defined]
 ESCAPES = "it uses something from inside a block"
 
 
@@ -63,23 +64,23 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.seen: list[_Seen] = []
         self.read: set[int] = set()  # the stages whose outputs are
-        self.outputs, self.inner = WeakIdKeyDictionary(), WeakIdKeyDictionary()  # tensor -> the stage that made it
+        self.outputs, self.inside = WeakIdKeyDictionary(), WeakIdKeyDictionary()  # tensor -> the stage that made it
         self.input: Tensor | None = None  # of the block that is running
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = trees.tensors((args, kwargs))
+        given = [] if func in SAME_ON_A_PART else trees.tensors((args, kwargs))
         self._note_reads([x for x in given if x is not self.input])
         result = func(*args, **(kwargs or {}))
         for x in trees.tensors(result) if self.input is not None else ():
             if not any(x is old for old in given):
-                self.inner[x] = len(self.seen)
+                self.inside[x] = len(self.seen)
         return result
 
     def _note_reads(self, tensors: list[Tensor]) -> None:
         for x in tensors:
             if x in self.outputs:
                 self.read.add(self.outputs[x])
-            elif x in self.inner and (self.input is None or self.inner[x] != len(self.seen)):
+            elif x in self.inside and (self.input is None or self.inside[x] != len(self.seen)):
                 raise Indivisible(ESCAPES)
 
     def run_block(self, block: DividedBlock, x: Tensor, options: Options) -> Any:
@@ -106,7 +107,7 @@ class _Watcher(TorchFunctionMode):
         """While `output` is alive, so are the blocks' results that it holds."""
         if not self.seen:
             raise Indivisible("it runs no stack of transformer blocks")
-        if any(x in self.inner and x not in self.outputs for x in trees.take_apart(output).tensors):
+        if any(x in self.inside and x not in self.outputs for x in trees.take_apart(output).tensors):
             raise Indivisible(ESCAPES)
         read = {*self.read, *self.outputs.values(), len(self.seen) - 1}
         first, total = self.seen[0].options, self.seen[0].shape[-2]

@@ -1,0 +1,78 @@
+"""The tower that is timed, and its inputs."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Optional
+
+import torch
+
+Size = Optional[tuple[int, int]]  # width and height in pixels; None is the tower's own
+PACKED_SIZE = 1280, 960  # for a tower that has none
+
+
+class Load(NamedTuple):
+    items: int
+    size: Size = None
+
+
+@dataclass
+class Subject:
+    name: str  # a timm model, or a Hugging Face model with a vision tower
+    dtype: str
+    device: str
+
+    @property
+    def is_timm(self) -> bool:
+        import timm
+
+        return timm.is_model(self.name)
+
+    @property
+    def method(self) -> str:
+        """The one that vLLM calls."""
+        return "forward_features" if self.is_timm else "forward"
+
+    def build(self) -> Any:
+        """With random weights."""
+        with torch.device(self.device):
+            if self.is_timm:
+                import timm
+
+                dynamic = {"dynamic_img_size": True, "dynamic_img_pad": True} if self.name.startswith("vit_") else {}
+                model = timm.create_model(self.name, num_classes=0, **dynamic)
+            else:
+                from transformers import AutoConfig, AutoModel
+
+                config = AutoConfig.from_pretrained(self.name)
+                model = _tower_class(config, AutoModel)(getattr(config, "vision_config", config))
+        return model.to(getattr(torch, self.dtype)).eval()
+
+    def inputs(self, model: Any, load: Load) -> tuple[torch.Tensor, ...]:
+        options: dict[str, Any] = {"dtype": getattr(torch, self.dtype), "device": self.device}
+        if "grid_thw" in inspect.signature(type(model).forward).parameters:
+            config, (width, height) = model.config, load.size or PACKED_SIZE
+            merge = config.spatial_merge_size
+            grid = 1, *(max(1, round(side / config.patch_size / merge)) * merge for side in (height, width))
+            patch = 3 * config.temporal_patch_size * config.patch_size**2
+            patches = torch.randn(load.items * math.prod(grid), patch, **options)
+            return patches, torch.tensor([grid] * load.items, device=self.device)
+        side = model.pretrained_cfg["input_size"][-1] if self.is_timm else model.config.image_size
+        width, height = load.size or (side, side)
+        if (width, height) != (side, side) and not getattr(model, "dynamic_img_size", False):
+            raise ValueError(f"{self.name} takes images of {side}x{side} only, so leave out --size")
+        return (torch.randn(load.items, 3, height, width, **options),)
+
+
+def _tower_class(config: Any, auto: Any) -> Any:
+    """AutoModel does not know every model's tower, so it is looked for in the whole model."""
+    from ...encoder.analysis import discover
+
+    if not hasattr(config, "vision_config"):
+        return auto.from_config
+    with torch.device("meta"):
+        whole = auto.from_config(config)
+    names = discover.towers(whole)
+    return type(whole.get_submodule(names[0]))._from_config if names else auto.from_config  # type: ignore[attr-defined]
