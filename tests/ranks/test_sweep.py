@@ -25,7 +25,7 @@ def test_a_sample_has_nothing_wrong_and_is_really_shared():
     assert table.wrong(list(results.values())) == []
     for name in ("test_vit", "SiglipVisionModel"):
         outcomes = results[name].outcomes
-        assert [outcomes[mode].verdict for mode in MODES] == [SHARED, SHARED]
+        assert [outcomes[mode].verdict for mode in MODES] == [SHARED] * 3
         assert outcomes["data"].shares["equal items"] == {"2": 0.5, "3": 0.5}
         assert max(outcomes["weights"].shares["equal items"].values()) < 0.9
 

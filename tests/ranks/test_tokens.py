@@ -157,23 +157,25 @@ def test_a_model_that_changes_is_tried_again():
 
 
 def fail_midway(is_known, times):
-    whole, x, errors = vit(depth=3), noise(1, 3, 32, 32), [MemoryError("no room")] * times
+    whole, x, failing, results = vit(depth=3), noise(1, 3, 32, 32), [], []
     model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
-    model(x if is_known else x[..., :16])
 
-    def fail(*_):
-        if errors and dist.get_rank() == 1:
-            raise errors.pop()
+    def fail(module, *_):
+        if module in failing and dist.get_rank() == 1:
+            failing.pop()
+            raise MemoryError("no room")
 
-    results = []
-    for where in model.patch_embed, model.blocks[1].attn.proj, model.norm:
-        hook = where.register_forward_hook(fail)
+    places = model.patch_embed, model.blocks[1].attn.proj, model.norm
+    for place in places:
+        place.register_forward_hook(fail)
+    for place in places:
+        model(x if is_known else x[..., :16])
+        failing[:] = [place] * times
         try:
             results.append(difference(model(x), whole(x).detach()))
         except Exception as error:
             results.append(str(error))
-        hook.remove()
-        errors[:] = [MemoryError("no room")] * times
+    failing.clear()
     return results, compared(lambda m: m(x), model, whole)
 
 

@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
+import fixed_rates
 import torch.distributed as dist
 
 import vlm_tp_patch
@@ -109,6 +110,7 @@ class Ranks:
             parents_end.close()
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # ends a stuck rank whose parent was killed
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=self.size)
+        fixed_rates.fix("free")
         server = Rank(self.subjects)
         with contextlib.suppress(EOFError, ConnectionError):
             while True:

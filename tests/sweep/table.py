@@ -103,7 +103,7 @@ def rewrite(page: Path, results: list[Result], before: list[Result] | None = Non
 
 
 def _verdict(result: Result, mode: str) -> str | None:
-    return result.outcomes[mode].verdict if result.outcomes else None
+    return result.outcomes[mode].verdict if mode in result.outcomes else None
 
 
 def _versions() -> dict[str, str]:

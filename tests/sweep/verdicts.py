@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from .ranks import Ranks, Reply
 from .subjects import Subject
 
-MODES = ("data", "weights")
+MODES = ("data", "weights", "auto")
 RANK_COUNTS = (2, 3)
+IDLE = "an idle rank"
 SHARED, WHOLE, WRONG = "shared", "whole", "wrong"
 MOST_SHARE = 0.98  # of the unsplit work, up to which the busiest rank counts as relieved
-REASON = re.compile(r"(?:runs whole, because (?P<call>.+?)|left whole: [^(]+ \((?P<layers>.+?)\))(?=; |$)")
+REASON = re.compile(
+    r"(?:(?:runs whole|divides no single item), because (?P<call>.+?)|left whole: [^(]+ \((?P<layers>.+?)\))(?=; |$)"
+)
 
 
 @dataclass
@@ -66,7 +69,7 @@ def _split_and_call(subject: Subject, version: int, mode: str, ranks: Ranks, out
             outcome.problems.append(f"{call.name} on {ranks.size} ranks: {problem}")
             if any(reply.raised for reply in replies):
                 return False
-        else:
+        elif mode != "auto" or call.name == IDLE:  # the other calls are shared without dividing an item
             share = max(reply.work for reply in replies) / call.unsplit_work if call.unsplit_work else 1
             outcome.shares.setdefault(call.name, {})[str(ranks.size)] = round(share, 3)
     reasons = [found["call"] or found["layers"] for found in REASON.finditer(ranks.ask("notes")[0].notes)]
