@@ -64,12 +64,13 @@ def time_variant(subject, tp, variant, loads):
     with forcing("tokens"):  # so that every split has its graphs
         rig.warm_up(next(iter(loads.values())))
 
-    def on_link(name, inputs):
+    def wait_on(name, inputs):
         ranks.link, before = links[name], ranks.link_seconds
-        return rig.split_of(inputs), (ranks.link_seconds - before) * 1000
+        rig.split_of(inputs)
+        return (ranks.link_seconds - before) * 1000
 
     def timed(inputs):
-        waits = {name: on_link(name, inputs)[1] for name in reversed(links)}
+        waits = {name: wait_on(name, inputs) for name in reversed(links)}
         compute = rig.milliseconds(inputs, SECONDS_PER_FIGURE) - waits["NVLink"]
         return {name: compute + wait for name, wait in waits.items()}
 
@@ -80,7 +81,7 @@ def time_variant(subject, tp, variant, loads):
                     yield link, key, split, ms
     for link in links if variant == "auto" else ():
         ranks.link = links[link]
-        rig.tower.runner.chooser.rates.clear()
+        rig.tower.runner.chooser.settings.clear()
         for key, load in loads.items():
             inputs = subject.inputs(rig.model, load)
             yield link, key, "chosen", rig.split_of(inputs)

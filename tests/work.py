@@ -19,6 +19,7 @@ class Rank(NamedTuple):
     engine: int
     images: Counter
     weights: set
+    lengths: set  # (a weight's shape, the tokens of each item that it met)
 
 
 def count():
@@ -38,7 +39,7 @@ def _counted(function):
             # An image is four-dimensional, also when cut into patches.
             images = x.flatten(1).double().sum(1).tolist() if x.dim() == 4 else []
             with open(folder / f"{os.getppid()}-{os.getpid()}", "a") as file:
-                print(json.dumps([images, weight.shape]), file=file)
+                print(json.dumps([images, weight.shape, x.shape[-2]]), file=file)
         return function(x, weight, *args, **kwargs)
 
     return counted
@@ -66,8 +67,9 @@ def counting(function, *args):
 def ranks_in(folder):
     found = []
     for file in Path(folder).iterdir():
-        images, weights = zip(*map(json.loads, file.read_text().splitlines()))
-        found.append(Rank(int(file.name.partition("-")[0]), Counter(sum(images, [])), set(map(tuple, weights))))
+        images, weights, lengths = zip(*map(json.loads, file.read_text().splitlines()))
+        engine, shapes = int(file.name.partition("-")[0]), list(map(tuple, weights))
+        found.append(Rank(engine, Counter(sum(images, [])), set(shapes), set(zip(shapes, lengths))))
     return [rank for rank in found if rank.images]
 
 
@@ -80,6 +82,15 @@ def assert_images_are_shared(folder, size, engines=1, most=0.8):
         for peer in ranks:
             together |= peer.images if peer.engine == rank.engine else Counter()
         assert sum(rank.images.values()) <= most * sum(together.values()), ranks
+
+
+def assert_tokens_are_divided(folder, case, size=2):
+    """On each rank, the blocks meet whole tiles, and parts of tiles."""
+    ranks = ranks_in(folder)
+    assert len(ranks) == size, ranks
+    for rank in ranks:
+        lengths = [length for shape, length in rank.lengths if shape in WHOLE_LAYERS[case]]
+        assert min(lengths) <= 1.2 * max(lengths) / size, rank.lengths
 
 
 def assert_divided(folder, case, mode, size=2):

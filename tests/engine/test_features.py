@@ -42,6 +42,13 @@ def test_pipeline_parallelism(case, tmp_path):
 
 
 @pytest.mark.parametrize("case", [TIMM, BACKEND])
+def test_the_default_mode_divides_the_odd_tile_on_a_fast_link(case, tmp_path):
+    job = work.counting, work.generate, engine_args(case, max_num_seqs=1), CASES[case].prompts()
+    compare_logprobs(reference(case), call(case, *job, env={"LINK": "free", "WORK": f"{tmp_path}/work"}).value)
+    work.assert_tokens_are_divided(tmp_path / "work", case)
+
+
+@pytest.mark.parametrize("case", [TIMM, BACKEND])
 def test_an_image_limit_of_0(case):
     limits = dict.fromkeys(engine_args(case)["limit_mm_per_prompt"], 0)
     finished = generate(case, env=WEIGHTS, prompts=CASES[case].prompts()[:1], limit_mm_per_prompt=limits)

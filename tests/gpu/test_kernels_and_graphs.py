@@ -7,7 +7,7 @@ import pytest
 import timm
 import torch
 import transformers
-from divisible import patches, qwen3
+from divisible import patches, qwen2_5
 from fixed_rates import with_link
 from towers import captured, compared, error, half_precision_ratio, photographs, ranks, roughen, vit
 
@@ -313,7 +313,7 @@ def test_peak_memory_stays_near_stock_and_grows_linearly():
 
 def peaks(size):
     """Above the weights, in MB, for an engine's first call and for others of as many tokens, on one of `size` ranks."""
-    model, found = qwen3(hidden_size=512, intermediate_size=2048, num_heads=8).to("cuda", torch.bfloat16), []
+    model, found = qwen2_5(hidden_size=512, intermediate_size=2048, num_heads=8).to("cuda", torch.bfloat16), []
     ranks = ProjectedRanks(size)
     (tower,) = plan_towers({"": model}, ranks, Options("test")).apply()
     ranks.follow(tower.runner.chooser)

@@ -33,15 +33,12 @@ class Captured:
     pixels: torch.Tensor  # the static input; a call with n items uses the first n rows
     replays: dict[int, Replay]  # by the number of items
     pool: Any
-    reads: list[Any]  # tensors, kept alive here, since a cache may evict them
-    addresses: list[Any]  # where they were
+    reads: list[torch.Tensor]  # kept alive here, since a cache may evict them
+    addresses: list[int]  # where they were
     ballast: Any
 
     def reads_have_moved(self) -> bool:
-        """By torch's own loop for its graphs: one in Python would hold up each launch by 0.14 ms."""
-        return not torch._C._tensors_data_ptrs_at_indices_equal(
-            self.reads, self.addresses, list(range(len(self.reads)))
-        )
+        return list(map(torch.Tensor.data_ptr, self.reads)) != self.addresses
 
 
 def capture(call: Call, most: int, watch: Watch) -> Captured:
@@ -58,9 +55,7 @@ def capture(call: Call, most: int, watch: Watch) -> Captured:
             ballast = _claim_idle_blocks(pool, pixels)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-    captured = Captured(pixels, replays, pool, reads, list(map(torch.Tensor.data_ptr, reads)), ballast)
-    assert not captured.reads_have_moved()  # a torch that can't tell gets no graphs
-    return captured
+    return Captured(pixels, replays, pool, reads, list(map(torch.Tensor.data_ptr, reads)), ballast)
 
 
 def _rehearse(calls: list[Call], pixels: torch.Tensor, watch: Watch) -> list[torch.Tensor]:

@@ -19,8 +19,8 @@ WIDEST = 8192  # a row has to fit in one program's registers
 
 def add_norm(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: Vector, carry: Vector) -> Pair:
     """With s = x + scale * y, returns (s + carry, norm(s)) as new tensors. `x` is contiguous."""
-    if _fits(x, norm):
-        return _triton(x).add_norm_triton(x, y.contiguous(), norm, scale, carry)
+    if triton := _triton_for_norm(x, norm):
+        return triton.add_norm_triton(x, y.contiguous(), norm, scale, carry)
     return add_norm_plain(x, y, norm, scale, carry)
 
 
@@ -31,15 +31,15 @@ def linear_activation(x: torch.Tensor, linear: Any, activation: nn.Module) -> to
         flat = torch._addmm_activation(linear.bias, x.flatten(0, -2), linear.weight.t(), use_gelu=True)
         return flat.unflatten(0, x.shape[:-1])
     product = F.linear(x, linear.weight, linear.bias)
-    if half and form == "none" and _triton(x):
-        return _triton(x).gelu_triton(product.contiguous())
+    if half and form == "none" and (triton := _triton(x)):
+        return triton.gelu_triton(product.contiguous())
     return activation(product) if form is None else F.gelu(product, approximate=form)
 
 
 def rotate_in_place(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
     """Rotary positions for q and k, in float32. `qkv` is contiguous (tokens, 3, heads, width); the others lack two."""
-    if _triton(qkv) and qkv.shape[-1] % 2 == 0:
-        return _triton(qkv).rotate_triton(qkv, cos.contiguous(), sin.contiguous())
+    if qkv.shape[-1] % 2 == 0 and (triton := _triton(qkv)):
+        return triton.rotate_triton(qkv, cos.contiguous(), sin.contiguous())
     return rotate_plain(qkv, cos, sin)
 
 
@@ -54,7 +54,8 @@ def _gelu_form(activation: nn.Module) -> str | None:
 
 
 def normalize(x: torch.Tensor, norm: nn.LayerNorm) -> torch.Tensor:
-    return _triton(x).add_norm_triton(x, None, norm, None, None)[1] if _fits(x, norm) else _layer_norm(x, norm)
+    triton = _triton_for_norm(x, norm)
+    return triton.add_norm_triton(x, None, norm, None, None)[1] if triton else _layer_norm(x, norm)
 
 
 def _layer_norm(x: torch.Tensor, norm: nn.LayerNorm) -> torch.Tensor:
@@ -62,8 +63,8 @@ def _layer_norm(x: torch.Tensor, norm: nn.LayerNorm) -> torch.Tensor:
     return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
 
 
-def _fits(x: torch.Tensor, norm: nn.LayerNorm) -> bool:
-    return bool(_triton(x)) and x.shape[-1] <= WIDEST and tuple(norm.normalized_shape) == x.shape[-1:]
+def _triton_for_norm(x: torch.Tensor, norm: nn.LayerNorm) -> Any:
+    return _triton(x) if x.shape[-1] <= WIDEST and tuple(norm.normalized_shape) == x.shape[-1:] else None
 
 
 def add_norm_plain(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: Vector, carry: Vector) -> Pair:

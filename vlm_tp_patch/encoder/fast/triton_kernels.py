@@ -62,22 +62,27 @@ def _rotate(  # type: ignore[no-untyped-def]
     tl.store(at + HALF, high * cos_high.to(tl.float32) + low * sin_high.to(tl.float32), inside)
 
 
+def _power_of_2(at_least: int) -> int:
+    """Triton's own helpers take 7 microseconds a call."""
+    return 1 << (at_least - 1).bit_length()
+
+
 def rotate_triton(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
     tokens, _, heads, width = qkv.shape
-    rows, columns = triton.next_power_of_2(2 * heads), triton.next_power_of_2(width // 2)
+    rows, columns = _power_of_2(2 * heads), _power_of_2(width // 2)
     _rotate[(tokens,)](qkv, cos, sin, heads, width // 2, rows, columns)
 
 
 def gelu_triton(x: torch.Tensor) -> torch.Tensor:
     """The erf form, in place."""
-    _gelu[(triton.cdiv(x.numel(), 2048),)](x, x.numel(), 2048)
+    _gelu[(-(-x.numel() // 2048),)](x, x.numel(), 2048)
     return x
 
 
 def add_norm_triton(x: torch.Tensor, y: Vector, norm: nn.LayerNorm, scale: Vector, carry: Vector) -> Pair:
     width = x.shape[-1]
     residual, normed = x if y is None else torch.empty_like(x), torch.empty_like(x)
-    block = triton.next_power_of_2(width)
+    block = _power_of_2(width)
     _add_norm[(x.numel() // width,)](
         x, y, scale, carry, norm.weight, norm.bias, residual, normed, norm.eps, width, block,
         num_warps=4 if block <= 2048 else 8,

@@ -65,7 +65,7 @@ class Chooser:
         self._sharing: dict[Question, Joining | str] = {}  # a text is the reason for a refusal
         self._dividing: dict[Question, Proof | str] = {}
         self._to_widen: set[Question] = set()
-        self.rates: dict[tuple[torch.device, torch.dtype], rates.Rates] = {}
+        self.settings: dict[tuple[Question, torch.device], costs.Setting] = {}
         self._calls = self._trials = 0
 
     def choose(self, call: Call, tower: Any, warm_up: bool) -> Choice:
@@ -119,21 +119,22 @@ class Chooser:
         if isinstance(proof, str):
             self.journal.fell_back(f"{call.method} divides no single item", proof)
             return choice
-        sizes, setting = costs.sizes_of(call, items), self._setting(call, items)
+        sizes, setting = costs.sizes_of(call, items), self._setting(question, call.pixels.device, items)
         divided = costs.to_divide(proof.workload, setting, sizes)
         split = choice.split if not divided else TOKENS if len(divided) == len(items) else MIXED
         reason = "dividing it would take longer" if split == NONE else ""
         may_pay = divided or costs.to_divide(proof.workload, setting, sizes[:1])
         return choice._replace(split=split, reason=reason, recipe=proof.recipe if may_pay else None, divided=divided)
 
-    def _setting(self, call: Call, items: Items) -> costs.Setting:
-        pixels = call.pixels
-        dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
-        if (pixels.device, dtype) not in self.rates:
-            self.rates[pixels.device, dtype] = rates.measure(self.ranks, pixels.device, dtype)
-        has_graphs = pixels.is_cuda and len(items.rows) == 1
-        graphed = has_graphs * self.options.graphed_items, has_graphs * self.graphed_divided
-        return costs.Setting(self.rates[pixels.device, dtype], self.ranks.size, dtype.itemsize, *graphed)
+    def _setting(self, question: Question, device: torch.device, items: Items) -> costs.Setting:
+        if (question, device) not in self.settings:
+            dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
+            known = (own.rates for (_, there), own in self.settings.items() if (there, own.dtype) == (device, dtype))
+            measured = next(known, None) or rates.measure(self.ranks, device, dtype)
+            has_graphs = device.type == "cuda" and len(items.rows) == 1
+            graphed = has_graphs * self.options.graphed_items, has_graphs * self.graphed_divided
+            self.settings[question, device] = costs.Setting(measured, self.ranks.size, dtype, *graphed)
+        return self.settings[question, device]
 
     def _whole(self, call: Call, reason: str, items: Items | None = None) -> Choice:
         self.journal.fell_back(f"{call.method} runs whole", reason)

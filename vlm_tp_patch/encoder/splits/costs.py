@@ -10,6 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from ..analysis.items import GRID, Items, deal
 from ..call import Call
 from .rates import Rates
@@ -19,7 +21,7 @@ from .tokens.partition import along_segments
 EFFICIENCY = 0.6  # of a large matrix product's rate, over a whole block
 OUTSIDE = 0.15  # the work before and after the blocks, as a part of that in their linear layers
 IDLE = 8  # a block's time on the device for no tokens at all, in launches
-LAUNCHES, DIVIDED_LAUNCHES = 45, 85  # the host's time for a block outside a CUDA graph
+LAUNCHES, DIVIDED_LAUNCHES = 60, 90  # the host's time for a block outside a CUDA graph
 
 EVEN = 1.05  # the busiest rank's load over the mean, up to which dividing can't pay for its exchanges
 
@@ -49,7 +51,7 @@ class Workload(NamedTuple):
 class Setting(NamedTuple):
     rates: Rates
     ranks: int
-    element_size: int
+    dtype: torch.dtype
     graphed: int  # up to so many items replay a CUDA graph
     graphed_divided: int
 
@@ -83,7 +85,7 @@ def _shared(work: Workload, setting: Setting, sizes: Sequence[Size], is_gathered
     for share in deal([size.units for size in sizes], setting.ranks):
         linear, attention = _arithmetic(work, setting, [sizes[item] for item in share])
         launches = 0 if len(share) <= setting.graphed else LAUNCHES
-        times.append(_overlapped(work, setting, linear * (1 + OUTSIDE) + attention, launches))
+        times.append(_overlapped(work, setting, linear * (1 + OUTSIDE) + attention, 0, launches))
     busiest = max(sizes[0].units, sum(size.units for size in sizes) / setting.ranks)
     return max(times) + is_gathered * _gather(work, setting, busiest * setting.ranks, work.outputs * work.width)
 
@@ -99,8 +101,8 @@ def _divided(work: Workload, setting: Setting, sizes: Sequence[Size]) -> float:
     exchanges = work.exchanges + (0 if along_segments(frames, setting.ranks) else work.exchanges_within_frames)
     link = exchanges * _gather(work, setting, units, work.key_width)
     link += work.outputs * _gather(work, setting, units, work.width)
-    device = linear * OUTSIDE + (linear + attention) / setting.ranks + link
-    return _overlapped(work, setting, device, 0 if len(sizes) <= setting.graphed_divided else DIVIDED_LAUNCHES)
+    launches = 0 if len(sizes) <= setting.graphed_divided else DIVIDED_LAUNCHES
+    return _overlapped(work, setting, linear * OUTSIDE + (linear + attention) / setting.ranks, link, launches)
 
 
 def _arithmetic(work: Workload, setting: Setting, sizes: Sequence[Size]) -> tuple[float, float]:
@@ -117,11 +119,11 @@ def _frames(work: Workload, size: Size) -> list[int]:
 
 
 def _gather(work: Workload, setting: Setting, units: float, width: int) -> float:
-    gathered = units * work.tokens_per_unit * width * setting.element_size
+    gathered = units * work.tokens_per_unit * width * setting.dtype.itemsize
     return setting.rates.latency + gathered / setting.rates.bandwidth
 
 
-def _overlapped(work: Workload, setting: Setting, device: float, launches: int) -> float:
-    """The host launches while the device works."""
+def _overlapped(work: Workload, setting: Setting, arithmetic: float, link: float, launches: int) -> float:
+    """The host launches while the device works. A small kernel takes its least time, and a large one little more."""
     launch = work.blocks * setting.rates.launch
-    return max(device + IDLE * launch, launches * launch)
+    return max(math.hypot(arithmetic, IDLE * launch) + link, launches * launch)

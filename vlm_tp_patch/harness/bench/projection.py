@@ -80,7 +80,8 @@ class ProjectedRanks(Ranks):
     def gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
         """The copy counts on top. Without it the kernels would run on zeros, which is faster."""
         self._add(self.link.all_gather, rows.nbytes)
-        rows.view(torch.int16).view(self.size, -1).copy_(own.view(torch.int16))
+        words = torch.int64 if own.nbytes % 8 == 0 else torch.uint8
+        rows.view(words).view(self.size, -1).copy_(own.view(words))
 
     def exchange(self, message: Any) -> list[Any]:
         """It holds up the host, but not the kernels that are queued."""

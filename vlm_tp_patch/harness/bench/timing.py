@@ -131,4 +131,4 @@ def _median_ms(
     first = max(TorchRanks().exchange(first)) if dist.is_initialized() else first  # all ranks repeat equally often
     if first > 5:
         return first * 1000
-    return statistics.median(once() for _ in range(min(25, max(3, int(seconds / first))))) * 1000
+    return statistics.median([first, *(once() for _ in range(min(24, max(2, int(seconds / first)))))]) * 1000

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 from torch import Tensor
 
 FLASH_ATTENTION = 3  # a third faster than torch's on Hopper; elsewhere it fails its trial, and torch's is used
@@ -10,10 +13,14 @@ FLASH_ATTENTION = 3  # a third faster than torch's on Hopper; elsewhere it fails
 def packed_attention(
     q: Tensor, k: Tensor, v: Tensor, q_bounds: Tensor, k_bounds: Tensor, most_q: int, most_k: int, scale: float | None
 ) -> Tensor:
-    from vllm.vllm_flash_attn import flash_attn_varlen_func
-    from vllm.vllm_flash_attn.flash_attn_interface import is_fa_version_supported
+    lengths = {"max_seqlen_q": most_q, "cu_seqlens_q": q_bounds, "max_seqlen_k": most_k, "cu_seqlens_k": k_bounds}
+    return _flash_attention()(q, k, v, **lengths, softmax_scale=scale, fa_version=FLASH_ATTENTION)
+
+
+@functools.cache
+def _flash_attention() -> Callable[..., Tensor]:
+    from vllm.vllm_flash_attn.flash_attn_interface import flash_attn_varlen_func, is_fa_version_supported
 
     if not is_fa_version_supported(FLASH_ATTENTION):  # on another GPU, the kernel would end the process
         raise NotImplementedError(f"vLLM has no FlashAttention {FLASH_ATTENTION} for this GPU")
-    lengths = {"max_seqlen_q": most_q, "cu_seqlens_q": q_bounds, "max_seqlen_k": most_k, "cu_seqlens_k": k_bounds}
-    return flash_attn_varlen_func(q, k, v, **lengths, softmax_scale=scale, fa_version=FLASH_ATTENTION)
+    return flash_attn_varlen_func

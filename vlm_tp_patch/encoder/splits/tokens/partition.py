@@ -64,8 +64,7 @@ class Partition:
         (items, count, *rest), lengths = own[0].shape, self.lengths
         longest = max(lengths)
         sent = own[0].new_empty(longest, items, len(own), *rest)
-        for place, x in zip(sent[:count].transpose(0, 1).unbind(2), own):
-            place.copy_(x)
+        torch.stack([x.transpose(0, 1) for x in own], 2, out=sent[:count])
         rows = sent.new_empty(len(lengths) * longest, *sent.shape[1:])
         between_graphs(all_gather, rows, sent)
         if self.prefix or min(lengths[:-1]) < longest:
