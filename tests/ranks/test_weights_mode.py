@@ -58,6 +58,9 @@ def cases():
     tokens, bias = torch.randn(2, 25, 24), torch.randn(1, 3, 5, 5)
     levit = timm.create_model("levit_128s", img_size=32, embed_dim=(16, 32, 32), depth=(1, 1, 1), num_heads=(2, 2, 2))
     beit = hf.BeitModel(hf.BeitConfig(**SMALL, **IMAGES, use_relative_position_bias=True))
+    yolos = hf.YolosModel(hf.YolosConfig(**SMALL, image_size=[16, 16], patch_size=8, attn_implementation="eager"))
+    mgp = hf.MgpstrModel(hf.MgpstrConfig(**SMALL, image_size=[16, 16], patch_size=8))
+    video = hf.VideoMAEModel(hf.VideoMAEConfig(**SMALL, **IMAGES, num_frames=2))
     projections = "splits only its projections, because"
     return {
         "BEiT's position bias": (beit, lambda m: m(X), ""),
@@ -66,6 +69,9 @@ def cases():
         "a mask for each head, without a batch axis": (vit(), lambda m: m(X, attn_mask=bias[0]), projections),
         "attentions by argument": (siglip("eager"), lambda m: m(X, output_attentions=True), projections),
         "attentions by config": (siglip("eager", _output_attentions=True), lambda m: m(X), projections),
+        "attentions that a hook takes from a part": (yolos, lambda m: m(X, output_attentions=True), projections),
+        "attentions that are always returned": (mgp, lambda m: m(X, output_attentions=True), projections),
+        "a part that refuses the tower's arguments": (video, lambda m: m(X[None]), ""),
         "an attribute that changes": (vit(), rescaled, projections),
         "dropout among the columns": (vit(proj_drop_rate=0.3), lambda m: m.train()(X), projections),
         "a parent that reads the head count": (Nosy(lambda b, x: b(x) * b.attn.num_heads), lambda m: m(tokens), ""),

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .. import trees
 from ..ranks.protocol import cause
 from .plans import Plan, plan_for
 from .probe import TOKENS, Reads, Unfit, noise
@@ -32,6 +33,7 @@ class Anatomy(NamedTuple):
     width: int  # between them
     heads: int  # 0 for an MLP
     examples: list[tuple[Arguments, Any]]  # calls that it takes, with their outputs; the first is the plainest
+    returns_weights: bool  # with eager attention, it or a part of it returns them beside its output
 
 
 def heads_of(layer: nn.Module) -> int:
@@ -47,7 +49,7 @@ def parameters_of(layer: nn.Module) -> dict[str, Any]:
 
 class _Untouchable:
     def _refuse(self, *_: Any) -> Any:
-        raise TypeError("it reads an argument that is meant for the tower")
+        raise Unfit("it reads an argument that is meant for the tower")
 
     __bool__ = __eq__ = __len__ = __iter__ = __getitem__ = __getattr__ = _refuse
 
@@ -93,9 +95,10 @@ def dissect(layer: nn.Module) -> Anatomy:
     heads = max(map(heads_of, layer.modules()))
     first, *_, last = linears.values()
     calls = trial_calls(declared, first.in_features, heads, last.in_features // max(1, heads))
-    plainest, *others = ({**arguments, **unread_arguments(layer)} for arguments in calls)
+    unread = {name: value for name, value in unread_arguments(layer).items() if _takes(layer, calls[0], name, value)}
+    plainest, *others = ({**arguments, **unread} for arguments in calls)
 
-    order, output = _watch(layer, linears, plainest)
+    order, output, returns_weights = _watch(layer, linears, plainest)
     *columns, row = order
     width = linears[row].in_features
     if any(linears[name].out_features % width for name in columns) or (heads and width % heads):
@@ -106,14 +109,26 @@ def dissect(layer: nn.Module) -> Anatomy:
             examples.append((arguments, layer(**arguments)))
         except Exception:  # it takes no such call
             continue
-    return Anatomy(tuple(columns), row, width, heads, examples)
+    return Anatomy(tuple(columns), row, width, heads, examples, returns_weights)
 
 
-def _watch(layer: nn.Module, linears: dict[str, nn.Linear], arguments: Arguments) -> tuple[list[str], Any]:
-    """The order in which a call reaches the linear layers, and its output."""
+def _takes(layer: nn.Module, arguments: Arguments, name: str, value: Any) -> bool:
+    """It may hand any argument on to a part that refuses it."""
+    try:
+        layer(**{**arguments, name: value})
+    except Exception as error:
+        return not isinstance(error, TypeError)
+    return True
+
+
+def _watch(layer: nn.Module, linears: dict[str, nn.Linear], arguments: Arguments) -> tuple[list[str], Any, bool]:
+    """The order in which a call reaches the linear layers, its output, and `Anatomy.returns_weights`."""
+    besides: list[torch.Tensor] = []
     order: list[str] = []
     names = {module: name for name, module in linears.items()}
     hooks = [m.register_forward_hook(lambda module, *_: order.append(names[module])) for m in linears.values()]
+    for part in layer.modules():
+        hooks.append(part.register_forward_hook(lambda _, __, output: besides.extend(trees.tensors(output)[1:])))
     try:
         with Reads() as reads:
             output = layer(**arguments)
@@ -127,7 +142,7 @@ def _watch(layer: nn.Module, linears: dict[str, nn.Linear], arguments: Arguments
     for name, tensor in (*layer.named_parameters(), *layer.named_buffers(), *held.items()):
         if id(tensor) not in reads.alive and not name.endswith("num_batches_tracked"):
             raise Unfit(f"the trial did not reach its {name}, which may differ by head")
-    return order, output
+    return order, output, any(x.dim() > 2 for x in besides)
 
 
 def trial_calls(declared: list[str], width: int, heads: int, head_dim: int) -> list[Arguments]:

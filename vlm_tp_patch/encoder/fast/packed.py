@@ -94,7 +94,7 @@ def _trial(original: nn.Module) -> Layout | None:
     with probe.sandbox():
         try:
             layer = probe.twin(original)
-            (qkv,), output, width, heads, examples = layers.dissect(layer)
+            (qkv,), output, width, heads, examples, _ = layers.dissect(layer)
             defaults = layers.parameters_of(layer)
             traits = frozenset().union(*(layers.traits(arguments, defaults) for arguments, _ in examples))
             fused = PackedAttention(layer, Layout(qkv, output, heads, width // heads, traits))

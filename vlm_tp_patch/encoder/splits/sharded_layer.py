@@ -18,6 +18,7 @@ from .attention import LocalAttention
 from .linear import ColumnLinear, RowLinear, narrow, own_slices
 
 WIDTHS = ("attn_dim", "embed_dim", "all_head_size", "dim")
+WITH_WEIGHTS = (None, "eager", "flex_attention")  # the kinds of attention that give something for each head
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Recipe:
     head_dim: int  # 0 for an MLP
     attention: LocalAttention | None  # None: the layer's own forward copes with a shard
     traits: frozenset[layers.Trait]  # of the calls for which the ranks' parts added up
+    returns_weights: bool  # with eager attention
 
 
 def shard_width(width: int, size: int, head_dim: int) -> int:
@@ -94,6 +96,7 @@ class ShardedForward:
         self.layer, self.name, self.recipe, self.sizes, self.journal = layer, name, recipe, sizes, journal
         self.rank, self.own_heads = rank, count // recipe.head_dim if recipe.head_dim else 0
         self.defaults, self.settings = layers.parameters_of(layer), probe.settings_of(layer)
+        self.config = next((vars(part)["config"] for part in layer.modules() if "config" in vars(part)), None)
         self.returns_more = False  # than its output: attention weights, of which a shard has only some
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -113,13 +116,18 @@ class ShardedForward:
         """Why the trial does not cover this call, if it does not."""
         if self.layer.training:
             return "it is in training mode"
-        asks_by_config = self.recipe.attention and getattr(vars(self.layer).get("config"), "output_attentions", False)
-        if self.returns_more or asks_by_config:
+        if self.returns_more or self._may_return_weights():
             return "it returns something for each head"
         if not probe.has_settings(self.layer, self.settings):
             return "one of its attributes changed after its trial"
         untried = layers.traits(arguments, self.defaults) - self.recipe.traits
         return f"its trial had no such {min(name for name, _ in untried)}" if untried else ""
+
+    def _may_return_weights(self) -> bool:
+        """A hook on a part may collect them, whatever the layer itself returns."""
+        if self.recipe.attention and getattr(self.config, "output_attentions", False):
+            return True
+        return self.recipe.returns_weights and getattr(self.config, "_attn_implementation", None) in WITH_WEIGHTS
 
     def run_narrow(self, arguments: dict[str, Any]) -> Any:
         own = {

@@ -88,9 +88,9 @@ class _Planner:
 
 
 def _find_recipe(layer: nn.Module, size: int) -> Recipe:
-    columns, row, width, heads, examples = layers.dissect(layer)
+    columns, row, width, heads, examples, returns_weights = layers.dissect(layer)
     defaults = layers.parameters_of(layer)
-    recipe = Recipe(columns, row, width, width // heads if heads else 0, None, frozenset())
+    recipe = Recipe(columns, row, width, width // heads if heads else 0, None, frozenset(), returns_weights)
     candidates = [recipe]
     if heads and set(list(defaults)[1:]) <= set(layers.PLAIN_ARGUMENTS) and not plan_for(layer):
         as_declared = tuple(name for name, _ in layer.named_modules() if name in columns)
