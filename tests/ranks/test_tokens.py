@@ -3,8 +3,10 @@
 import copy
 
 import pytest
+import timm
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from divisible import PACKED, TOWERS, noise, patches, qwen3
 from sweep.compare import difference
 from torch import nn
@@ -107,18 +109,26 @@ class Tapped(nn.Module):
         return self.tower(x) + self.tower.blocks[0].mlp.kept.mean((1, 2))[:, None]
 
 
+class ByLength(nn.Module):
+    """Acts only on more tokens than a trial has."""
+
+    def forward(self, x):
+        return x * max(1, x.shape[1] / 20)
+
+
 def hard_towers():
-    mixing, eager = vit(), vit()
+    mixing, eager, by_length = vit(), vit(), vit()
+    by_length.blocks[1].ls1 = ByLength()
     mixing.blocks[1].mlp = Mixing(mixing.blocks[1].mlp)
     eager.blocks[1].attn.fused_attn = False
     return [
         compared(lambda m: m(noise(1, 3, 32, 32)), vlm_tp_patch.parallelize(copy.deepcopy(whole)), whole)
-        for whole in (mixing, eager, Tapped())
+        for whole in (mixing, eager, Tapped(), by_length)
     ]
 
 
 def test_a_tower_that_fails_the_trial_runs_whole_and_says_why():
-    reasons = "mixes its tokens outside attention", "scaled_dot_product_attention", ""
+    reasons = "mixes its tokens outside attention", "scaled_dot_product_attention", "", "forward of its own"
     for outcomes in ranks(2, hard_towers, link="free"):
         for outcome, reason in zip(outcomes, reasons):
             assert outcome.difference is None and outcome.share > 0.95 and reason in outcome.fallbacks, outcome
@@ -128,54 +138,67 @@ def with_hooks():
     whole, x, seen = vit(), noise(1, 3, 32, 32), []
     model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
     model(x)
-    for own in whole, model:
-        own.blocks[0].register_forward_hook(lambda block, inputs, output: seen.append(output))
-    looking = compared(lambda m: m(x), model, whole)
-    for own in whole, model:
-        own.blocks[1].mlp.register_forward_hook(lambda mlp, inputs, output: output.flip(1))
-    return looking, difference(seen[2], seen[0]), compared(lambda m: m(x), model, whole)
+    hooked = [whole, model][: 2 - dist.get_rank()]  # on one rank alone
+    hooks = [own.blocks[0].attn.register_forward_hook(lambda *values: seen.append(values[-1])) for own in hooked]
+    during = compared(lambda m: m(x), model, whole)
+    for hook in hooks:
+        hook.remove()
+    return during, difference(seen[-1], seen[0]), compared(lambda m: m(x), model, whole)
 
 
-def test_a_hook_on_a_block_sees_all_tokens_and_one_that_changes_values_stops_the_split():
-    for looking, seen, changing in ranks(2, with_hooks, link="free"):
-        assert looking.difference is None and looking.share < 0.8 and seen is None
-        assert changing.difference is None and "changes values" in changing.fallbacks
+def test_no_item_is_divided_while_it_has_hooks():
+    for during, seen, afterwards in ranks(2, with_hooks, link="free"):
+        assert during.difference is None and seen is None and "it has forward hooks" in during.fallbacks
+        assert afterwards.difference is None and afterwards.share < 0.7
 
 
-def changed_later():
+def with_timms_hooks():
     whole, x = vit(), noise(1, 3, 32, 32)
     model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
     model(x)
-    for own in whole, model:
-        own.blocks[1].mlp = Mixing(own.blocks[1].mlp)
+    taps = {own: timm.models.FeatureHooks([{"module": "blocks.0"}], own.named_modules()) for own in (whole, model)}
+    return compared(lambda m: (m(x), taps[m].get_output(x.device)), model, whole)
+
+
+def test_a_block_that_timms_hooks_read_gives_them_all_tokens():
+    for outcome in ranks(2, with_timms_hooks, link="free"):
+        assert outcome.difference is None and outcome.share < 0.7
+
+
+def after_odd_calls():
+    whole, x = vit(), noise(1, 3, 32, 32)
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
+    with pytest.raises(AssertionError, match="divisible"):
+        model(noise(1, 3, 33, 33))
+    with torch.autocast("cpu"):
+        model(x)
     return compared(lambda m: m(x), model, whole)
 
 
-def test_a_model_that_changes_is_tried_again():
-    for outcome in ranks(2, changed_later, link="free"):
-        assert outcome.difference is None and "mixes its tokens" in outcome.fallbacks
+def test_bad_input_or_autocast_does_not_end_the_split():
+    for outcome in ranks(2, after_odd_calls, link="free"):
+        assert outcome.difference is None and outcome.share < 0.7
 
 
 def fail_midway(is_known, times):
     whole, x, failing, results = vit(depth=3), noise(1, 3, 32, 32), [], []
     model = vlm_tp_patch.parallelize(copy.deepcopy(whole))
 
-    def fail(module, *_):
-        if module in failing and dist.get_rank() == 1:
-            failing.pop()
-            raise MemoryError("no room")
+    class Failing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if failing and dist.get_rank() == 1 and function is F.linear and args[1].data_ptr() == failing[-1]:
+                failing.pop()
+                raise MemoryError("no room")
+            return function(*args, **(kwargs or {}))
 
-    places = model.patch_embed, model.blocks[1].attn.proj, model.norm
-    for place in places:
-        place.register_forward_hook(fail)
-    for place in places:
+    for place in model.patch_embed.proj, model.blocks[1].attn.proj, model.head:
         model(x if is_known else x[..., :16])
-        failing[:] = [place] * times
+        failing[:] = [place.weight.data_ptr()] * times
         try:
-            results.append(difference(model(x), whole(x).detach()))
+            with Failing():
+                results.append(difference(model(x), whole(x).detach()))
         except Exception as error:
             results.append(str(error))
-    failing.clear()
     return results, compared(lambda m: m(x), model, whole)
 
 

@@ -12,7 +12,11 @@ from .analysis.watch import Watch
 from .call import Call
 from .fast.graphs import Graphs
 from .options import Options
-from .ranks.protocol import Outdated
+from .ranks.protocol import Indivisible, Outdated
+
+
+class Hooked(Indivisible):
+    """For as long as the hooks stay."""
 
 
 class Computer:
@@ -23,9 +27,9 @@ class Computer:
         self.divided_graphs = Graphs(self.watch, journal, graphed_divided)
         self._has_changed = False  # since its trials, on this rank; the others learn it in the next split call
 
-    @property
-    def has_hooks(self) -> bool:
-        return bool(self.watch.foreign_hooks())
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of the model may change before its watch has noted anything."""
+        vars(self).update(state, _has_changed=True)
 
     def prepare(self, call: Call, divided: Call | None, memory_is_counted: bool) -> None:
         """Before each call, on an idle rank too. `divided` is the same call by tokens, if that may come."""
@@ -46,19 +50,19 @@ class Computer:
 
     def share(self, call: Call) -> Any:
         """The same for some of a call's items. Raises Indivisible if no trial covers the model as it is now."""
-        with self.watch.hooks_may_only_look():
-            output = self.whole(call)
+        finish = self.graphs.start(call)
         self._check_trials()
-        return output
+        with self.watch.hooks_may_only_look(call.pixels.device):
+            return self.eagerly(call) if finish is None else finish()
 
     def divided(self, call: Call) -> Any:
         """Likewise for some of its tokens. The first graph is too short to hide the look for changes."""
+        if self.watch.foreign_hooks():
+            raise Hooked("it has forward hooks, which would see only a part of the tokens")
         finish = self.divided_graphs.start(call)
         output = None if finish is None else finish()
-        self._notices_change()
         self._check_trials()
-        with self.watch.hooks_may_only_look():
-            return self.eagerly(call) if finish is None else output
+        return self.eagerly(call) if finish is None else output
 
     def eagerly(self, call: Call) -> Any:
         try:
@@ -78,5 +82,5 @@ class Computer:
         return True
 
     def _check_trials(self) -> None:
-        if self._has_changed:
+        if self._notices_change() or self._has_changed:
             raise Outdated("the model has changed since its trial")

@@ -15,7 +15,7 @@ from ..observe.records import ITEMS, NONE, WEIGHTS, TowerPlan
 from .analysis.items import deal
 from .analysis.randomness import RandomState
 from .call import Call
-from .compute import Computer
+from .compute import Computer, Hooked
 from .options import Options
 from .ranks import relay, same_inputs
 from .ranks.group import OutOfStep, Ranks
@@ -23,7 +23,7 @@ from .ranks.packet import Packet
 from .ranks.protocol import Indivisible, Outdated, is_alone, together
 from .splits import items as items_split
 from .splits import mixed
-from .splits.choice import Choice, Chooser, with_one_blank
+from .splits.choice import Choice, Chooser, circumstances, with_one_blank
 from .splits.costs import spread_evenly
 from .splits.tokens import division
 
@@ -64,7 +64,7 @@ class Runner:
         try:
             with self._working():
                 if not self.in_engine and self.ranks.size > 1:
-                    same_inputs.check(self.ranks, call.method, call.arguments)
+                    same_inputs.check(self.ranks, call.method, {**call.arguments, **circumstances(self.model)})
                 return self._run(call)
         finally:
             _inside.reset(token)
@@ -97,16 +97,19 @@ class Runner:
         divided = choice.recipe and division.divided(call, choice.recipe, self.ranks.rank, self.ranks.size)
         self.computer.prepare(call, divided, memory_is_counted=self.in_engine and self.has_run)
         self.has_run = True
-        for tries_left in reversed(range(TRIES)):
-            if choice.split in (NONE, WEIGHTS):
-                break
+        tries_left = TRIES
+        while choice.split not in (NONE, WEIGHTS):
+            tries_left -= 1
             try:
                 output = self._run_split(call, choice)
             except relay.Broke as reason:
                 return self._run_whole_after(reason, call, choice)
+            except Hooked as reason:
+                self._schedules.clear()  # so that the next call finds out before it sends anything
+                choice = self.chooser.without_dividing(call, choice, str(reason))
             except Indivisible as reason:
                 self._learn(reason, choice)
-                choice = self._choose(call, False) if tries_left else Choice(NONE, str(reason), choice.items)
+                choice = self._choose(call, False) if tries_left > 0 else Choice(NONE, str(reason), choice.items)
             else:
                 if is_profiled and call.pixels.is_cuda:
                     self.computer.eagerly(call)  # any later call may have to run whole, so the engine must see that
@@ -150,9 +153,8 @@ class Runner:
     def _part(self, call: Call, choice: Choice) -> Any:
         """This rank's tokens of the items that are divided."""
         assert choice.items is not None and choice.recipe is not None
-        recipe = choice.recipe.with_all_read() if self.computer.has_hooks else choice.recipe
         call = choice.items.call_for(call, choice.divided)
-        return self.computer.divided(division.divided(call, recipe, self.ranks.rank, self.ranks.size))
+        return self.computer.divided(division.divided(call, choice.recipe, self.ranks.rank, self.ranks.size))
 
     def _learn(self, reason: Indivisible, choice: Choice) -> None:
         self._schedules.clear()

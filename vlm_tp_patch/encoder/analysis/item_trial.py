@@ -23,6 +23,10 @@ TOLERANCE = 1e-5  # relative L2, for each item
 DISTINCT = 1e-3  # how far apart two items' outputs must be for a mix-up to show
 
 
+class Crashed(Indivisible):
+    """The trial raised an error, for which the call's own input may be to blame."""
+
+
 class Proof(NamedTuple):
     joining: Joining
     of_unequal_items: bool
@@ -55,10 +59,10 @@ def on_stand_in(
             call, items = sample.make_sample(call, items, count, patch if isinstance(patch, int) else 0)
             return trial(stand_in, call._replace(function=getattr(stand_in, call.method)), items)
     except Indivisible as reason:
-        refusal = str(reason)
+        kind, refusal = Indivisible, str(reason)
     except Exception as error:
-        refusal = f"it does not run on trial items ({cause(error).splitlines()[0][:200]})"
-    raise Indivisible(refusal)  # out here, so that no traceback keeps the stand-in
+        kind, refusal = Crashed, f"it does not run on trial items ({cause(error).splitlines()[0][:200]})"
+    raise kind(refusal)  # out here, so that no traceback keeps the stand-in
 
 
 def _unequal_shares(costs: Sequence[int], size: int) -> Shares:

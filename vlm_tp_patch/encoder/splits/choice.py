@@ -10,7 +10,7 @@ from torch import nn
 
 from ...observe.journal import TowerJournal
 from ...observe.records import ITEMS, MIXED, NONE, TOKENS
-from ..analysis.item_trial import try_sharing
+from ..analysis.item_trial import Crashed, try_sharing
 from ..analysis.items import Items, find_items, form_of
 from ..analysis.joins import Joining
 from ..call import Call
@@ -25,6 +25,7 @@ T = TypeVar("T")
 FEWEST_TRIED, MOST_TRIED = 3, 16  # items in a trial
 # A trial costs a few calls. With these limits, a model that keeps changing is not slowed down for good.
 FREE_TRIALS, CALLS_FOR_A_TRIAL = 64, 200
+MOST_CRASHES = 3  # of one trial, on different shapes
 MOST_GRAPHED_DIVIDED = 3
 
 
@@ -36,7 +37,7 @@ class Question(NamedTuple):
     """What one trial answers."""
 
     form: Hashable
-    training: bool
+    circumstances: tuple[bool, ...]
     item_count: int
     unequal: bool
 
@@ -64,6 +65,7 @@ class Chooser:
         self.graphed_divided = min(options.graphed_items, ranks.size - 1, MOST_GRAPHED_DIVIDED)
         self._sharing: dict[Question, Joining | str] = {}  # a text is the reason for a refusal
         self._dividing: dict[Question, Proof | str] = {}
+        self._crashed_on: dict[Question, set[torch.Size]] = {}  # the pixels' shapes, which may have been bad input
         self._to_widen: set[Question] = set()
         self.settings: dict[tuple[Question, torch.device], costs.Setting] = {}
         self._calls = self._trials = 0
@@ -82,8 +84,8 @@ class Chooser:
                 return Choice(NONE, "it has no item", items)
             call = with_one_blank(call, items)
         count = FEWEST_TRIED if self.options.in_engine else min(max(len(items), FEWEST_TRIED), MOST_TRIED)
-        question = Question(form_of(call, items), self.model.training, count, items.are_unequal)
-        joining = self._sharing.get(question) or self._try_sharing(question, call, tower)
+        question = Question(form_of(call, items), tuple(circumstances(self.model).values()), count, items.are_unequal)
+        joining = self._known(self._sharing, question, call) or self._try_sharing(question, call, tower)
         if isinstance(joining, str):
             is_due = len(items) != 1 or self.divides
             return self._whole(call, joining, items) if is_due else Choice(NONE, "it has one item", items)
@@ -105,20 +107,25 @@ class Chooser:
         else:
             self._dividing[_for_any_count(choice.question)] = str(reason)
 
+    def without_dividing(self, call: Call, choice: Choice, reason: str) -> Choice:
+        """For this call alone."""
+        self.journal.fell_back(f"{call.method} divides no single item", reason)
+        return choice._replace(split=ITEMS if len(choice.items or ()) > 1 else NONE, reason=reason, divided=())
+
     def forget(self) -> None:
         self._sharing.clear()
         self._dividing.clear()
+        self._crashed_on.clear()
 
     def _with_divided(self, choice: Choice, call: Call, tower: Any) -> Choice:
         items, question = choice.items, choice.question
         assert items is not None and question is not None
         question = _for_any_count(question)
-        proof = self._dividing.get(question)
+        proof = self._known(self._dividing, question, call)
         if proof is None or question in self._to_widen:
             proof = self._try_dividing(question, call, tower)
         if isinstance(proof, str):
-            self.journal.fell_back(f"{call.method} divides no single item", proof)
-            return choice
+            return self.without_dividing(call, choice, proof)
         sizes, setting = costs.sizes_of(call, items), self._setting(question, call.pixels.device, items)
         divided = costs.to_divide(proof.workload, setting, sizes)
         split = choice.split if not divided else TOKENS if len(divided) == len(items) else MIXED
@@ -147,7 +154,7 @@ class Chooser:
                 lambda own: own.joining.joins,
             )
         except Indivisible as reason:
-            return _refuse(self._sharing, question, reason)
+            return self._refuse(self._sharing, question, call, reason)
         if proof.of_unequal_items:
             self._sharing[question._replace(unequal=True)] = proof.joining
         self._sharing[question] = proof.joining
@@ -159,11 +166,12 @@ class Chooser:
         try:
             proof = self._on_all_ranks(lambda: try_dividing(self.model, tower, call, find_items(call)), lambda own: own)
         except Indivisible as reason:
-            return _refuse(self._dividing, question, reason)
+            return self._refuse(self._dividing, question, call, reason)
         if isinstance(earlier, Proof):
             signatures = earlier.recipe.signatures | proof.recipe.signatures
             if signatures == earlier.recipe.signatures or earlier.recipe[:2] != proof.recipe[:2]:
-                return _refuse(self._dividing, question, Indivisible("its blocks' arguments differ from call to call"))
+                differ = Indivisible("its blocks' arguments differ from call to call")
+                return self._refuse(self._dividing, question, call, differ)
             proof = proof._replace(recipe=proof.recipe._replace(signatures=signatures))
         self._dividing[question] = proof
         return proof
@@ -177,11 +185,25 @@ class Chooser:
             raise Indivisible("the ranks' trials gave different results")
         return proof
 
+    def _refuse(self, answers: dict[Question, Any], question: Question, call: Call, reason: Indivisible) -> str:
+        if isinstance(reason, Crashed):
+            self._crashed_on.setdefault(question, set()).add(call.pixels.shape)
+        if not isinstance(reason, OutOfTrials):
+            answers[question] = str(reason)
+        return str(reason)
 
-def _refuse(answers: dict[Question, Any], question: Question, reason: Indivisible) -> str:
-    if not isinstance(reason, OutOfTrials):
-        answers[question] = str(reason)
-    return str(reason)
+    def _known(self, answers: dict[Question, Any], question: Question, call: Call) -> Any:
+        """None if a trial is due."""
+        answer, shapes = answers.get(question), self._crashed_on.get(question, ())
+        if isinstance(answer, str) and 0 < len(shapes) < MOST_CRASHES and call.pixels.shape not in shapes:
+            self._crashed_on[question].add(call.pixels.shape)
+            return None
+        return answer
+
+
+def circumstances(model: nn.Module) -> dict[str, bool]:
+    """What bears on a call besides its arguments."""
+    return {"training mode": model.training, "autocast": torch._C._is_any_autocast_enabled()}
 
 
 def _for_any_count(question: Question) -> Question:

@@ -97,6 +97,12 @@ class ShardedForward:
         self.rank, self.own_heads = rank, count // recipe.head_dim if recipe.head_dim else 0
         self.defaults, self.settings = layers.parameters_of(layer), probe.settings_of(layer)
         self.config = next((vars(part)["config"] for part in layer.modules() if "config" in vars(part)), None)
+        self.parts = [  # the projections are replaced by their shards
+            (parent, name, part, probe.settings_of(part))
+            for parent in layer.modules()
+            for name, part in parent.named_children()
+            if not isinstance(part, nn.Linear)
+        ]
         self.returns_more = False  # than its output: attention weights, of which a shard has only some
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -114,12 +120,16 @@ class ShardedForward:
 
     def _untried(self, arguments: dict[str, Any]) -> str:
         """Why the trial does not cover this call, if it does not."""
-        if self.layer.training:
+        if self.layer.training or any(part.training for _, _, part, _ in self.parts):
             return "it is in training mode"
         if self.returns_more or self._may_return_weights():
             return "it returns something for each head"
         if not probe.has_settings(self.layer, self.settings):
             return "one of its attributes changed after its trial"
+        if not all(
+            owner._modules.get(name) is part and probe.has_settings(part, own) for owner, name, part, own in self.parts
+        ):
+            return "one of its parts changed after its trial"
         untried = layers.traits(arguments, self.defaults) - self.recipe.traits
         return f"its trial had no such {min(name for name, _ in untried)}" if untried else ""
 

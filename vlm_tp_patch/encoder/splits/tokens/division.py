@@ -34,10 +34,6 @@ class Recipe(NamedTuple):
     prefix: int
     signatures: frozenset[tuple[int, Hashable]]  # a stage's number, and options that it was tried with
 
-    def with_all_read(self) -> Recipe:
-        """For a model with hooks: one on a block sees all tokens go in and come out."""
-        return self._replace(stages=tuple(stage._replace(is_read=True) for stage in self.stages))
-
 
 def divided(call: Call, recipe: Recipe, rank: int, size: int) -> Call:
     """A call that gives the same output, if all ranks run it inside `relay.relayed`."""

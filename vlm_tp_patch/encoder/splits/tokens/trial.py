@@ -18,6 +18,7 @@ from ... import attend, trees
 from ...analysis import probe
 from ...analysis.item_trial import TOLERANCE, on_stand_in
 from ...analysis.items import Items
+from ...analysis.plans import plan_for
 from ...call import Call
 from ...ranks import relay
 from ...ranks.gaps import leaving_gaps
@@ -29,6 +30,7 @@ from .partition import Partition
 
 ITEMS, RANKS = 2, 3  # one item would hide which axis holds the tokens
 SAME_ON_A_PART = (Tensor.dim, Tensor.dtype.__get__, Tensor.device.__get__)  # type: ignore[attr-defined]
+OURS = __name__.partition(".")[0]
 ESCAPES = "it uses something from inside a block"
 
 
@@ -109,6 +111,7 @@ class _Watcher(TorchFunctionMode):
             raise Indivisible("it runs no stack of transformer blocks")
         if any(x in self.inside and x not in self.outputs for x in trees.take_apart(output).tensors):
             raise Indivisible(ESCAPES)
+        _check_known({module for own in self.seen for module in own.block.block.modules()})
         read = {*self.read, *self.outputs.values(), len(self.seen) - 1}
         first, total = self.seen[0].options, self.seen[0].shape[-2]
         bounds = first.get(BOUNDS)
@@ -118,6 +121,15 @@ class _Watcher(TorchFunctionMode):
         ]
         signatures = frozenset((n, signature(own.options, total)) for n, own in enumerate(self.seen))
         return Recipe(tuple(stages), prefix_of(first, total), signatures)
+
+
+def _check_known(modules: set[nn.Module]) -> None:
+    """One trial serves all sizes, and other code may go by its number of tokens, which is now a rank's."""
+    for module in sorted(modules, key=lambda module: type(module).__name__):
+        is_known = probe.is_library_code(type(module).forward) or plan_for(module)
+        replacement = vars(module).get("forward")
+        if not is_known or (replacement and not type(replacement).__module__.startswith(OURS)):
+            raise Indivisible(f"{type(module).__name__} has a forward of its own; see register_plan()")
 
 
 class _Sent(Exception):
