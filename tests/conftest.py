@@ -15,6 +15,14 @@ def pytest_addoption(parser):
     parser.addoption("--each-test-once", action="store_true", help="beside vLLM, leave out the tests that need none")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A file with no test for this release is not even imported: it may name models that older libraries lack."""
+    installed = environment.version("vllm")
+    if installed and config.getoption("--each-test-once") and collection_path.match("test_*.py"):
+        has_one = installed in OLD_LIBRARIES and OLD_LIBRARIES[installed] in collection_path.read_text()
+        return None if has_one or collection_path.parent.name == "engine" else True
+
+
 def pytest_collection_modifyitems(config, items):
     """A test in engine/ belongs to some vLLM releases, and is deselected beside others. Only GPU tests are skipped."""
     installed = environment.version("vllm") or "none"
