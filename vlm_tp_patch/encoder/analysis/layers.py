@@ -159,7 +159,7 @@ def trial_calls(declared: list[str], width: int, heads: int, head_dim: int) -> l
         return [call(TOKENS), call(16), {**call(TOKENS), "max_seqlen": TOKENS - 2}]
     calls = [call(2, TOKENS), call(1, 16), call(TOKENS), call(2, 3, TOKENS)]
     if "position_embeddings" in declared:
-        calls.append(call(2, TOKENS, rotary=(2,)))
+        calls += [call(2, TOKENS, rotary=(2,)), {**calls[0], "position_ids": torch.arange(TOKENS)}]
     if "is_causal" in declared:
         calls.append({**calls[0], "is_causal": True})
     for name in (name for name in MASKS if name in declared):
