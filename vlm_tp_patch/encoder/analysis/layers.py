@@ -156,7 +156,8 @@ def trial_calls(declared: list[str], width: int, heads: int, head_dim: int) -> l
         return arguments
 
     if "cu_seqlens" in declared:
-        return [call(TOKENS), call(16), {**call(TOKENS), "max_seqlen": TOKENS - 2}]
+        masked = [{**call(TOKENS), name: noise(1, 1, TOKENS, TOKENS)} for name in MASKS if name in declared]
+        return [call(TOKENS), call(16), {**call(TOKENS), "max_seqlen": TOKENS - 2}, *masked]
     calls = [call(2, TOKENS), call(1, 16), call(TOKENS), call(2, 3, TOKENS)]
     if "position_embeddings" in declared:
         calls += [call(2, TOKENS, rotary=(2,)), {**calls[0], "position_ids": torch.arange(TOKENS)}]

@@ -95,6 +95,7 @@ def _trial(original: nn.Module) -> Layout | None:
         try:
             layer = probe.twin(original)
             (qkv,), output, width, heads, examples, _ = layers.dissect(layer)
+            examples = [example for example in examples if example[0].keys().isdisjoint(layers.MASKS)]
             defaults = layers.parameters_of(layer)
             traits = frozenset().union(*(layers.traits(arguments, defaults) for arguments, _ in examples))
             fused = PackedAttention(layer, Layout(qkv, output, heads, width // heads, traits))
