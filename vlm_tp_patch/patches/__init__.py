@@ -104,6 +104,22 @@ PATCHES = (
         needed_if="the padding is an argument of the embedding",
     ),
     Patch(
+        "head-padding",
+        ("vllm.config.vllm", "vllm.config"),
+        f"{_HERE}.fixes.padding.decide:apply",
+        fault="A model does not start if TP does not divide its language model's heads or MLP width.",
+        remedy="plans zero heads, repeated KV heads and zero columns, where stock would stop",
+        needed_if="always",
+    ),
+    Patch(
+        "head-padding-build",
+        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        f"{_HERE}.fixes.padding.build:apply",
+        fault="As for head-padding.",
+        remedy="builds the language model by that plan, and pads its weights as they load",
+        needed_if="always",
+    ),
+    Patch(
         "logits-types",
         ("vllm.model_executor.layers.logits_processor",),
         f"{_HERE}.fixes.annotations:logits",

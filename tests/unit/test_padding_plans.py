@@ -1,0 +1,96 @@
+"""Padding a decoder's heads and MLP leaves its output as it is, or is refused."""
+
+import copy
+import itertools
+import pickle
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+
+from vlm_tp_patch.encoder.analysis.probe import Unfit
+from vlm_tp_patch.patches.fixes.padding import trial
+from vlm_tp_patch.patches.fixes.padding.plan import Counts, Padding
+
+SMALL = {"hidden_size": 48, "intermediate_size": 50, "num_attention_heads": 6, "num_key_value_heads": 3}
+
+
+def attention(x, qkv, output, heads, kv_heads):
+    q, k, v = F.linear(x, qkv).unflatten(-1, (-1, 2)).transpose(0, 1).split([heads, kv_heads, kv_heads])
+    k, v = (own.repeat_interleave(heads // kv_heads, 0) for own in (k, v))
+    return F.linear(F.scaled_dot_product_attention(q, k, v).transpose(0, 1).flatten(1), output)
+
+
+def test_any_counts_fit_any_size_and_give_the_same_output():
+    chance = random.Random(0)
+    torch.manual_seed(0)
+    for kv_heads, group, size in itertools.product(range(1, 11), range(1, 9), range(2, 9)):
+        before = Counts(kv_heads * group, kv_heads, chance.randint(1, 40))
+        padding = Padding.of(before, 2, size)
+        after = padding.after
+        assert after.misfit(size) is None and (after == before) == (before.misfit(size) is None)
+        assert max(1, after.kv_heads // size) == -(-kv_heads // size)  # no rank's cache could be smaller
+
+        x, qkv = torch.randn(5, 3).double(), torch.randn(padding.length(before, "qkv"), 3).double()
+        output, up = torch.randn(3, 2 * before.heads).double(), torch.randn(2 * before.mlp_width, 3)
+        got = attention(x, padding.pad(qkv, "qkv", 0), padding.pad(output, "q", 1), *after[:2])
+        torch.testing.assert_close(got, attention(x, qkv, output, *before[:2]))
+        halves = padding.pad(up, "mm", 0).unflatten(0, (2, -1))
+        assert torch.equal(halves[:, : before.mlp_width].flatten(0, 1), up) and not halves[:, before.mlp_width :].any()
+
+
+def check(config, size=4):
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    trial.check(config, Padding.of(Counts.of(config), head_dim, size))
+
+
+@pytest.mark.parametrize(
+    "name", ["Llama", "Qwen2", "Qwen3", "Mistral", "Gemma2", "Gemma3Text", "Phi3", "Granite", "Olmo"]
+)
+@pytest.mark.parametrize("size", [4, 7])
+def test_plain_decoders_pass_the_trial(name, size):
+    config = getattr(hf, f"{name}Config")(**SMALL)
+    before = config.to_dict()
+    check(config, size)
+    assert config.to_dict() == before
+
+
+@pytest.mark.parametrize(
+    "name, options, reason",
+    [
+        ("Olmo2", {}, "q_norm.weight would have to be padded"),
+        ("Cohere", {"use_qk_norm": True}, "q_norm.weight would have to be padded"),
+        ("Mixtral", {}, "not each one plain attention and one plain MLP"),
+        ("GptOss", {}, "not each one plain attention and one plain MLP"),
+        ("Bloom", {}, "not each one plain attention and one plain MLP"),
+        ("DeepseekV3", {}, "changed its output|no trial|padded too|not each"),
+    ],
+)
+def test_other_decoders_are_refused(name, options, reason):
+    with pytest.raises(Unfit, match=reason):
+        check(getattr(hf, f"{name}Config")(**SMALL, **options))
+
+
+def test_a_decoder_that_goes_by_its_number_of_heads_is_refused(monkeypatch):
+    layer = hf.models.llama.modeling_llama.LlamaAttention
+
+    def with_slopes(self, config, *args, stock=layer.__init__, **kwargs):
+        stock(self, config, *args, **kwargs)
+        self.scaling *= config.num_attention_heads
+
+    monkeypatch.setattr(layer, "__init__", with_slopes)
+    with pytest.raises(Unfit, match="changed its output"):
+        check(hf.LlamaConfig(**SMALL))
+
+
+def test_a_head_keeps_the_width_that_is_derived_from_the_count():
+    config = hf.Qwen2Config(**SMALL)
+    Padding.of(Counts.of(config), 8, 4).write_into(config)
+    for own in config, copy.deepcopy(config), pickle.loads(pickle.dumps(config)):
+        assert (own.num_attention_heads, own.hidden_size // own.num_attention_heads, 16 // own.num_attention_heads) == (
+            8,
+            8,
+            2,
+        )

@@ -1,0 +1,74 @@
+"""Builds a model with its padded counts, and pads each weight on its way in."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ....encoder import trees
+from ....hooks.edits import Edits, need
+from ...compat.loading import ModelBuilding
+from .decide import padded, padding_of
+from .plan import PROJECTIONS, Counts, Padding
+
+
+def apply(loader: ModuleType, edits: Edits) -> None:
+    seam = ModelBuilding(loader)
+    signature = inspect.signature(need(loader, seam.function))
+
+    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(*args, **kwargs)
+        given = call.arguments
+        model_config = given.get("model_config") or seam.config(given).model_config
+        padding = padding_of(model_config)
+        if padding is None or Counts.of(model_config.hf_text_config) == padding.after:  # or a part of the model
+            return original(*args, **kwargs)
+        model_config = padded(model_config)
+        if "model_config" in given:
+            given["model_config"] = model_config
+        if "vllm_config" in given:
+            given["vllm_config"] = copy.copy(given["vllm_config"])
+            given["vllm_config"].model_config = model_config
+        model = original(*call.args, **call.kwargs)
+        _pad_on_loading(model, padding)
+        getattr(loader, "record_metadata_for_reloading", lambda _: None)(model)  # a reload restores the loaders
+        return model
+
+    edits.wrap(loader, seam.function, initialize)
+
+
+def _pad_on_loading(model: nn.Module, padding: Padding) -> None:
+    for name, layer in model.named_modules():
+        parts, axis = PROJECTIONS.get(name.rpartition(".")[2], ("", 0))
+        if parts and _whole_length(layer, axis) == padding.length(padding.after, parts):
+            params: list[Any] = list(layer.parameters(recurse=False))
+            for param in (param for param in params if axis < param.dim()):
+                param.weight_loader = _padding_loader(param.weight_loader, padding, parts, axis)
+
+
+def _whole_length(layer: Any, axis: int) -> int | None:
+    """Of one of vLLM's linear layers, over all ranks, and without the KV heads that vLLM repeats itself."""
+    if hasattr(layer, "total_num_kv_heads"):
+        return (layer.total_num_heads + 2 * layer.total_num_kv_heads) * layer.head_size
+    return getattr(layer, ("output_size", "input_size")[axis], None)
+
+
+def _padding_loader(load: Callable[..., Any], padding: Padding, parts: str, axis: int) -> Callable[..., Any]:
+    """A tower's layer may have the same name and size by chance. Its weights fit as they come."""
+
+    @functools.wraps(load)
+    def load_padded(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        (shard,) = (*args, *kwargs.values()) or (None,)
+        own = parts if shard is None else shard if isinstance(shard, str) else "m" * len(trees.leaves(shard))
+        if loaded_weight.shape[axis] != padding.length(padding.after, own):
+            loaded_weight = padding.pad(loaded_weight, own, axis)
+        return load(param, loaded_weight, *args, **kwargs)
+
+    return load_padded

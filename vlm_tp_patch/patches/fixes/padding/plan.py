@@ -1,0 +1,139 @@
+"""Where each head and MLP column of a decoder goes, so that every rank has equally many."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Optional
+
+import torch
+
+ALIGNMENT = 8  # of a rank's MLP columns, for tensor cores
+Sources = list[Optional[int]]  # for each padded row, the checkpoint's row; None for zeros
+
+
+class Counts(NamedTuple):
+    heads: int
+    kv_heads: int
+    mlp_width: int
+
+    @classmethod
+    def of(cls, config: Any) -> Counts | None:
+        """Of a Hugging Face text config, if it has these plain numbers."""
+        heads, width = (getattr(config, name, None) for name in ("num_attention_heads", "intermediate_size"))
+        counts: Any = heads, getattr(config, "num_key_value_heads", None) or heads, width
+        return cls(*counts) if all(isinstance(count, int) and count > 0 for count in counts) else None
+
+    def misfit(self, size: int) -> str | None:
+        """What stops stock on `size` ranks. It repeats KV heads itself, if they divide the ranks."""
+        if self.heads % size:
+            return f"{self.heads} query heads"
+        if self.kv_heads % size and size % self.kv_heads:
+            return f"{self.kv_heads} KV heads"
+        return f"MLP width of {self.mlp_width}" if self.mlp_width % size else None
+
+
+class Padding(NamedTuple):
+    """Each KV head appears `repeats` times, and each copy serves a part of its query heads. The rest is zeros."""
+
+    size: int
+    head_dim: int
+    before: Counts
+    after: Counts
+    repeats: int
+
+    @classmethod
+    def of(cls, before: Counts, head_dim: int, size: int) -> Padding:
+        """With the smallest KV cache, and then the fewest query heads."""
+        width = before.mlp_width if before.mlp_width % size == 0 else _round_up(before.mlp_width, size * ALIGNMENT)
+        if not before._replace(mlp_width=size).misfit(size):
+            return cls(size, head_dim, before, before._replace(mlp_width=width), 1)
+        group, options = before.heads // before.kv_heads, []
+        for repeats in range(1, group + 1):
+            kv_heads = _round_up(before.kv_heads * repeats, size)
+            options.append(
+                cls(size, head_dim, before, Counts(kv_heads * -(-group // repeats), kv_heads, width), repeats)
+            )
+        return min(options, key=lambda option: (option.after.kv_heads, option.after.heads))
+
+    @property
+    def kv_sources(self) -> Sources:
+        heads = (place // self.repeats for place in range(self.after.kv_heads))
+        return [head if head < self.before.kv_heads else None for head in heads]
+
+    @property
+    def query_sources(self) -> Sources:
+        group, slots = self.before.heads // self.before.kv_heads, self.after.heads // self.after.kv_heads
+        sources: Sources = []
+        for place, kv_head in enumerate(self.kv_sources):
+            first = place % self.repeats * slots
+            sources += [
+                None if kv_head is None or n >= group else kv_head * group + n for n in range(first, first + slots)
+            ]
+        return sources
+
+    def length(self, counts: Counts, parts: str) -> int:
+        """`parts` follow each other in one weight: q, k and v for heads, and m for the MLP's columns."""
+        keys = counts.kv_heads * self.head_dim
+        return sum({"q": counts.heads * self.head_dim, "k": keys, "v": keys, "m": counts.mlp_width}[p] for p in parts)
+
+    def pad(self, weight: torch.Tensor, parts: str, axis: int) -> torch.Tensor:
+        columns: Sources = [n if n < self.before.mlp_width else None for n in range(self.after.mlp_width)]
+        layouts = {"q": self.query_sources, "k": self.kv_sources, "v": self.kv_sources, "m": columns}
+        lengths = [self.length(self.before, part) for part in parts]
+        if weight.shape[axis] != sum(lengths):
+            raise ValueError(f"a weight of shape {tuple(weight.shape)} should be {sum(lengths)} long, by the config")
+        padded = []
+        for part, own in zip(parts, weight.movedim(axis, 0).split(lengths)):
+            blocks = own.unflatten(0, (-1, 1 if part == "m" else self.head_dim))
+            with_zeros = torch.cat([blocks, torch.zeros_like(blocks[:1])])
+            padded.append(with_zeros[[-1 if source is None else source for source in layouts[part]]].flatten(0, 1))
+        return torch.cat(padded).movedim(0, axis)
+
+    def write_into(self, config: Any) -> None:
+        """`config` is a copy of the text config."""
+        config.intermediate_size = self.after.mlp_width
+        if self.after[:2] != self.before[:2]:
+            config.head_dim, config.num_key_value_heads = self.head_dim, self.after.kv_heads
+            config.num_attention_heads = _HeadCount(self.after.heads, config.hidden_size, self.head_dim)
+
+    def describe(self) -> str:
+        names = "query heads", "KV heads", "MLP width"
+        changes = ", ".join(
+            f"{name} {old} to {new}" for name, old, new in zip(names, self.before, self.after) if old != new
+        )
+        queries, keys, mlp = (new / old - 1 for old, new in zip(self.before, self.after))
+        return (
+            f"the language model is padded for TP={self.size}: {changes}. Over all ranks that adds {queries:.0%} to "
+            f"attention's arithmetic, {mlp:.0%} to the MLPs' and {keys:.0%} to a token's KV cache"
+        )
+
+
+class _HeadCount(int):
+    """Many models take a head's width for `hidden_size // heads`, and padding must not change that."""
+
+    def __new__(cls, count: int, hidden_size: int, head_dim: int) -> _HeadCount:
+        return super().__new__(cls, count)
+
+    def __init__(self, count: int, hidden_size: int, head_dim: int) -> None:
+        self.hidden_size, self.head_dim = hidden_size, head_dim
+
+    def __rfloordiv__(self, other: int) -> int:
+        return self.head_dim if other == self.hidden_size else other // int(self)
+
+    def __reduce__(self) -> Any:
+        return _HeadCount, (int(self), self.hidden_size, self.head_dim)
+
+
+# A projection's name -> its parts, and the axis of its weight that they lie along.
+PROJECTIONS = {
+    **{f"{part}_proj": (part, 0) for part in "qkv"},
+    "qkv_proj": ("qkv", 0),
+    "o_proj": ("q", 1),
+    "gate_proj": ("m", 0),
+    "up_proj": ("m", 0),
+    "gate_up_proj": ("mm", 0),
+    "down_proj": ("m", 1),
+}
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
