@@ -8,9 +8,15 @@ from vlm_tp_patch.harness.checkpoints.common import IMAGE_TOKEN_ID, TEXT, roughe
 PLACEHOLDER = "<start><image><end>"
 
 
-def save_qwen3_vl(folder):
+def save_qwen3_vl(folder, heads=2):
     torch.manual_seed(0)
-    vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "num_position_embeddings": 16}
+    vision = {
+        "depth": 2,
+        "hidden_size": 32 * heads,
+        "intermediate_size": 64,
+        "num_heads": heads,
+        "num_position_embeddings": 16,
+    }
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
     names = {"image": "<image>", "video": "<video>", "vision_start": "<start>", "vision_end": "<end>"}
     config = hf.Qwen3VLConfig(

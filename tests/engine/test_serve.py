@@ -115,14 +115,24 @@ def test_data_parallel_engines(tmp_path):
     work.assert_images_are_shared(server.work, 2, engines=2)
 
 
-def test_real_smolvlm_on_three_ranks(tmp_path):
+def ask_smolvlm(folder, tp, *options):
+    """Returns the folder that counts the work."""
     prompts, wanted = smolvlm_case()
-    options = ["--model-impl=transformers", "--max-model-len=1024", "--max-num-seqs=2", "--limit-mm-per-prompt.image=1"]
-    options += ["--mm-processor-kwargs", json.dumps(SMALL_TILES), "--skip-mm-profiling"]
-    with serving(tmp_path, SMOLVLM, *options, env={"VLM_TP_PATCH": "1"}, tp=3) as server:
+    options += ("--max-model-len=1024", "--max-num-seqs=2", "--limit-mm-per-prompt.image=1")
+    options += ("--mm-processor-kwargs", json.dumps(SMALL_TILES), "--skip-mm-profiling")
+    with serving(folder, SMOLVLM, *options, env={"VLM_TP_PATCH": "1"}, tp=tp) as server:
         answers = [server.chat([picture(p.images[0]), {"type": "text", "text": "What is this?"}]) for p in prompts]
     assert answers == [like(answer) for answer in wanted]
-    work.assert_images_are_shared(server.work, 3, most=0.6)
+    return server.work
+
+
+def test_real_smolvlm_on_three_ranks(tmp_path):
+    work.assert_images_are_shared(ask_smolvlm(tmp_path, 3, "--model-impl=transformers"), 3, most=0.6)
+
+
+def test_real_smolvlm_on_two_ranks_which_do_not_divide_its_heads(tmp_path):
+    ask_smolvlm(tmp_path, 2)
+    assert "query heads 9 to 12, KV heads 3 to 4" in (tmp_path / "server.log").read_text()
 
 
 def test_soak(tmp_path):

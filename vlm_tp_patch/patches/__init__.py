@@ -120,6 +120,15 @@ PATCHES = (
         needed_if="always",
     ),
     Patch(
+        "indivisible-towers",
+        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        f"{_HERE}.towers.indivisible:apply",
+        fault="A model does not start if TP does not divide the heads or widths of a tower that vLLM implements.",
+        remedy="builds such a tower whole on every rank, after stock's way has failed",
+        needed_if="vLLM marks where a model builds its towers",
+        waits_for=f"{_MODELS}.interfaces",
+    ),
+    Patch(
         "logits-types",
         ("vllm.model_executor.layers.logits_processor",),
         f"{_HERE}.fixes.annotations:logits",

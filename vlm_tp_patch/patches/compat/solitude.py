@@ -1,7 +1,8 @@
-"""Turns vLLM's collectives into an error while only some ranks run, where they would hang."""
+"""Lets vLLM's code run on one rank: as if that were the only one, or with an error where a collective would hang."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,21 @@ class _Refusal:
         raise Indivisible(REASON)
 
     __getattr__ = __hash__ = _refuse  # torch looks a process group up in its tables
+
+
+@contextmanager
+def as_the_only_rank() -> Iterator[None]:
+    """All of vLLM's getters and collectives for TP go through one global, and do nothing in a group of one."""
+    from vllm.distributed import parallel_state
+
+    group = parallel_state.get_tp_group()
+    alone = copy.copy(group)
+    alone.world_size, alone.rank_in_group, alone.ranks = 1, 0, [group.rank]
+    parallel_state._TP = alone
+    try:
+        yield
+    finally:
+        parallel_state._TP = group
 
 
 @contextmanager

@@ -40,6 +40,17 @@ def prepare_pos_seq_lens_cpu(rows: Any, starts: Any, done: Any, positions: Any, 
         positions[span] = torch.arange(done[row], lengths[index])
 
 
+def prepare_mrope_positions_cpu(
+    positions: Any, known: Any, deltas: Any, rows: Any, starts: Any, prompt: Any, done: Any
+) -> None:
+    """`known` has each request's positions in its prompt, one row for each axis. Later ones count on from a delta."""
+    axes = len(positions)
+    for _, row, span in _requests(rows, starts):
+        places = int(done[row]) + torch.arange(span.stop - span.start)
+        in_prompt = done[row] < prompt[row]
+        positions[:, span] = known[row * axes : (row + 1) * axes, places] if in_prompt else places + deltas[row]
+
+
 def combine_sampled_and_draft_tokens_cpu(
     ids: Any, rows: Any, last: Any, starts: Any, lengths: Any, prompt: Any, *_: Any
 ) -> Any:
