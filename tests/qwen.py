@@ -5,7 +5,7 @@ import transformers as hf
 
 from vlm_tp_patch.harness.checkpoints.common import IMAGE_TOKEN_ID, TEXT, roughen, tokenizer
 
-PLACEHOLDER = "<start><image><end>"
+PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
 def save_qwen3_vl(folder, heads=2):
@@ -18,7 +18,8 @@ def save_qwen3_vl(folder, heads=2):
         "num_position_embeddings": 16,
     }
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
-    names = {"image": "<image>", "video": "<video>", "vision_start": "<start>", "vision_end": "<end>"}
+    names = {"image": "<|image_pad|>", "video": "<|video_pad|>"}  # vLLM's own class knows only these spellings
+    names.update(vision_start="<|vision_start|>", vision_end="<|vision_end|>")
     config = hf.Qwen3VLConfig(
         vision_config={**vision, "out_hidden_size": TEXT["hidden_size"], "deepstack_visual_indexes": [0]},
         text_config={**TEXT, "head_dim": 64, "rope_parameters": rope},

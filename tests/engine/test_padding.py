@@ -40,7 +40,7 @@ def generate(args, tp, env=None):
     )
 
 
-@pytest.mark.vllm("0.5.4", "0.9.2", "newest")
+@pytest.mark.vllm("0.9.2", "newest")
 def test_biases_and_a_derived_head_width(tmp_path):
     args, wanted = saved(tmp_path, "Qwen2", 9, 3, 101)
     finished = generate(args, 2)
@@ -55,6 +55,7 @@ def test_biases_and_a_derived_head_width(tmp_path):
     "counts, tp",
     [
         pytest.param(("Qwen3", 5, 1, 100), 3, id="repeated KV heads with norms, on vLLM's own class"),
+        pytest.param(("Mistral", 3, 1, 101), 2, id="on the oldest release", marks=pytest.mark.vllm("0.5.4")),
         pytest.param(("Phi3", 6, 3, 64), 2, id="KV heads alone, in a fused checkpoint"),
     ],
 )
