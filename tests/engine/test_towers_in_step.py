@@ -107,6 +107,9 @@ def test_images_are_shared_after_recovery_has_replaced_the_cpu_group():
     assert on_two(TIMM, _after_recovery) == [(None, [2])] * 2
 
 
+ONE_ITEM_ALONE = {"VLM_TP_PATCH_MODE": "data"}  # in which one item takes no message among the ranks
+
+
 def _fail_on_all_then_on_rank_1(args, option):
     from vllm.engine.arg_utils import EngineArgs
 
@@ -131,12 +134,12 @@ def _fail_on_all_then_on_rank_1(args, option):
     "option", [{"enable_fault_tolerance": True}, {"distributed_executor_backend": "external_launcher"}]
 )
 def test_a_worker_that_is_not_ours_to_end_only_raises(option):
-    assert on_two(TIMM, _fail_on_all_then_on_rank_1, option) == ["went on", "raised"]
+    assert on_two(TIMM, _fail_on_all_then_on_rank_1, option, env=ONE_ITEM_ALONE) == ["went on", "raised"]
 
 
 def test_any_other_worker_that_fails_alone_is_ended():
     with pytest.raises(RunFailed) as failure:
-        on_two(TIMM, _fail_on_all_then_on_rank_1, {})
+        on_two(TIMM, _fail_on_all_then_on_rank_1, {}, env=ONE_ITEM_ALONE)
     assert failure.value.log.count("ending it to free its peers") == 1 and not failure.value.hung
 
 
