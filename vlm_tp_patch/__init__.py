@@ -62,7 +62,7 @@ def register_plan(
 
 
 def _note(record: _records.Record) -> None:
-    if not isinstance(record, _records.CallRecord):
+    if isinstance(record, (_records.TowerPlan, _records.Fallback)):
         _registry.note(record.owner, record.describe())
 
 

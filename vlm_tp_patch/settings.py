@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 SWITCH, MODE, SKIP, STRICT = "VLM_TP_PATCH", "VLM_TP_PATCH_MODE", "VLM_TP_PATCH_SKIP", "VLM_TP_PATCH_STRICT"
+THREADS = "VLM_TP_PATCH_THREADS"
 MODES = ("auto", "data", "weights")
 _TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
@@ -33,13 +34,19 @@ def _mode(text: str) -> str:
     return _one_of(MODES, text)
 
 
+def _count(text: str) -> int | None:
+    if text != "auto" and not (text.isdecimal() and 1 <= int(text) <= 256):
+        raise ValueError("Use auto, or a number of threads from 1 to 256")
+    return None if text == "auto" else int(text)
+
+
 def _names(text: str) -> tuple[str, ...]:
     return tuple(sorted({name.strip().replace("_", "-") for name in text.split(",")} - {""}))
 
 
-def _setting(variable: str, parse: Callable[[str], Any], default: Any, shapes_model: bool = False) -> Any:
+def _setting(variable: str, parse: Callable[[str], Any], default: Any, **traits: bool) -> Any:
     """`parse` gets the value stripped and in lower case, and raises ValueError with advice."""
-    return field(default=default, metadata={"variable": variable, "parse": parse, "shapes_model": shapes_model})
+    return field(default=default, metadata={"variable": variable, "parse": parse, **traits})
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class Settings:
     mode: str = _setting(MODE, _mode, default="auto", shapes_model=True)
     skip: tuple[str, ...] = _setting(SKIP, _names, default=(), shapes_model=True)
     strict: bool = _setting(STRICT, _flag, default=False)
+    threads: int | None = _setting(THREADS, _count, default=None, per_machine=True)
 
     def facts(self) -> dict[str, str]:
         """Each variable's value, spelled the same however it was given."""
@@ -55,8 +63,15 @@ class Settings:
 
     def model_facts(self) -> dict[str, str]:
         """The facts that bear on what a model computes, and so on what may be cached of it."""
-        shaping = {setting.metadata["variable"] for setting in fields(self) if setting.metadata["shapes_model"]}
-        return {variable: value for variable, value in self.facts().items() if variable in shaping}
+        return {variable: value for variable, value in self.facts().items() if variable in _with("shapes_model")}
+
+    def rank_facts(self) -> dict[str, str]:
+        """The facts in which no two ranks may differ."""
+        return {variable: value for variable, value in self.facts().items() if variable not in _with("per_machine")}
+
+
+def _with(trait: str) -> set[str]:
+    return {setting.metadata["variable"] for setting in fields(Settings) if setting.metadata.get(trait)}
 
 
 def read(patch_names: Iterable[str]) -> Settings:
@@ -85,6 +100,8 @@ def for_workers() -> dict[str, str]:
 
 
 def _spell(value: Any) -> str:
+    if value is None:
+        return "auto"
     if isinstance(value, tuple):
         return ",".join(value) or "nothing"
     return str(int(value) if isinstance(value, bool) else value)

@@ -24,6 +24,7 @@ def test_switch_values(value, on):
         ("VLM_TP_PATCH", "2", "1, true, on, yes, 0, false, off, no"),
         ("VLM_TP_PATCH_MODE", "tiles", "auto, data, weights"),
         ("VLM_TP_PATCH_STRICT", "very", "1, true, on"),
+        ("VLM_TP_PATCH_THREADS", "0", "from 1 to 256"),
         ("VLM_TP_PATCH_SKIP", "openvla,depseek", "Did you mean 'deepseek-vl2'?"),
     ],
 )

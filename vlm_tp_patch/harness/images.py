@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
+import random
 import warnings
 from pathlib import Path
 from typing import Any
@@ -39,9 +40,15 @@ def load(image: Any) -> Any:
 
 def pattern(width: int, height: int, seed: int) -> Any:
     """Smooth random colours, so that each tile and patch differs from every other."""
-    import random
-
     from PIL import Image
 
     coarse = Image.frombytes("RGB", (24, 24), random.Random(seed).randbytes(24 * 24 * 3))
     return coarse.resize((width, height), Image.Resampling.BICUBIC)
+
+
+def photograph(width: int, height: int, seed: int = 0) -> Any:
+    """Smooth colours with grain: it compresses like a photograph, and a pixel in the wrong place shows."""
+    from PIL import Image
+
+    grain = Image.frombytes("RGB", (width, height), random.Random(seed).randbytes(width * height * 3))
+    return Image.blend(pattern(width, height, seed), grain, 0.1)

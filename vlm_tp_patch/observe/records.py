@@ -1,4 +1,4 @@
-"""What a tower planned, and what became of each of its calls."""
+"""What a tower planned, what became of each of its calls, and how a request's images were prepared."""
 
 from __future__ import annotations
 
@@ -56,7 +56,14 @@ class Fallback(NamedTuple):
         return f"{self.tower}: {self.consequence}, because {self.reason}"
 
 
-Record = Union[TowerPlan, CallRecord, Fallback]
+class Prepared(NamedTuple):
+    """One request has gone through vLLM's multimodal processor."""
+
+    threads: int
+    seconds: float
+
+
+Record = Union[TowerPlan, CallRecord, Fallback, Prepared]
 
 
 def any_block(layer: str) -> str:

@@ -96,6 +96,16 @@ PATCHES = (
         waits_for="vllm.config",
     ),
     Patch(
+        "image-preparation",
+        ("vllm.multimodal.processing",),
+        f"{_HERE}.runtime.preparation:apply",
+        fault="Images are resized and normalized on one thread, however many cores and GPUs there are.",
+        remedy="prepares images on spare cores and with fewer page faults, bit for bit as stock does",
+        needed_if="vLLM has one class for all multimodal processors",
+        absent="this vLLM has no common multimodal processor",
+        waits_for="vllm.config",
+    ),
+    Patch(
         "vocab-padding",
         ("vllm.model_executor.layers.vocab_parallel_embedding",),
         f"{_HERE}.fixes.vocab:apply",

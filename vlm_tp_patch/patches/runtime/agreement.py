@@ -64,7 +64,7 @@ def rank_check(module: ModuleType, edits: Edits) -> None:
 def _facts() -> dict[str, str]:
     facts = {
         "vlm_tp_patch version": __version__,
-        **registry.settings.facts(),
+        **registry.settings.rank_facts(),
         "load-check": "off" if registry.state("load-check") in (FAILED, UNSUPPORTED) else "on",
         "registered plans": repr(sorted(PLANS.items())),
     }

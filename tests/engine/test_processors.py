@@ -1,0 +1,169 @@
+"""vLLM's own processors give the same bits, shapes and cache keys with `image-preparation` as without."""
+
+import dataclasses
+import hashlib
+import io
+import random
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from processors import ENV, Processor
+
+from vlm_tp_patch.harness import environment, images, process, runners
+from vlm_tp_patch.observe.records import Fallback, Prepared
+from vlm_tp_patch.prepare import cores
+
+pytestmark = pytest.mark.vllm("newest", "0.9.2")
+FAMILIES = ["gemma3", "llava", "llava_next", "llava_onevision", "pixtral", "deepseek_vl2"]
+if environment.release() >= (0, 10):
+    FAMILIES += ["qwen2_5_vl", "qwen3_vl", "internvl", "smolvlm", "blip2"]
+WITH_VIDEO = ("qwen2_5_vl", "qwen3_vl", "llava_onevision")
+
+
+def digest(value):
+    import torch
+
+    if isinstance(value, torch.Tensor):
+        data = value.contiguous().reshape(-1).view(torch.uint8).numpy()
+        return str(value.dtype), tuple(value.shape), hashlib.sha1(data).hexdigest()
+    if isinstance(value, Mapping):
+        return {key: digest(own) for key, own in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {field.name: digest(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, (list, tuple)):
+        return list(map(digest, value))
+    return repr(value)
+
+
+def as_people_save_them():
+    """Decoded by vLLM's server code."""
+    from PIL import Image
+
+    photo, turned = images.photograph(701, 523), Image.Exif()
+    turned[0x0112] = 6
+    files = {
+        "grey.jpg": (photo.convert("L"), {}),
+        "palette.png": (photo.convert("P"), {"transparency": 3}),
+        "alpha.png": (Image.merge("RGBA", [*photo.split(), photo.convert("L")]), {}),
+        "cmyk.jpg": (photo.convert("CMYK"), {}),
+        "16-bit.png": (photo.convert("L").convert("I;16"), {}),
+        "turned.jpg": (photo, {"exif": turned}),
+        "progressive.jpg": (photo, {"progressive": True}),
+        "lossy.webp": (photo, {}),
+    }
+    for name, (image, options) in files.items():
+        image.save(environment.scratch() / name, **options)
+    return [images.load(environment.scratch() / name) for name in files]
+
+
+def requests(family, saved):
+    import numpy as np
+    from PIL import Image
+
+    chance = random.Random(family)
+    sizes = [
+        (1, 1),
+        (1201, 7),
+        (3, 977),
+        (896, 896),
+        (61, 47),
+        (1283, 967),
+        (chance.randint(500, 999), chance.randint(500, 1500)),
+    ]
+    made = [images.photograph(*size, seed) for seed, size in enumerate(sizes)]
+    file = io.BytesIO()
+    made[-1].save(file, "JPEG")
+    # Each family gets three of the files, and so each file comes to several families.
+    files = [saved[(3 * FAMILIES.index(family) + number) % len(saved)] for number in range(3)]
+    for image in (*made, *files, made[-1].convert("RGBA"), Image.open(io.BytesIO(file.getvalue()[:-3000]))):
+        yield lambda processor, image=image: processor(image.copy())
+    yield lambda processor: processor(*made[-3:])
+    if family in WITH_VIDEO:
+        frames = np.stack([images.photograph(401, 333, seed) for seed in range(8)])
+        facts = {"fps": 2.0, "duration": 4.0, "total_num_frames": 8, "frames_indices": list(range(8))}
+        yield lambda processor: processor(
+            video=(frames, {**facts, "do_sample_frames": False}) if family == "qwen3_vl" else frames
+        )
+
+
+def outcome(request, processor):
+    try:
+        result = request(processor)
+    except Exception as error:
+        return type(error).__name__, str(error).partition(" at 0x")[0]
+    return digest(result)
+
+
+def helpers_seconds():
+    ours = [thread for thread in threading.enumerate() if thread.name.startswith("vlm_tp_patch")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in ours)
+
+
+def prepare_all():
+    """For each family: stock's outcomes, ours, and for how long other threads worked on them."""
+    import vlm_tp_patch
+
+    saved, results = as_people_save_them(), {}
+    processors = {family: Processor(family) for family in FAMILIES}
+    for family, processor in processors.items():
+        before = helpers_seconds()
+        results[family] = (
+            [outcome(request, processor) for request in requests(family, saved)],
+            helpers_seconds() - before,
+        )
+
+    some = list(requests("llava", saved))[3:10]
+    with ThreadPoolExecutor(7) as pool:  # a tokenizer serves one thread at a time
+        at_once = list(pool.map(outcome, some, [Processor("llava") for _ in some]))
+
+    vlm_tp_patch.uninstall()
+    before = helpers_seconds()
+    stock = {
+        family: [outcome(request, own) for request in requests(family, saved)] for family, own in processors.items()
+    }
+    return results, stock, at_once, helpers_seconds() - before
+
+
+@pytest.fixture(scope="module")
+def run():
+    offline = {"HF_HUB_OFFLINE": "1"} if "smolvlm" not in FAMILIES else {}
+    return process.call(prepare_all, env={**ENV, **offline, "VLM_TP_PATCH_THREADS": "3"})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_bits_are_stocks_and_other_threads_did_some_of_the_work(run, family):
+    (ours, seconds), stock = run.value[0][family], run.value[1][family]
+    assert ours == stock and seconds > 0.001
+    assert sum(isinstance(result, dict) for result in stock) >= 9  # the others are stock's refusals
+
+
+def test_many_requests_at_once(run):
+    assert run.value[2] == run.value[1]["llava"][3:10]
+
+
+def test_every_trial_passes_and_uninstall_ends_the_help(run):
+    assert not [record for record in run.records if isinstance(record, Fallback)]
+    assert run.value[3] <= 0
+
+
+def prepare_one(tp):
+    cores.usable = lambda: 10
+    processor = Processor("llava")
+    runners.engine_config({"model": processor.config.model, "tensor_parallel_size": tp})
+    processor(images.photograph(800, 600))
+
+
+@pytest.mark.parametrize(
+    "variables, tp, wanted",
+    [
+        ({"OMP_NUM_THREADS": ""}, 4, 5),
+        ({"OMP_NUM_THREADS": "3"}, 1, 3),
+        ({"OMP_NUM_THREADS": "", "VLM_TP_PATCH_THREADS": "1"}, 1, 1),
+    ],
+)
+def test_the_number_of_threads(variables, tp, wanted):
+    done = process.call(prepare_one, tp, env={**ENV, "HF_HUB_OFFLINE": "1", **variables})
+    assert [record.threads for record in done.records if isinstance(record, Prepared)][-1] == wanted

@@ -1,0 +1,51 @@
+"""Runs vLLM's multimodal processors with the shortcuts of `prepare`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from transformers import image_transforms
+
+from ...hooks.edits import Edits, need
+from ...hooks.registry import registry
+from ...prepare import cores
+from ...prepare.preparer import Preparer
+from ..compat import processing
+
+
+class ThreadCount:
+    """The default: what the engine that was configured last leaves over, and no more than OMP_NUM_THREADS."""
+
+    def __init__(self) -> None:
+        # Read now, because vLLM sets the variable itself as it starts its workers.
+        given = "" if processing.OMP_IS_VLLMS in os.environ else os.environ.get("OMP_NUM_THREADS", "")
+        self._most = int(given) if given.isdecimal() and int(given) else sys.maxsize
+        self._spare = cores.spare(engine_processes=1, front_ends=1)
+
+    def learn(self, config: Any) -> None:
+        self._spare = cores.spare(*processing.processes(config))
+
+    def __call__(self) -> int:
+        return min(self._most, self._spare)
+
+
+def apply(module: ModuleType, edits: Edits) -> None:
+    count = ThreadCount()
+    numpy_steps = {name: need(image_transforms, name) for name in ("rescale", "normalize")}
+    preparer = Preparer(numpy_steps)
+
+    def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        chosen = registry.settings.threads
+        with preparer.preparing(processing.pixels(*args, *kwargs.values()), chosen or count(), insist=bool(chosen)):
+            return original(*args, **kwargs)
+
+    for holder, method in processing.seams(module):
+        edits.wrap(holder, method, prepare)
+    for holder, method in processing.pixel_seams(module):
+        edits.wrap(holder, method, preparer.on_pixels)
+    edits.after(need(sys.modules["vllm.config"], "VllmConfig"), "__post_init__", count.learn)
+    preparer.wrap(edits.wrap, image_transforms)

@@ -1,0 +1,67 @@
+"""Leads one thread's torch calls to `tensors`. Other threads, and torch itself, stay as they are."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import tensors
+from .threads import Threads
+
+Function = Callable[..., Any]
+SMALL = 1 << 14  # elements
+
+# For each trial, the torch functions that it speaks for, and what stands for each.
+STEPS: dict[str, dict[Any, Any]] = {
+    "copies": {
+        Tensor.contiguous: tensors.contiguous,
+        Tensor.reshape: tensors.reshape,
+        torch.cat: tensors.cat,
+        torch.concat: tensors.cat,
+        torch.stack: tensors.stack,
+        torch.zeros: tensors.zeros,
+    },
+    "arithmetic": {
+        Tensor.to: tensors.cast,
+        Tensor.float: lambda threads, x: tensors.cast(threads, x, torch.float32),
+        **{getattr(Tensor, name): tensors.arithmetic(getattr(torch, name), False) for name in ("sub", "mul", "div")},
+        **{
+            getattr(Tensor, f"{name}_"): tensors.arithmetic(getattr(torch, name), True)
+            for name in ("sub", "mul", "div")
+        },
+    },
+    "torch's resize": {torch.nn.functional.interpolate: tensors.interpolate},
+}
+_SIGNATURES: dict[Any, inspect.Signature] = {
+    step: inspect.signature(step) for steps in STEPS.values() for step in steps.values()
+}
+
+
+class InParts(TorchFunctionMode):
+    def __init__(self, threads: Threads, steps: Mapping[Function, Function]) -> None:
+        super().__init__()
+        self._threads, self._steps = threads, steps
+        self.taken = 0  # calls, so that a trial knows that it has tried something
+
+    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        step, kwargs = self._steps.get(func), kwargs or {}
+        if step and args and not (type(args[0]) is Tensor and args[0].numel() < SMALL) and _takes(step, args, kwargs):
+            result = step(self._threads, *args, **kwargs)
+            if result is not None:
+                self.taken += 1
+                return result
+        return func(*args, **kwargs)
+
+
+def _takes(step: Function, args: Any, kwargs: Any) -> bool:
+    """A call with any further argument, such as `out` or `alpha`, is left to torch."""
+    try:
+        _SIGNATURES[step].bind(None, *args, **kwargs)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,135 @@
+"""Decides which shortcuts hold, and lends them to a thread for as long as it prepares a request."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from PIL import Image
+
+from ..observe import journal
+from ..observe.records import Fallback, Prepared
+from . import pillow, transforms, trials
+from .mode import STEPS, InParts
+from .threads import Threads
+
+OWNER = "image-preparation"
+TORCH_PIXELS = 1 << 18  # with fewer, looking at each torch call costs more than it gains
+Function = Callable[..., Any]
+
+
+class Shortcuts:
+    """Those that have passed their trials. `numpy_steps` are Hugging Face's, by name."""
+
+    def __init__(self, count: int, numpy_steps: Mapping[str, Function]) -> None:
+        self.threads = Threads(count)
+        threads = Threads(count)  # what the trials' small parts show of crowding means nothing
+        orders = [order for order in pillow.ORDERS if _passes(partial(trials.pillows_order, threads, order))]
+        self.columns_first = orders[0] if _noted("Pillow's resize", bool(orders)) else None
+        self.exports = _noted("Pillow's array interface", _passes(partial(trials.pillows_export, threads)))
+        self.numpy_steps = {
+            name
+            for name, step in numpy_steps.items()
+            if _noted(name, _passes(partial(trials.numpy_step, threads, name, step)))
+        }
+
+    @cached_property
+    def torch_steps(self) -> dict[Function, Function]:
+        threads = Threads(self.threads.count)
+        passed = [name for name in STEPS if _noted(name, _passes(partial(trials.torch_steps, threads, name)))]
+        return {function: step for name in passed for function, step in STEPS[name].items()}
+
+
+def _passes(trial: Callable[[], bool]) -> bool:
+    with contextlib.suppress(Exception):
+        return trial()
+    return False
+
+
+def _noted(name: str, passed: bool) -> bool:
+    if not passed:
+        journal.publish(Fallback(OWNER, OWNER, f"{name} is left as stock", "its trial did not give stock's bits"))
+    return passed
+
+
+class _Lent(threading.local):
+    is_preparing = False
+    shortcuts: Shortcuts | None = None
+    mode: InParts | None = None
+
+
+class Preparer:
+    """Outside `preparing()`, and on other threads, its wrappers only pass the call on."""
+
+    def __init__(self, numpy_steps: Mapping[str, Function]) -> None:
+        self._numpy_steps = numpy_steps
+        self._shortcuts: dict[int, Shortcuts] = {}
+        self._lent = _Lent()
+
+    def wrap(self, wrap: Callable[[Any, str, Function], None], numpy_home: Any) -> None:
+        """Have `wrap(holder, name, wrapper)` put the wrappers in place. Each takes the original first."""
+        wrap(Image.Image, "resize", self._resize)
+        wrap(Image.Image, "__array_interface__", self._export)
+        for name in self._numpy_steps:
+            wrap(numpy_home, name, partial(self._numpy_step, name))
+
+    @contextlib.contextmanager
+    def preparing(self, pixels: int, threads: int, insist: bool) -> Iterator[None]:
+        """For a request with so many pixels. Unless the user insists on `threads`, they rest while cores are short."""
+        if not pixels or self._lent.is_preparing:
+            yield
+            return
+        if threads > 1 and threads not in self._shortcuts:
+            self._shortcuts[threads] = Shortcuts(threads, self._numpy_steps)
+        shortcuts = self._shortcuts.get(threads)
+        if shortcuts and shortcuts.threads.crowding and not insist:
+            shortcuts = None
+        if shortcuts and pixels >= TORCH_PIXELS and torch.get_num_threads() == 1:  # with more, torch divides by itself
+            self._lent.mode = InParts(shortcuts.threads, shortcuts.torch_steps)
+        self._lent.is_preparing, self._lent.shortcuts, start = True, shortcuts, time.perf_counter()
+        try:
+            yield
+        finally:
+            self._lent.is_preparing, self._lent.shortcuts, self._lent.mode = False, None, None
+        journal.publish(Prepared(threads if shortcuts else 1, time.perf_counter() - start))
+
+    def on_pixels(self, stock: Function, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper for functions whose torch calls are on pixels. On tokens there are many, and each would pay."""
+        mode, self._lent.mode = self._lent.mode, None
+        try:
+            with mode or contextlib.nullcontext():
+                return stock(*args, **kwargs)
+        finally:
+            self._lent.mode = mode
+
+    def _resize(self, stock: Function, image: Image.Image, *args: Any, **kwargs: Any) -> Any:
+        lent = self._lent.shortcuts
+        if lent and lent.columns_first:
+            given = {**dict(zip(("size", "resample", "box", "reducing_gap"), args)), **kwargs}
+            size, resample = given.pop("size", None), given.pop("resample", None)
+            resample = Image.Resampling.BICUBIC if resample is None else resample
+            if all(value is None for value in given.values()) and pillow.can_resize(image, size, resample):
+                return pillow.resize(lent.threads, stock, image, size, resample, lent.columns_first(image.size, size))
+        return stock(image, *args, **kwargs)
+
+    def _export(self, stock: Function, image: Image.Image) -> Any:
+        lent = self._lent.shortcuts
+        return (
+            pillow.export(lent.threads, image) if lent and lent.exports and pillow.can_export(image) else stock(image)
+        )
+
+    def _numpy_step(self, name: str, stock: Function, *args: Any, **kwargs: Any) -> Any:
+        lent = self._lent.shortcuts
+        if lent and name in lent.numpy_steps:
+            result = getattr(transforms, name)(
+                lent.threads, stock, **inspect.signature(stock).bind(*args, **kwargs).arguments
+            )
+            if result is not None:
+                return result
+        return stock(*args, **kwargs)
