@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vlm_tp_patch.harness import Prompt, environment, process, runners
 from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.observe.records import TowerPlan
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests"
@@ -76,6 +77,10 @@ def generate(name, tp=2, env=None, prompts=None, timeout=120, **changes):
     """Case `name` in the full engine: `.value` has the answers and `.log` the output."""
     job = runners.generate, engine_args(name, tp, **changes), prompts or CASES[name].prompts()
     return call(name, *job, env=env, timeout=timeout)
+
+
+def towers_of(finished):
+    return [record for record in finished.records if isinstance(record, TowerPlan)]
 
 
 @functools.cache

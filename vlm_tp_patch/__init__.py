@@ -10,6 +10,8 @@ from .hooks.patch import Status
 from .hooks.registry import registry as _registry
 from .observe import journal as _journal
 from .observe import records as _records
+from .observe.log import log as _log
+from .observe.tally import tally as _tally
 from .patches import PATCHES as _PATCHES
 
 __version__ = "0.1.0"
@@ -64,9 +66,12 @@ def register_plan(
 def _note(record: _records.Record) -> None:
     if isinstance(record, (_records.TowerPlan, _records.Fallback)):
         _registry.note(record.owner, record.describe())
+    elif isinstance(record, _records.ModelBuilt):
+        _log().info("%s", record.describe())
 
 
 _journal.readers["log and status"] = _note
+_journal.readers["metrics"] = _tally.add
 _registry.declare(_PATCHES)
 try:
     install()

@@ -94,6 +94,18 @@ def is_set(variable: str) -> bool:
     return bool(os.environ.get(variable, "").strip())
 
 
+def unknown_variables() -> set[str]:
+    return {name for name in os.environ if name.upper().startswith(SWITCH)} - set(Settings().facts())
+
+
+def nearest(name: str, known: Iterable[str] = ()) -> str:
+    """Of the `known` names, or else of the variables."""
+    import difflib
+
+    by_lower_case = {own.lower(): own for own in known or Settings().facts()}
+    return by_lower_case[difflib.get_close_matches(name.lower(), by_lower_case, 1, 0)[0]]
+
+
 def for_workers() -> dict[str, str]:
     """The variables that are set here. Not the switch: unpickling these is what switches a worker on."""
     return {name: os.environ[name] for name in Settings().facts() if name != SWITCH and is_set(name)}
@@ -110,7 +122,5 @@ def _spell(value: Any) -> str:
 def _check_patch_names(names: Iterable[str], known: list[str]) -> None:
     for name in names:
         if name not in known:
-            import difflib
-
-            nearest = difflib.get_close_matches(name, known, 1, 0)[0]
-            raise SettingError(f"{SKIP} names no patch {name!r}. Did you mean {nearest!r}? Valid: {', '.join(known)}")
+            meant = nearest(name, known)
+            raise SettingError(f"{SKIP} names no patch {name!r}. Did you mean {meant!r}? Valid: {', '.join(known)}")

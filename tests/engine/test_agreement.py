@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch.distributed as dist
-from support import call, engine_args, reference
+from support import call, engine_args, reference, towers_of
 
 import vlm_tp_patch
 from vlm_tp_patch.encoder import runner, tower
@@ -91,7 +91,7 @@ def test_a_split_that_fails_on_one_rank_is_dropped_on_all():
     run = call(CASE, *job, env={"VLM_TP_PATCH_MODE": "weights"})
     compare_logprobs(reference(CASE), run.value)
     assert run.log.count("patch deepseek-vl2 is failed") == 2  # one warning from each rank
-    assert "failed on rank 1: MemoryError: no room" in run.log and not run.records
+    assert "failed on rank 1: MemoryError: no room" in run.log and not towers_of(run)
 
     with pytest.raises(RunFailed) as failure:
         call(CASE, *job, env={"VLM_TP_PATCH_STRICT": "1"})

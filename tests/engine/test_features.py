@@ -8,7 +8,7 @@ import pytest
 import torch
 import work
 from safetensors.torch import save_file
-from support import OFF, SMOLVLM, call, engine_args, generate, reference
+from support import OFF, SMOLVLM, call, engine_args, generate, reference, towers_of
 from sweep.compare import difference
 
 import vlm_tp_patch
@@ -53,7 +53,7 @@ def test_an_image_limit_of_0(case):
     limits = dict.fromkeys(engine_args(case)["limit_mm_per_prompt"], 0)
     finished = generate(case, env=WEIGHTS, prompts=CASES[case].prompts()[:1], limit_mm_per_prompt=limits)
     compare_logprobs(reference(case)[:1], finished.value)
-    assert "vLLM does not run" in finished.log and not finished.records
+    assert "vLLM does not run" in finished.log and not towers_of(finished)
 
 
 @pytest.mark.parametrize("case", [TIMM, BACKEND])
@@ -156,7 +156,7 @@ def test_a_lora_adapter(tmp_path):
     stock = call(BACKEND, _with_lora, engine_args(BACKEND, 1), str(tmp_path), env=OFF).value
     patched = call(BACKEND, _with_lora, engine_args(BACKEND), str(tmp_path))
     assert patched.value == stock and stock[0] != stock[1]
-    assert "LoRA needs vLLM's own layers" in patched.log and not patched.records
+    assert "LoRA needs vLLM's own layers" in patched.log and not towers_of(patched)
 
 
 def _embeddings(args):

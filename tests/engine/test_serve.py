@@ -1,15 +1,13 @@
 """`vllm serve` on loopback, asked through the OpenAI chat API."""
 
-import base64
 import contextlib
-import http.client
 import io
 import json
 import random
 import re
-import socket
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,35 +15,38 @@ import pytest
 import work
 from support import COMMAND, OFF, SMALL_TILES, SMOLVLM, call, reference, smolvlm_case, started, variables
 
+from vlm_tp_patch import __version__
 from vlm_tp_patch.harness import Prompt, process, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
+from vlm_tp_patch.harness.serving import Client, chat_body, image_part
 
 VLLM = Path(sys.executable).with_name("vllm")
 STANDIN = ["--dtype=float32", "--enforce-eager", "--kernel-config", '{"enable_jit_warmup": false}']
 
 
-class Server:
-    def __init__(self, port, pid, log, work):
-        self.port, self.pid, self.log, self.work = port, pid, log, work
+class Server(Client):
+    def ask(self, content, headers=()):
+        body = chat_body(content, max_tokens=8, return_token_ids=True, logprobs=True)
+        return self.send("/v1/chat/completions", body, dict(headers))
 
-    def send(self, content, headers=None):
-        body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 8}
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=400)
-        body = json.dumps({**body, "return_token_ids": True, "logprobs": True})
-        connection.request(
-            "POST", "/v1/chat/completions", body, {"Content-Type": "application/json", **(headers or {})}
-        )
-        return connection
-
-    def chat(self, content, headers=None):
+    def chat(self, content, headers=()):
         """The answer's tokens and logprobs, or the status of a refusal."""
-        with contextlib.closing(self.send(content, headers)) as connection:
+        with contextlib.closing(self.ask(content, headers)) as connection:
             response = connection.getresponse()
             if response.status != 200:
                 return response.status
             choice = json.load(response)["choices"][0]
             return choice["token_ids"], [step["logprob"] for step in choice["logprobs"]["content"]]
+
+    def counts(self):
+        """The shim's metrics, once the API servers have asked the engines."""
+        time.sleep(3)
+        found = Counter()
+        for sample in self.metrics():
+            if sample.name.startswith("vlm_tp_patch_") and not sample.name.endswith("_created"):
+                found[(sample.name.removeprefix("vlm_tp_patch_"), *sample.labels.values())] += sample.value
+        return found
 
     def megabytes(self):
         texts = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in process.members(self.pid)]
@@ -54,17 +55,15 @@ class Server:
 
 @contextlib.contextmanager
 def serving(folder, model, *options, env, before=(), tp=2):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [*before, VLLM, "serve", model, "--host=127.0.0.1", f"--port={port}", f"-tp={tp}", *STANDIN, *options]
-    log, env = folder / "server.log", variables({**env, "WORK": folder / "work"})
-    with log.open("w") as file, started(command, env, stdout=file, stderr=file, cwd=folder) as child:
-        deadline = time.monotonic() + 400
-        while "Application startup complete" not in log.read_text():
-            assert child.poll() is None and time.monotonic() < deadline, log.read_text()[-8000:]
-            time.sleep(0.5)
-        work.begin(env["WORK"])
-        yield Server(port, child.pid, log, env["WORK"])
+    server = Server(timeout=400)
+    server.log, server.work = folder / "server.log", folder / "work"
+    command = [*before, VLLM, "serve", model, *server.server_options, f"-tp={tp}", *STANDIN, *options]
+    env = variables({**env, "WORK": server.work, "VLLM_LOG_STATS_INTERVAL": "0.5"})
+    with server.log.open("w") as file, started(command, env, stdout=file, stderr=file, cwd=folder) as child:
+        assert server.wait_for(child), server.log.read_text()[-8000:]
+        work.begin(server.work)
+        server.pid = child.pid
+        yield server
 
 
 def like(answer):
@@ -75,8 +74,7 @@ def like(answer):
 def picture(image):
     file = io.BytesIO()
     file.write(image) if isinstance(image, bytes) else image.save(file, "PNG")
-    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-    return {"type": "image_url", "image_url": {"url": url}}
+    return image_part(file.getvalue())
 
 
 def content(prompt):
@@ -94,8 +92,13 @@ def test_deepseek_vl2(mode, tmp_path):
     if mode == "data":
         env, before, options = {**env, "VLM_TP_PATCH": "1"}, [], [*options, "--mm-encoder-tp-mode=data"]
     with serving(tmp_path, case.checkpoint(), *options, env=env, before=before) as server:
+        before = server.counts()
         with ThreadPoolExecutor(4) as pool:
             answers = list(pool.map(server.chat, map(content, case.prompts())))
+        counts = server.counts() - before
+    assert counts["encoder_calls_total", "items" if mode == "data" else "weights"] in (1, 2, 3)
+    assert counts["preparations_total", "one"] == 3 and counts["encoder_seconds_total",] > 0
+    assert [{__version__, "weights"} <= set(key) for key in before if key[0] == "info"] == [True]
     assert answers == [like(answer) for answer in reference(case.name)]
     work.assert_divided(server.work, case.name, mode)
     assert "mm-encoder-tp-mode data" not in server.log.read_text()
@@ -103,14 +106,17 @@ def test_deepseek_vl2(mode, tmp_path):
     assert [info["supports_multimodal_encoder_tp_data"] for info in cached] == [False]
 
 
-def test_data_parallel_engines(tmp_path):
+def test_data_parallel_engines_and_two_api_servers(tmp_path):
     case = CASES["llava-3-heads"]
-    options = ["--model-impl=transformers", "--max-model-len=512", "--data-parallel-size=2", "--api-server-count=1"]
+    options = ["--model-impl=transformers", "--max-model-len=512", "--data-parallel-size=2", "--api-server-count=2"]
     env = {**case.env, "VLM_TP_PATCH": "1", "VLLM_CPU_SIM_MULTI_NUMA": "0"}  # or each worker wants a NUMA node
     with serving(tmp_path, case.checkpoint(), *options, env=env) as server:
+        before = server.counts()
         with ThreadPoolExecutor(12) as pool:
-            engines = [{"X-data-parallel-rank": "0"}] * 4 + [{"X-data-parallel-rank": "1"}] * 4 + [None] * 4
+            engines = [{"X-data-parallel-rank": "0"}] * 4 + [{"X-data-parallel-rank": "1"}] * 4 + [{}] * 4
             answers = list(pool.map(server.chat, map(content, case.prompts() * 3), engines))
+        counts = server.counts() - before
+    assert sum(count for key, count in counts.items() if key[0] == "encoder_items_total") == 2 * 4  # each engine's 4
     assert answers == [like(answer) for answer in reference(case.name)] * 3
     work.assert_images_are_shared(server.work, 2, engines=2)
 
@@ -149,7 +155,7 @@ def test_soak(tmp_path):
         if number % 10 == 0:
             return server.chat([picture(b"\x89PNG\r\n\x1a\n" + bytes(number))]) in (400, 422)
         if number % 10 == 1:
-            with contextlib.closing(server.send(contents[number % 40])):
+            with contextlib.closing(server.ask(contents[number % 40])):
                 time.sleep(number / 100)
             return True
         return server.chat(contents[number % 40]) == like(wanted[number % 40])

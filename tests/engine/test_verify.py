@@ -1,9 +1,14 @@
 """The `verify` command and the harness's Python API, as users meet them."""
 
+import contextlib
+import json
+import re
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
@@ -14,10 +19,16 @@ from vlm_tp_patch.harness import (
     VllmRunner,
     compare_logprobs,
     images,
+    runners,
 )
 from vlm_tp_patch.harness.cases import CASES
 
 CASE = "llava-3-heads"
+
+
+def logging_to(file):
+    handlers = {"file": {"class": "logging.FileHandler", "filename": str(file)}}
+    return {"version": 1, "handlers": handlers, "root": {"handlers": ["file"], "level": "INFO"}}
 
 
 def awkward_images(folder):
@@ -40,12 +51,58 @@ def test_own_model_with_images_as_people_have_them(tmp_path):
     """Stock can't start this model at TP=2."""
     model, files = CASES[CASE].checkpoint(), awkward_images(tmp_path)
     extra = ["--", "--model-impl", "transformers", "--max-model-len", "512"]
-    done = run(COMMAND, "verify", "--model", model, "--image", *files, "--prompt", "What are these?", *extra)
+    extra = ["--require-split", "--junit", tmp_path / "junit.xml", *extra]
+    (tmp_path / "log.json").write_text(json.dumps(logging_to(tmp_path / "vllm.log")))
+    env = {"VLLM_LOGGING_CONFIG_PATH": tmp_path / "log.json"}
+    done = run(COMMAND, "verify", "--model", model, "--image", *files, "--prompt", "What are these?", *extra, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     row = next(line.split() for line in done.stdout.splitlines() if line.startswith(model))
     assert row[-4:-2] == ["crashes", "right"] and "CPU stand-in" in done.stdout
     answers = dict(line.split(": ", 1) for line in done.stdout.splitlines() if line.startswith(("Hugging", "patched")))
     assert answers["Hugging Face"] == answers["patched"]
+    facts = {own.get("name"): own.get("value") for own in ElementTree.parse(tmp_path / "junit.xml").iter("property")}
+    assert (facts["images sent"], facts["calls divided"], facts["stock"]) == ("8", "1 by items", "crashes")
+    assert "model_impl=transformers" in facts["engine arguments"] and "calls divided: 1 by items" in done.stdout
+
+
+@pytest.mark.vllm("0.9.2")
+def test_text_alone_divides_no_tower_though_the_engines_start_does():
+    request = ["--model", CASES[CASE].checkpoint(), "--prompt", "Hello", "--require-split", "--mode", "weights"]
+    done = run(COMMAND, "verify", *request, "--json", "--", "--model-impl=transformers", env=CASES[CASE].env)
+    [row] = json.loads(done.stdout)["rows"]
+    assert (done.returncode, row["mode"], row["patched"]["verdict"]) == (1, "weights", "undivided")
+    assert (row["exercised"]["calls"], row["exercised"]["why_undivided"]) == ({}, "no image was sent")
+
+
+@pytest.mark.vllm("0.5.4")
+def test_a_size_that_can_not_work_is_no_regression(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
+    done = run(COMMAND, "verify", "--model", tmp_path, "--tp", "5")
+    assert done.returncode == 2 and "TP=5 can't work: TP=5 does not divide" in done.stderr.splitlines()[0]
+
+
+@pytest.mark.vllm("0.9.2", "newest")
+def test_the_log_goes_where_vllms_does(tmp_path):
+    (tmp_path / "log.json").write_text(json.dumps(logging_to(tmp_path / "vllm.log")))
+    args = {"model": CASES[CASE].checkpoint()}
+    env = {"VLLM_LOGGING_CONFIG_PATH": str(tmp_path / "log.json")}
+    assert "[vlm_tp_patch]" not in call(CASE, _say, args, env=env).log
+    assert (tmp_path / "vllm.log").read_text().count("[vlm_tp_patch] quiet") == 1
+    log = call(CASE, _say, args, env={"VLLM_LOGGING_LEVEL": "ERROR"}).log
+    assert "quiet" not in log and re.search(r"ERROR \d\d-\d\d \d\d:.* \[vlm_tp_patch\] loud", log)
+
+
+def _say(args):
+    import importlib
+
+    import vllm.logger
+
+    from vlm_tp_patch.observe.log import log
+
+    importlib.reload(vllm.logger)  # older releases read the variables as they are imported
+    runners.engine_config(args)
+    log().info("quiet")
+    log().error("loud")
 
 
 def test_bad_input_is_refused_at_once_and_by_name(tmp_path):
@@ -109,6 +166,31 @@ def test_no_process_outlives_an_interrupted_run(number, code, tmp_path):
         assert child.wait(15) == code
         time.sleep(2)
         assert marked(f"MARK={tmp_path}") == []
+
+
+@pytest.mark.vllm("0.9.2")
+def test_ctrl_c_leaves_no_result_no_socket_and_no_shared_memory():
+    with tempfile.TemporaryDirectory() as folder:
+        junit = Path(folder, "junit.xml")
+        command = [COMMAND, "verify", "--case", "chameleon", "--junit", junit]
+        env = variables({"MARK": folder, "TMPDIR": folder}, standin=False)
+        with started(command, env, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as child:
+            while not (segments := shared_memory_of(marked(f"MARK={folder}"))):
+                assert child.poll() is None
+                time.sleep(0.1)
+            time.sleep(0.3)
+            child.send_signal(signal.SIGINT)
+            assert child.wait(30) == 130
+        assert [segment for segment in segments if Path(segment).exists()] == []
+        assert list(Path(folder).iterdir()) == [junit] and "did not finish" in junit.read_text()
+
+
+def shared_memory_of(pids):
+    found = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            found.update(re.findall(r"/dev/shm/psm_\w+", Path(f"/proc/{pid}/maps").read_text()))
+    return found
 
 
 def _chameleon_in_bfloat16(folder, prompt, cast):

@@ -243,7 +243,7 @@ def auto_modes():
     from vlm_tp_patch.encoder import tower
 
     large = vit()
-    large.ballast = torch.nn.Parameter(torch.zeros(1).expand(tower._memory(torch.device("cpu")) // 20))
+    large.ballast = torch.nn.Parameter(torch.zeros(1).expand(tower.device_memory(torch.device("cpu")) // 20))
     return tuple(tower_of(vlm_tp_patch.parallelize(model)).plan.mode for model in (vit(), large))
 
 

@@ -10,9 +10,10 @@ from support import ROOT
 
 from vlm_tp_patch.harness import Answer, RunFailed, compare_logprobs, compare_tokens
 from vlm_tp_patch.harness.process import Finished
-from vlm_tp_patch.harness.verify import integrity, judge
-from vlm_tp_patch.harness.verify.trial import NotApplicable, Runs, Trial
-from vlm_tp_patch.observe.records import TowerPlan
+from vlm_tp_patch.harness.runners import EngineStarted
+from vlm_tp_patch.harness.verify import integrity, judge, report
+from vlm_tp_patch.harness.verify.trial import CannotRun, NotApplicable, Runs, Trial
+from vlm_tp_patch.observe.records import CallRecord, GaveUp, TowerPlan
 
 
 def test_changed_and_missing_files_are_found(tmp_path, monkeypatch):
@@ -56,7 +57,7 @@ def test_runs_are_judged_without_running_anything():
 
 
 def test_a_split_is_read_from_records():
-    trial = Trial("a model", lambda size: (), None, 2, 60, ("data", "weights"))
+    trial = Trial("a model", lambda size: (), None, 2, 60, ("data", "weights"), has_tower=True)
     plan = TowerPlan("a patch", "vision", "weights", 2, 60, 100, ("mlp",), {}, 0)
     patched = {"data": finished(1), "weights": finished(1, [plan, plan])}
     unsplit, split = trial.judge(Runs(finished(1).value, patched, finished(1), None))
@@ -68,6 +69,46 @@ def test_a_crash_is_excused_only_if_stock_has_the_same_at_tp_1():
     with pytest.raises(NotApplicable):
         rows_of(crash, crash, crash)
     assert not rows_of(RunFailed("KeyError: 'b'", ""), crash, crash)[0].holds
+
+
+def users_rows(patched, stock, alone=None, **options):
+    trial = Trial("a model", lambda size: (), None, 2, 60, ("auto",), needs_stock=True, is_users=True, **options)
+    return trial.judge(Runs(finished(1).value, {"auto": patched}, stock, alone))
+
+
+def test_a_users_model_that_nothing_can_run_is_no_regression(monkeypatch):
+    monkeypatch.setattr(Trial, "on_gpu", False)
+    kernel = RunFailed("AttributeError: '_OpNamespace' '_C' object has no attribute 'scan'", "")
+    odd, other = RunFailed("AssertionError: 9 is not divisible by 2", ""), RunFailed("KeyError: 'b'", "")
+    for runs, cause in [
+        ((other, other, other), "stock fails on it at TP=1 too: KeyError"),
+        ((kernel, odd, other), "needs a kernel that the CPU stand-in lacks"),
+        ((odd, odd, finished(1)), "TP=2 works neither as stock nor with the shim: AssertionError"),
+    ]:
+        with pytest.raises(CannotRun, match=cause):
+            users_rows(*runs)
+    assert not users_rows(other, odd, finished(1))[0].holds
+
+
+def test_only_calls_for_the_prompts_count_as_divided():
+    plan = TowerPlan("a patch", "vision", "data", 2, 100, 100, (), {}, 0)
+    shared, whole = CallRecord("vision", "forward", "items", 2, 1, ""), CallRecord("", "", "none", 1, 1, "it is small")
+    start, broken = [plan, shared, shared, EngineStarted()], GaveUp("a patch", "failed", "no room")
+    for records, calls, why in [
+        ([*start, shared, shared], {"items": 1}, ""),
+        ([*start, whole, whole], {"none": 1}, "it is small"),
+        ([broken], {}, "no patch split a tower"),
+    ]:
+        [row] = users_rows(finished(1, records), finished(1), images=1)
+        assert row.holds and row.exercised.calls == calls and row.exercised.why_undivided.startswith(why)
+        assert users_rows(finished(1, records), finished(1), images=1, require_split=True)[0].holds == (not why)
+    assert "a patch (failed: no room)" in report.verify_text([row], True)
+    assert "No tower was divided" in report.verify_text([row], True)
+
+
+def test_equal_tokens_are_shown_as_equal_text():
+    reference, actual = ([Answer([1], text, [{1: -0.1}])] for text in ("A cat", " A cat"))
+    assert judge.answers(reference, actual, judge.FLOAT32_ON_CPU, False).answers == ["A cat"]
 
 
 def test_a_nan_on_any_rank_is_wrong():

@@ -5,18 +5,38 @@ from __future__ import annotations
 import argparse
 import json
 
-from ..harness import process
-from ..harness.bench import report
+from ..harness import images, process
+from ..harness.bench import report, requests
 from ..harness.bench import run as bench
 from .long_runs import OK, begin
 
 
 def command(args: argparse.Namespace) -> int:
-    progress = begin("torch", "timm")
-    try:
-        model = args.model or bench.DEEPSEEK_TOWER
-        result = bench.run(model, args.tp, args.tiles, args.mode, args.dtype, progress, args.size or ())
-    except process.RunFailed as failure:
-        raise ValueError(f"the benchmark failed: {failure}") from failure
-    print(json.dumps(result, indent=2) if args.json else report.text(result))
+    print(_requests(args) if args.requests else _tower(args))
     return OK
+
+
+def _tower(args: argparse.Namespace) -> str:
+    if args.image or args.rest:
+        raise ValueError("--image and arguments after `--` need --requests")
+    progress = begin("torch", "timm")
+    model, modes = args.model or bench.DEEPSEEK_TOWER, list(dict.fromkeys(args.mode or ("auto", "weights")))
+    try:
+        result = bench.run(model, args.tp, args.tiles, modes, args.dtype, progress, args.size or ())
+    except process.RunFailed as failure:
+        raise ValueError(f"{model} can't be timed: a call of its tower raised {failure}") from failure
+    return json.dumps(result, indent=2) if args.json else report.text(result)
+
+
+def _requests(args: argparse.Namespace) -> str:
+    if not args.model:
+        raise ValueError("--requests needs --model")
+    if args.tiles or args.mode:
+        raise ValueError("--tiles and --mode are for a tower alone; with --requests, set VLM_TP_PATCH_MODE")
+    progress = begin("vllm")
+    for file in args.image:
+        images.check(file)
+    pictures = list(dict.fromkeys([*args.image, *(args.size or ())])) or [(1280, 960)]
+    words = [*([f"--dtype={args.dtype}"] if args.dtype else []), *args.rest]
+    result = requests.run(args.model, args.tp or [1], pictures, args.requests, words, progress)
+    return json.dumps(result, indent=2) if args.json else requests.text(result)

@@ -1,4 +1,4 @@
-"""What `verify` and `bench` share."""
+"""What `plan`, `verify` and `bench` share."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ OK, REGRESSION, CANNOT_RUN = 0, 1, 2
 
 def begin(*packages: str) -> Callable[[str], None]:
     """Check that `packages` are installed, and return a function that reports progress."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(CANNOT_RUN))  # unwinds, which ends the child processes
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # not under nohup
+            signal.signal(number, lambda *_: sys.exit(CANNOT_RUN))  # unwinds, which ends the child processes
     for package in packages:
         if source_path(package) is None:
             raise ValueError(f"{package} is not installed; `pip install 'vlm-tp-patch[vllm]'` brings it")

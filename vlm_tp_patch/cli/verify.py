@@ -6,6 +6,7 @@ import argparse
 import json
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ..harness import environment
@@ -13,7 +14,14 @@ from ..harness.cases import CASES
 from ..harness.tables import table
 from ..harness.verify import integrity, own_model, report
 from ..harness.verify import trial as verify
+from ..harness.verify.junit import JUnitFile
 from .long_runs import CANNOT_RUN, OK, REGRESSION, begin
+
+
+def _own_trial(args: argparse.Namespace) -> verify.Trial:
+    request = args.model, args.tp, args.image, args.prompt, args.trust_remote_code, args.rest
+    trial = own_model.trial_of(*request, args.timeout or 1800)
+    return replace(trial, modes=tuple(dict.fromkeys(args.mode)) or trial.modes, require_split=args.require_split)
 
 
 def _trials(args: argparse.Namespace) -> tuple[list[Callable[[], verify.Trial]], dict[str, str]]:
@@ -21,8 +29,7 @@ def _trials(args: argparse.Namespace) -> tuple[list[Callable[[], verify.Trial]],
     if args.model:
         if args.case:
             raise ValueError("--case picks built-in cases, so it can't go with --model")
-        request = args.model, args.tp, args.image, args.prompt, args.trust_remote_code, args.rest
-        return [partial(own_model.trial_of, *request, args.timeout or 1800)], {}
+        return [partial(_own_trial, args)], {}
     if args.image or args.prompt or args.rest:
         raise ValueError("--image, --prompt and arguments after `--` need --model")
     for name in args.case:
@@ -31,23 +38,30 @@ def _trials(args: argparse.Namespace) -> tuple[list[Callable[[], verify.Trial]],
         if CASES[name].obstacle():
             raise ValueError(f"case {name} does not apply: {CASES[name].obstacle()}")
     obstacles = {name: CASES[name].obstacle() for name in args.case or CASES}
-    trials = [
-        partial(verify.trial_of, CASES[name], args.tp, args.timeout or 300)
-        for name, why in obstacles.items()
-        if not why
-    ]
+    cases = [CASES[name] for name, why in obstacles.items() if not why]
+    if (args.mode or args.require_split) and not any(case.has_tower for case in cases):
+        raise ValueError("--mode and --require-split need a case that has a vision tower")
+    options = args.tp, args.timeout or 300, list(dict.fromkeys(args.mode)), args.require_split
+    trials = [partial(verify.trial_of, case, *options) for case in cases]
     return list(trials), {name: why for name, why in obstacles.items() if why}
+
+
+def _list(as_json: bool) -> int:
+    obstacles = {name: case.obstacle() for name, case in CASES.items()}
+    if as_json:
+        cases = [{"name": name, "applies": not why, "reason": why or ""} for name, why in obstacles.items()]
+        print(json.dumps({"cases": cases}, indent=2))
+    else:
+        print(table(("case", "here"), [(name, why or "applies") for name, why in obstacles.items()]))
+    return OK
 
 
 def command(args: argparse.Namespace) -> int:
     if args.list:
-        print(table(("case", "here"), [(name, case.obstacle() or "applies") for name, case in CASES.items()]))
-        return OK
+        return _list(args.json)
+    junit = JUnitFile(args.junit) if args.junit else None
     progress = begin("vllm")
     trials, left_out = _trials(args)
-    if args.junit:
-        args.junit.parent.mkdir(parents=True, exist_ok=True)
-        args.junit.touch()  # fails now, not after the runs
     rows: list[verify.Row] = []
     errors, fail_at_tp_1 = [], []
     for make in trials:
@@ -66,12 +80,12 @@ def command(args: argparse.Namespace) -> int:
     changed = [file for name in checked for file in integrity.changed_files(name)]
     code = REGRESSION if changed or not all(row.holds for row in rows) else CANNOT_RUN if errors or not rows else OK
 
-    if args.junit:
-        report.write_junit(args.junit, rows, errors, changed)
+    if junit:
+        junit.write(rows, errors, changed if rows else None)
     if args.json:
         record = {"exit_code": code, "versions": versions, "rows": [report.verify_json(row) for row in rows]}
         record.update(not_applicable=left_out, fails_at_tp_1=fail_at_tp_1, errors=errors, changed_files=changed)
-        print(json.dumps(record, indent=2))
+        print(json.dumps(record, indent=2, default=str))
     elif rows:
         print(", ".join(f"{name} {version}" for name, version in versions.items() if version))
         print(report.verify_text(rows, with_answers=bool(args.model)))

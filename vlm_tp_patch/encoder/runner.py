@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from ..observe.journal import TowerJournal
-from ..observe.records import ITEMS, NONE, WEIGHTS, TowerPlan
+from ..observe.records import ITEMS, NONE, ONE_RANK, RUNS_WHOLE, WEIGHTS, TowerPlan
+from . import stopwatch
 from .analysis.items import deal
 from .analysis.randomness import RandomState
 from .call import Call
@@ -86,7 +87,7 @@ class Runner:
                 outputs = items_split.share_by_contract(self.ranks, costs, encode, self.device)
             except Indivisible as reason:
                 self._contract_broken = True
-                self.journal.fell_back("the code around the tower runs whole", str(reason))
+                self.journal.fell_back(f"the code around the tower {RUNS_WHOLE}", str(reason))
                 return None
         self.journal.ran("encoder", ITEMS, len(costs), self._own_count(costs))
         return outputs
@@ -122,7 +123,7 @@ class Runner:
         if self.is_sharded:
             return Choice(WEIGHTS)
         if not self.can_share:
-            return Choice(NONE, "it has one rank" if self.ranks.size == 1 else "none of its layers could be split")
+            return Choice(NONE, ONE_RANK if self.ranks.size == 1 else "none of its layers could be split")
         return self.chooser.choose(call, self, warm_up)
 
     def _run_split(self, call: Call, choice: Choice) -> Any:
@@ -194,7 +195,8 @@ class Runner:
         """On the tower's device, whichever the caller has set. A failure frees the peers."""
         device = self.device
         try:
-            with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            timed = stopwatch.timing(device) if self.in_engine and not is_alone() else nullcontext()
+            with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext(), timed:
                 yield
         except Exception as error:
             if not is_alone():  # there, the protocol reports it

@@ -70,7 +70,7 @@ def _agreed_plan(model: nn.Module, path: str, ranks: Ranks, options: Options) ->
 
     def is_tight() -> bool:
         device = options.device or next((param.device for param in model.parameters()), torch.device("cpu"))
-        return options.mode == "auto" and _bytes(model.parameters()) > AUTO_SHARE * _memory(device)
+        return options.mode == "auto" and _bytes(model.parameters()) > AUTO_SHARE * device_memory(device)
 
     def facts(planned: Planned) -> dict[str, Any]:
         plan = planned.towers[0].plan
@@ -162,7 +162,7 @@ def _bytes(parameters: Iterable[torch.Tensor]) -> int:
     return sum(param.numel() * param.element_size() for param in parameters)
 
 
-def _memory(device: torch.device) -> int:
+def device_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

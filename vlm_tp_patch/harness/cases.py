@@ -36,6 +36,10 @@ class Case:
         return self.builder.partition(":")[2]
 
     @property
+    def has_tower(self) -> bool:
+        return self.modes == TOWER_MODES
+
+    @property
     def on_backend(self) -> bool:
         return self.patches[0].startswith("transformers")
 

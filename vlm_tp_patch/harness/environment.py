@@ -27,6 +27,7 @@ QUIET = {
 }
 CHECKPOINTS = "VLM_TP_HARNESS_CHECKPOINTS"
 RECORDS = "VLM_TP_HARNESS_RECORDS"  # a file; set it to "" where writing to it would disturb a timing
+LONGEST_TEMPORARY_PATH = 50  # vLLM's sockets go below it, and their paths may have 107 bytes
 CACHES = ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "OUTLINES_CACHE_DIR")
 
 
@@ -45,7 +46,8 @@ def release(package: str = "vllm") -> tuple[int, ...]:
 @functools.cache
 def scratch() -> Path:
     """A folder that lasts as long as this process. The user's own caches are never written to."""
-    folder = Path(tempfile.mkdtemp(prefix="vlmtp-"))
+    has_room = len(tempfile.gettempdir()) <= LONGEST_TEMPORARY_PATH
+    folder = Path(tempfile.mkdtemp(prefix="vlmtp-", dir=None if has_room else "/tmp"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
@@ -67,6 +69,8 @@ def gpu_count() -> int:
 def variables(on_gpu: bool = False) -> dict[str, str]:
     env = {**os.environ, **QUIET, **{name: str(scratch() / name.lower()) for name in CACHES}}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")]))
+    env.update(TMPDIR=str(scratch()), VLLM_RPC_BASE_PATH=str(scratch()))
+    env.pop("VLLM_LOGGING_CONFIG_PATH", None)  # the cause of a crash is read from the output
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, importing vLLM takes three times as long
     if not on_gpu:
         env.update(CUDA_VISIBLE_DEVICES="-1", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")

@@ -14,6 +14,8 @@ def check(path: str | os.PathLike[str]) -> None:
     """Raise ValueError, naming the file, unless it is a whole image of a size that Pillow accepts."""
     from PIL import Image
 
+    if os.path.exists(path) and not os.path.isfile(path):  # reading a named pipe may never end
+        raise ValueError(f"image {path} is not a regular file")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)

@@ -57,9 +57,21 @@ def members(group: int) -> list[int]:
 
 
 def end_group(group: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
-    deadline = time.monotonic() + 10
+    """multiprocessing's resource trackers go last: once the others are gone, they remove what is left in /dev/shm."""
+    try:
+        for pid in members(group):
+            with contextlib.suppress(OSError):
+                if b"multiprocessing.resource_tracker" not in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    os.kill(pid, signal.SIGKILL)
+        _wait_for(group, 3)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
+    _wait_for(group, 10)
+
+
+def _wait_for(group: int, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     while members(group) and time.monotonic() < deadline:
         time.sleep(0.02)
 

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import environment, images, process
 from .answers import TOP, Answer, Prompt
+
+
+class EngineStarted(NamedTuple):
+    """Among a run's records, it parts the engine's own calls from those for the prompts."""
 
 
 class HfRunner:
@@ -144,7 +149,10 @@ def ask(llm: Any, prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer
 
 
 def generate(engine_args: Mapping[str, Any], prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer]:
-    return ask(start_engine(engine_args), prompts, max_tokens)
+    llm = start_engine(engine_args)
+    with open(os.environ.get(environment.RECORDS) or os.devnull, "ab") as records:
+        pickle.dump(EngineStarted(), records)
+    return ask(llm, prompts, max_tokens)
 
 
 def generate_with_hf(

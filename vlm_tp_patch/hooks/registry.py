@@ -7,7 +7,9 @@ from collections.abc import Iterable
 import wrapt
 
 from .. import settings
+from ..observe import journal
 from ..observe.log import log
+from ..observe.records import GaveUp
 from .edits import Edit, Edits
 from .imports import ImportWatcher
 from .modules import MODELS, target_of
@@ -28,7 +30,8 @@ class Registry:
         self.installed = False
         self._attempts: dict[str, Attempt] = {}
         self._journal: list[Edit] = []
-        self._notes = Notes()
+        self.notes = Notes()
+        self._warned_of: set[str] = set()
         self._imports = ImportWatcher(self._imported)
 
     def declare(self, patches: Iterable[Patch]) -> None:
@@ -45,6 +48,11 @@ class Registry:
             self.uninstall()
         self.settings, self.installed = wanted, wanted.enabled
         if wanted.enabled:
+            for name in settings.unknown_variables() - self._warned_of:
+                self._warned_of.add(name)
+                log().warning(
+                    "%s is not a variable of ours, and is ignored. Did you mean %s?", name, settings.nearest(name)
+                )
             modules = [name for patch in self.patches.values() for name in (*patch.targets, patch.waits_for) if name]
             for name in dict.fromkeys([*modules, *_LANDMARKS]):
                 self._imports.watch(name)
@@ -53,7 +61,7 @@ class Registry:
         self.installed = False
         while self._attempts:
             self._attempts.popitem()[1].edits.undo()
-        self._notes = Notes()
+        self.notes = Notes()
 
     def refresh(self) -> None:
         """Patch again whatever has been reloaded."""
@@ -65,9 +73,9 @@ class Registry:
     def status(self) -> list[Status]:
         self.refresh()
         records = []
-        for name in dict.fromkeys([*self.patches, *self._notes.names()]):
+        for name in dict.fromkeys([*self.patches, *self.notes.names()]):
             state, reason = self._state(name)
-            records.append(Status(name, state, self._notes.summary(name) or reason))
+            records.append(Status(name, state, self.notes.summary(name) or reason))
         return records
 
     def state(self, name: str) -> str:
@@ -79,16 +87,17 @@ class Registry:
 
     def note(self, name: str, text: str, warn: bool = False) -> None:
         """Log what a patch did to a model, and keep it for `status`."""
-        self._notes.add(name, text, warn)
+        self.notes.add(name, text, warn)
 
     def give_up(self, name: str, state: str, reason: str) -> None:
         """Roll a patch back. Warns, or raises if the user asked for strictness."""
         attempt = self._attempts.setdefault(name, Attempt(Edits(name)))  # a pending patch now never applies
         attempt.edits.undo()
         attempt.state, attempt.reason = state, reason
-        self._notes.forget(name)
+        self.notes.forget(name)
         self.enforce()
         log().warning("patch %s is %s, so vLLM runs without it: %s", name, state, reason)
+        journal.publish(GaveUp(name, state, reason))
 
     def enforce(self) -> None:
         for name in dict.fromkeys([*self._attempts, *self.patches]) if self.settings.strict else ():

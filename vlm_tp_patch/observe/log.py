@@ -11,13 +11,12 @@ if TYPE_CHECKING:
 def log() -> logging.Logger:
     import logging
 
+    from .relay import RELAY
+
     logger = logging.getLogger("vlm_tp_patch")
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
-    if not logger.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(levelname)s [vlm_tp_patch] %(message)s"))
-        logger.addHandler(handler)
-        logger.propagate = False
+    logger.addHandler(RELAY)  # each time, because configuring a logger removes its handlers
+    logger.propagate = False
     logger.disabled = False  # old vLLM releases disable every logger that exists when they are imported
     return logger

@@ -1,4 +1,4 @@
-"""What a tower planned, what became of each of its calls, and how a request's images were prepared."""
+"""What was planned for a model and its towers, what became of each call, and how images were prepared."""
 
 from __future__ import annotations
 
@@ -9,6 +9,26 @@ from typing import NamedTuple, Union
 # How a call is divided among the ranks.
 NONE, ITEMS, TOKENS, WEIGHTS = "none", "items", "tokens", "weights"
 MIXED = "mixed"  # some items by tokens, and the others shared out
+# Why a call is not divided, where no shortcut has failed.
+ONE_RANK, ONE_ITEM, NO_ITEM = "it has one rank", "it has one item", "it has no item"
+TOO_SLOW = "dividing it would take longer"
+# How the consequence of a Fallback ends.
+RUNS_WHOLE, NO_SINGLE_ITEM, NO_GRAPHS = "runs whole", "divides no single item", "runs without CUDA graphs"
+ONLY_PROJECTIONS, LEFT_AS_STOCK = "splits only its projections", "is left as stock"
+
+
+class ModelBuilt(NamedTuple):
+    """The first rank publishes it."""
+
+    model_class: str
+    ranks: int
+    deeds: Mapping[str, str]  # patch -> what it does for this model
+    why_unsplit: str  # empty if a tower is split
+
+    def describe(self) -> str:
+        text = "; ".join(self.deeds.values()) or f"nothing to do, because {self.why_unsplit}"
+        unsplit = f". No tower is split, because {self.why_unsplit}" if self.deeds and self.why_unsplit else ""
+        return f"{self.model_class} at TP={self.ranks}: {text}{unsplit}"
 
 
 class TowerPlan(NamedTuple):
@@ -44,6 +64,12 @@ class CallRecord(NamedTuple):
     reason: str  # why the split is NONE
 
 
+class EncoderTime(NamedTuple):
+    """Of one call in an engine, on this rank's device."""
+
+    seconds: float
+
+
 class Fallback(NamedTuple):
     """A shortcut that is not taken. A tower publishes each one once."""
 
@@ -63,7 +89,15 @@ class Prepared(NamedTuple):
     seconds: float
 
 
-Record = Union[TowerPlan, CallRecord, Fallback, Prepared]
+class GaveUp(NamedTuple):
+    """A patch has been rolled back, and vLLM runs without it."""
+
+    patch: str
+    state: str
+    reason: str
+
+
+Record = Union[ModelBuilt, TowerPlan, CallRecord, EncoderTime, Fallback, Prepared, GaveUp]
 
 
 def any_block(layer: str) -> str:

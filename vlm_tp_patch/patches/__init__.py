@@ -12,6 +12,7 @@ _MODELS = "vllm.model_executor.models"
 _LOADER = "vllm.model_executor.model_loader"
 _NO_CHAMELEON = "this vLLM has no Chameleon; 0.28 is the last release that has it"
 _NO_MEDUSA = "this vLLM has no Medusa; 0.32 is the last release that has it"
+_NO_V1 = "this vLLM has no V1 engine"
 _NO_BACKEND = "this vLLM has no Transformers backend"
 
 PATCHES = (
@@ -256,6 +257,24 @@ PATCHES = (
         fault="A patch could fail on some ranks only.",
         remedy="rolls back on all ranks a patch that failed on one, before the model is built",
         needed_if="always",
+    ),
+    Patch(
+        "metrics",
+        ("vllm.v1.engine.async_llm",),
+        f"{_HERE}.runtime.metrics:export",
+        fault="A running server would not show what the shim does.",
+        remedy="exports `vlm_tp_patch_*` on /metrics",
+        needed_if="the API server can ask its workers",
+        absent=_NO_V1,
+    ),
+    Patch(
+        "metrics-engine",
+        ("vllm.v1.engine.core",),
+        f"{_HERE}.runtime.metrics:answer",
+        fault="As for metrics.",
+        remedy="lets the engine fetch its workers' counts",
+        needed_if="vLLM has the V1 engine",
+        absent=_NO_V1,
     ),
     Patch(
         "compile-cache",

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from ..observe import journal
-from ..observe.records import Fallback, Prepared
+from ..observe.records import LEFT_AS_STOCK, Fallback, Prepared
 from . import pillow, transforms, trials
 from .mode import STEPS, InParts
 from .threads import Threads
@@ -54,7 +54,7 @@ def _passes(trial: Callable[[], bool]) -> bool:
 
 def _noted(name: str, passed: bool) -> bool:
     if not passed:
-        journal.publish(Fallback(OWNER, OWNER, f"{name} is left as stock", "its trial did not give stock's bits"))
+        journal.publish(Fallback(OWNER, OWNER, f"{name} {LEFT_AS_STOCK}", "its trial did not give stock's bits"))
     return passed
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...observe.journal import TowerJournal
+from ...observe.records import NO_GRAPHS
 from .. import trees
 from ..analysis.probe import Unfit
 from ..analysis.watch import Watch
@@ -53,7 +54,7 @@ class Graphs:
                 raise Unfit("the model keeps changing")
             self._capture(call, form)
         except Unfit as reason:
-            self.journal.fell_back(f"{call.method} runs without CUDA graphs", str(reason))
+            self.journal.fell_back(f"{call.method} {NO_GRAPHS}", str(reason))
 
     def start(self, call: Call) -> Callable[[], Any] | None:
         """Launch the first graph, which sends nothing. The function runs the rest, and returns the output."""

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ...observe.journal import TowerJournal
-from ...observe.records import ITEMS, MIXED, NONE, TOKENS
+from ...observe.records import ITEMS, MIXED, NO_ITEM, NO_SINGLE_ITEM, NONE, ONE_ITEM, RUNS_WHOLE, TOKENS, TOO_SLOW
 from ..analysis.item_trial import Crashed, try_sharing
 from ..analysis.items import Items, find_items, form_of
 from ..analysis.joins import Joining
@@ -78,19 +78,19 @@ class Chooser:
         except Indivisible as reason:
             return self._whole(call, str(reason))
         if len(items) == 1 and not (warm_up or self.divides):
-            return Choice(NONE, "it has one item", items)
+            return Choice(NONE, ONE_ITEM, items)
         if len(items) == 0:
             if items.table:
-                return Choice(NONE, "it has no item", items)
+                return Choice(NONE, NO_ITEM, items)
             call = with_one_blank(call, items)
         count = FEWEST_TRIED if self.options.in_engine else min(max(len(items), FEWEST_TRIED), MOST_TRIED)
         question = Question(form_of(call, items), tuple(circumstances(self.model).values()), count, items.are_unequal)
         joining = self._known(self._sharing, question, call) or self._try_sharing(question, call, tower)
         if isinstance(joining, str):
             is_due = len(items) != 1 or self.divides
-            return self._whole(call, joining, items) if is_due else Choice(NONE, "it has one item", items)
+            return self._whole(call, joining, items) if is_due else Choice(NONE, ONE_ITEM, items)
         if len(items) == 1:
-            choice = Choice(NONE, "it has one item", items, joining, question)
+            choice = Choice(NONE, ONE_ITEM, items, joining, question)
         else:
             choice = Choice(ITEMS, "", items, joining, question)
         if self.divides and len(items) and (warm_up or not costs.spread_evenly(items.costs, self.ranks.size)):
@@ -109,7 +109,7 @@ class Chooser:
 
     def without_dividing(self, call: Call, choice: Choice, reason: str) -> Choice:
         """For this call alone."""
-        self.journal.fell_back(f"{call.method} divides no single item", reason)
+        self.journal.fell_back(f"{call.method} {NO_SINGLE_ITEM}", reason)
         return choice._replace(split=ITEMS if len(choice.items or ()) > 1 else NONE, reason=reason, divided=())
 
     def forget(self) -> None:
@@ -129,7 +129,7 @@ class Chooser:
         sizes, setting = costs.sizes_of(call, items), self._setting(question, call.pixels.device, items)
         divided = costs.to_divide(proof.workload, setting, sizes)
         split = choice.split if not divided else TOKENS if len(divided) == len(items) else MIXED
-        reason = "dividing it would take longer" if split == NONE else ""
+        reason = TOO_SLOW if split == NONE else ""
         may_pay = divided or costs.to_divide(proof.workload, setting, sizes[:1])
         return choice._replace(split=split, reason=reason, recipe=proof.recipe if may_pay else None, divided=divided)
 
@@ -144,7 +144,7 @@ class Chooser:
         return self.settings[question, device]
 
     def _whole(self, call: Call, reason: str, items: Items | None = None) -> Choice:
-        self.journal.fell_back(f"{call.method} runs whole", reason)
+        self.journal.fell_back(f"{call.method} {RUNS_WHOLE}", reason)
         return Choice(NONE, reason, items)
 
     def _try_sharing(self, question: Question, call: Call, tower: Any) -> Joining | str:

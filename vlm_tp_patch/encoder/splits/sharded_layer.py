@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ...observe.journal import TowerJournal
-from ...observe.records import any_block
+from ...observe.records import ONLY_PROJECTIONS, any_block
 from .. import trees
 from ..analysis import layers, probe
 from ..analysis.plans import Plan, plan_for
@@ -115,7 +115,7 @@ class ShardedForward:
             if not self.returns_more:
                 return output
             reason = self._untried(arguments)
-        self.journal.fell_back(f"{any_block(self.name)} splits only its projections", reason)
+        self.journal.fell_back(f"{any_block(self.name)} {ONLY_PROJECTIONS}", reason)
         return type(self.layer).forward(self.layer, *args, **kwargs)
 
     def _untried(self, arguments: dict[str, Any]) -> str:

@@ -28,6 +28,7 @@ def run(
     gpus = environment.gpu_count()
     subject = Subject(model, dtype or ("bfloat16" if gpus else "float32"), "cuda" if gpus else "cpu")
     loads = [Load(count, size) for size in sizes or [None] for count in tiles or ((10, 2) if gpus else (2,))]
+    subject.check(loads)
     floors = timing.floors_ms(subject, loads) if gpus else [None] * len(loads)
     rows: dict[tuple[str, Load], list[dict[str, Any]]] = {(mode, load): [] for mode in modes for load in loads}
     for tp in tp_sizes or ((1, 2, 4, 8) if gpus else (1, 2)):

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Optional
 
 import torch
+
+from ...encoder.ranks.protocol import cause
+from ...settings import nearest
 
 Size = Optional[tuple[int, int]]  # width and height in pixels; None is the tower's own
 PACKED_SIZE = 1280, 960  # for a tower that has none
@@ -35,6 +39,38 @@ class Subject:
         """The one that vLLM calls."""
         return "forward_features" if self.is_timm else "forward"
 
+    def check(self, loads: Sequence[Load]) -> None:
+        """Raise ValueError, with the cause, unless the tower can be built and given such loads."""
+        try:
+            model = self.build()
+            needed = [p.name for p in inspect.signature(model.forward).parameters.values() if _is_required(p)]
+            if set(needed[1:]) - {"grid_thw"}:
+                raise ValueError(f"its tower needs {', '.join(needed[1:])} beside the pixels")
+            for load in loads:
+                self.inputs(model, load)
+        except Exception as error:
+            reason = (str(error) if type(error) is ValueError else cause(error)).partition("\n")[0]
+            raise ValueError(f"{self.name} can't be timed: {reason}") from error
+
+    def _config(self) -> Any:
+        import timm
+        from transformers import AutoConfig
+
+        try:
+            config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        except OSError:
+            like = "" if "/" in self.name else f" Did you mean {nearest(self.name, timm.list_models())}?"
+            raise ValueError(
+                f"timm has no such model, and no folder or hub repository gave a config.json.{like}"
+            ) from None
+        except ValueError:
+            raise ValueError(
+                "transformers does not implement it. Give its tower's timm name, or use --requests"
+            ) from None
+        if not hasattr(config, "vision_config") and not hasattr(config, "image_size"):
+            raise ValueError("it has no vision tower")
+        return config
+
     def build(self) -> Any:
         """With random weights."""
         with torch.device(self.device):
@@ -44,9 +80,9 @@ class Subject:
                 dynamic = {"dynamic_img_size": True, "dynamic_img_pad": True} if self.name.startswith("vit_") else {}
                 model = timm.create_model(self.name, num_classes=0, **dynamic)
             else:
-                from transformers import AutoConfig, AutoModel
+                from transformers import AutoModel
 
-                config = AutoConfig.from_pretrained(self.name)
+                config = self._config()
                 model = _tower_class(config, AutoModel)(getattr(config, "vision_config", config))
         return model.to(getattr(torch, self.dtype)).eval()
 
@@ -60,10 +96,15 @@ class Subject:
             patches = torch.randn(load.items * math.prod(grid), patch, **options)
             return patches, torch.tensor([grid] * load.items, device=self.device)
         side = model.pretrained_cfg["input_size"][-1] if self.is_timm else model.config.image_size
-        width, height = load.size or (side, side)
-        if (width, height) != (side, side) and not getattr(model, "dynamic_img_size", False):
-            raise ValueError(f"{self.name} takes images of {side}x{side} only, so leave out --size")
+        own = (side, side) if isinstance(side, int) else (side[1], side[0])
+        width, height = load.size or own
+        if (width, height) != own and not getattr(model, "dynamic_img_size", False):
+            raise ValueError(f"it takes images of {own[0]}x{own[1]} only, so leave out --size")
         return (torch.randn(load.items, 3, height, width, **options),)
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind == parameter.POSITIONAL_OR_KEYWORD
 
 
 def _tower_class(config: Any, auto: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..answers import Answer, compare_logprobs, logprob_error
 
 RIGHT, WRONG, CRASHES, HANGS = "right", "wrong", "crashes", "hangs"
+UNDIVIDED = "undivided"  # right, but --require-split asks for more
 FEATURE_TOLERANCE = 1e-5
 
 
@@ -45,7 +46,8 @@ def features(reference: Any, of_each_rank: Sequence[Any]) -> Outcome:
 def answers(reference: Sequence[Answer], actual: Sequence[Answer], tolerance: Tolerance, tokens_only: bool) -> Outcome:
     error = logprob_error(reference, actual)
     shown_error = error if math.isfinite(error) and not tokens_only else None
-    texts = [answer.text for answer in actual]
+    spelled = {tuple(answer.token_ids): answer.text for answer in reference}  # vLLM decodes spaces in its own way
+    texts = [spelled.get(tuple(answer.token_ids), answer.text) for answer in actual]
     try:
         compare_logprobs(reference, actual, math.inf if tokens_only else tolerance.logprobs, tolerance.near_tie)
     except AssertionError as difference:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import dataclasses
 import os
@@ -10,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...hooks.registry import registry
-from .. import environment, images, process, runners
+from .. import engine_options, environment, images, process, runners
 from ..answers import Prompt
 from .trial import CannotRun, Trial
 
@@ -25,10 +24,8 @@ def trial_of(
             images.check(file)
     except ValueError as error:
         raise CannotRun(str(error)) from None
-    if model.startswith((".", os.sep)) and not os.path.isdir(model):
-        raise CannotRun(f"model folder {model} does not exist")
     try:
-        request = _prepare, model, trust, list(extra), text, [os.path.abspath(file) for file in files]
+        request = _prepare, model, tp, trust, list(extra), text, [os.path.abspath(file) for file in files]
         finished = process.call(*request, timeout=timeout, on_gpu=environment.gpu_count() >= tp)
     except process.RunFailed as failure:
         raise CannotRun(f"{model}: {failure}") from failure
@@ -43,17 +40,24 @@ def trial_of(
         "processor_kwargs": args.get("mm_processor_kwargs"),
     }
     hf_job = (runners.generate_with_hf, model, options, prompts, MAX_TOKENS) if has_hf else None
-    return Trial(model, job, hf_job, tp, timeout, (registry.settings.mode,), half_precision=dtype != "float32")
+    return Trial(
+        *(model, job, hf_job, tp, timeout, (registry.settings.mode,)),
+        half_precision=dtype != "float32",
+        needs_stock=True,
+        is_users=True,
+        images=sum(len(prompt.images) for prompt in prompts),
+        engine_args=args,
+    )
 
 
 def _prepare(
-    model: str, trust: bool, extra: list[str], text: str | None, files: list[str]
+    model: str, tp: int, trust: bool, extra: list[str], text: str | None, files: list[str]
 ) -> tuple[dict[str, Any], list[Prompt], str, bool]:
     """The engine's arguments, the full prompts, the dtype, and whether transformers implements the model."""
     from transformers import AutoConfig
     from vllm.engine.arg_utils import EngineArgs
 
-    args = {"model": model, "trust_remote_code": trust, **_engine_args(extra)}
+    args = {"model": model, "trust_remote_code": trust, **engine_options.parse(extra)}
     fields = {field.name for field in dataclasses.fields(EngineArgs)}
     if len(files) > 1 and "limit_mm_per_prompt" in fields:
         args.setdefault("limit_mm_per_prompt", {"image": len(files)})
@@ -68,23 +72,21 @@ def _prepare(
         pictures = [[images.pattern(640, 480, 0)], [images.pattern(400, 700, 1)]]
     text = text or ("Describe what you see." if pictures[0] else "Once upon a time")
     prompts = [Prompt(_prompt(model, args["trust_remote_code"], text, len(own)), own) for own in pictures]
+    _check_size(args, tp)
     return args, prompts, str(config.dtype).removeprefix("torch."), has_hf
 
 
-def _engine_args(extra: list[str]) -> dict[str, Any]:
-    """The arguments that `extra` sets, as vLLM's own parser reads them."""
-    from vllm.engine import arg_utils
-
-    def refuse(message: str) -> None:
-        raise ValueError(f"vLLM does not take these arguments: {message}")
-
-    parser = arg_utils.EngineArgs.add_cli_args(getattr(arg_utils, "FlexibleArgumentParser", argparse.ArgumentParser)())
-    parser.error = refuse
-    defaults, given = vars(parser.parse_args([])), vars(parser.parse_args(extra))
-    chosen = {name: value for name, value in given.items() if value != defaults[name]}
-    if "tensor_parallel_size" in chosen or "model" in chosen:
-        raise ValueError("give the model and its TP size before `--`, as --model and --tp")
-    return chosen
+def _check_size(args: dict[str, Any], tp: int) -> None:
+    """A size that only the shim refuses is left to the runs, which report a regression."""
+    args = {**args, "tensor_parallel_size": tp}
+    try:
+        runners.engine_config(args)
+    except ValueError as refusal:
+        registry.uninstall()
+        try:
+            runners.engine_config(args)
+        except ValueError:
+            raise ValueError(f"TP={tp} can't work: {engine_options.refusal_text(refusal)}") from None
 
 
 def _prompt(model: str, trust: bool, text: str, count: int) -> str:

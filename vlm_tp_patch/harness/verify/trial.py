@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Union
 
+from ... import settings
 from ...hooks.registry import registry
-from ...observe.records import TowerPlan
 from .. import environment, model_level, process, runners
 from ..cases import Case
-from . import judge
-from .judge import CRASHES, HANGS, RIGHT, WRONG, Outcome
+from . import exercised, judge
+from .exercised import Exercised
+from .judge import CRASHES, HANGS, RIGHT, UNDIVIDED, WRONG, Outcome
 
 STOCK = {"VLM_TP_PATCH": "0"}
 ONE_BATCH = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # else timing decides which prompts share a step
+# How a kernel that the stand-in does not replace fails.
+NEEDS_A_GPU = re.compile(r"_OpNamespace|_C::|no NVIDIA driver|No CUDA GPUs|active drivers|libcuda")
 Progress = Callable[[str], None]
 Run = Union[process.Finished, process.RunFailed]
 
@@ -49,6 +52,7 @@ class Row:
     patched: Outcome
     expected: list[str] = field(default_factory=list)
     patches: tuple[str, ...] = ()  # those that a built-in case is about
+    exercised: Exercised = field(default_factory=Exercised)
 
     @property
     def holds(self) -> bool:
@@ -71,6 +75,11 @@ class Trial:
     tokens_only: bool = False
     needs_stock: bool = False  # the shim only splits this model; serving it is stock's job
     patches: tuple[str, ...] = ()
+    has_tower: bool = False  # one that the shim is known to split
+    require_split: bool = False
+    is_users: bool = False  # nothing says that the shim can make this model work
+    images: int = 0
+    engine_args: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def on_gpu(self) -> bool:
@@ -78,7 +87,7 @@ class Trial:
 
     @property
     def must_split(self) -> bool:
-        return len(self.modes) > 1 and self.tp > 1 and set(self.patches).isdisjoint(registry.settings.skip)
+        return self.has_tower and self.tp > 1 and set(self.patches).isdisjoint(registry.settings.skip)
 
     @property
     def reference_name(self) -> str:
@@ -113,21 +122,47 @@ class Trial:
     def judge(self, runs: Runs) -> list[Row]:
         stock = self._outcome(runs.reference, runs.stock)
         patched = {mode: self._outcome(runs.reference, run) for mode, run in runs.patched.items()}
-        for outcome in patched.values():
-            if self.must_split and outcome.verdict == RIGHT and outcome.weights_per_rank is None:
+        subjects = patched or {"off": replace(stock)}
+        self._excuse_crashes(runs, stock, list(subjects.values()))
+        done = {mode: self._exercised(runs.patched.get(mode, runs.stock)) for mode in subjects}
+        for mode, outcome in subjects.items():
+            if patched and self.must_split and outcome.verdict == RIGHT and outcome.weights_per_rank is None:
                 outcome.verdict, outcome.detail = WRONG, "the answers agree, but the tower was not split"
-        subjects = patched or {"off": stock}
-        if runs.stock_at_tp_1 is not None:
-            alone = self._outcome(runs.reference, runs.stock_at_tp_1)
-            if all(outcome.detail == alone.detail for outcome in subjects.values()):
-                raise NotApplicable(f"stock fails on it at TP=1 too: {alone.detail}")
+            if self.require_split and outcome.verdict == RIGHT and done[mode].why_undivided:
+                outcome.verdict, outcome.detail = UNDIVIDED, f"no tower was divided, because {done[mode].why_undivided}"
 
         level, device = "engine" if self.in_engine else "model", "GPU" if self.on_gpu else "CPU stand-in"
         expected = [answer.text for answer in runs.reference] if self.in_engine else []
+        setting = self.tp, level, device, self.reference_name
         return [
-            Row(self.name, mode, self.tp, level, device, self.reference_name, stock, outcome, expected, self.patches)
+            Row(self.name, mode, *setting, stock, outcome, expected, self.patches, done[mode])
             for mode, outcome in subjects.items()
         ]
+
+    def _excuse_crashes(self, runs: Runs, stock: Outcome, subjects: list[Outcome]) -> None:
+        """Raise if the runs crashed for a reason that says nothing about the shim."""
+        if runs.stock_at_tp_1 is None:
+            return
+        alone = self._outcome(runs.reference, runs.stock_at_tp_1)
+        if self.is_users and not self.on_gpu and all(NEEDS_A_GPU.search(own.detail) for own in subjects):
+            raise CannotRun(f"{self.name}: it needs a kernel that the CPU stand-in lacks: {subjects[0].detail}")
+        if _alike(alone, *subjects):
+            reason = f"stock fails on it at TP=1 too: {alone.detail}"
+            raise CannotRun(f"{self.name}: {reason}") if self.is_users else NotApplicable(reason)
+        if self.is_users and runs.patched and _alike(stock, *subjects):
+            raise CannotRun(f"{self.name}: TP={self.tp} works neither as stock nor with the shim: {stock.detail}")
+
+    def _exercised(self, run: Run) -> Exercised:
+        obstacles = {
+            f"{settings.SWITCH}=0": not registry.settings.enabled,
+            "the run did not finish": isinstance(run, process.RunFailed),
+            "no image was sent": not self.images,
+            "there is one rank": self.tp == 1,
+        }
+        why = next((text for text, holds in obstacles.items() if holds), "")
+        skipped = dict.fromkeys(registry.settings.skip, f"named in {settings.SKIP}")
+        asked = Exercised(self.images, {}, why, skipped, {**self.engine_args, "tensor_parallel_size": self.tp})
+        return exercised.read(getattr(run, "records", ()), asked, self.tp)
 
     def _call(self, job: tuple[Any, ...], env: Mapping[str, str], timeout: float) -> Run:
         try:
@@ -144,10 +179,19 @@ class Trial:
             outcome = judge.answers(reference, run.value, tolerance, self.tokens_only)
         else:
             outcome = judge.features(reference[0], run.value)
-        return replace(outcome, weights_per_rank=_share_of_weights(run), seconds=run.seconds, log=run.log)
+        share = exercised.share_of_weights(run.records)
+        return replace(outcome, weights_per_rank=share, seconds=run.seconds, log=run.log)
 
 
-def trial_of(case: Case, tp: int = 2, timeout: float = 180) -> Trial:
+def _alike(*outcomes: Outcome) -> bool:
+    """Whether they have one cause. Sizes and addresses in its text differ from run to run."""
+    return len({re.sub(r"0x\w+|\d+", "", outcome.detail) for outcome in outcomes}) == 1
+
+
+def trial_of(
+    case: Case, tp: int = 2, timeout: float = 180, modes: Sequence[str] = (), require_split: bool = False
+) -> Trial:
+    """`modes` and `require_split` bear only on a case with a tower."""
     try:
         args, prompts = case.engine_args(), case.prompts()
     except process.RunFailed as failure:
@@ -165,12 +209,16 @@ def trial_of(case: Case, tp: int = 2, timeout: float = 180) -> Trial:
         with_hf if case.reference == "Hugging Face" else None,
         tp,
         timeout,
-        case.modes,
+        tuple(modes) if modes and case.has_tower else case.modes,
         case.env,
         in_engine=case.in_engine,
         tokens_only="method" in args.get("speculative_config", ()),  # V1's logprobs for drafted tokens are unreliable
         needs_stock=case.on_backend and not case.on_backport,
         patches=case.patches,
+        has_tower=case.has_tower,
+        require_split=require_split and case.has_tower,
+        images=sum(len(prompt.images) for prompt in prompts) if case.in_engine else len(model_level.SLICES),
+        engine_args=args,
     )
 
 
@@ -181,9 +229,3 @@ def cause(failure: process.RunFailed) -> str:
     if failure.hung:
         return f"{failure}, after {first[0]}" if first else str(failure)
     return first[0] if first else str(failure)
-
-
-def _share_of_weights(run: process.Finished) -> float | None:
-    plans = {record.name: record for record in run.records if isinstance(record, TowerPlan)}.values()
-    whole = sum(plan.whole_bytes for plan in plans)
-    return sum(plan.bytes_per_rank for plan in plans) / whole if whole else None

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...hooks.edits import Edits, need
 from ...hooks.patch import Unsupported
+from ...hooks.registry import registry
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
@@ -27,6 +28,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
         base = given.get("org_num_embeddings") or given["num_embeddings"]
         if pad(base, step) % size or pad(given["num_embeddings"] - base, step) % size:
             given["padding_size"] = math.lcm(step, size)
+            registry.note("vocab-padding", f"pads the vocabulary ({base} to {pad(base, given['padding_size'])})")
         original(*bound.args, **bound.kwargs)
 
     edits.wrap(embedding, "__init__", build)

@@ -18,11 +18,12 @@ from ...encoder.ranks.protocol import at_start_up
 from ...hooks.edits import Edits, need
 from ...hooks.patch import FAILED, UNSUPPORTED
 from ...hooks.registry import registry
+from ...observe import journal
 from ..compat.communicator import VllmRanks
 from ..compat.introspection import arguments
 from ..compat.loading import ModelBuilding
 from ..compat.options import Engine
-from . import data_flag
+from . import data_flag, summary
 
 PATIENCE = timedelta(seconds=15)  # for a rank that has already joined the groups
 AFTER_LOADING = timedelta(minutes=15)  # a draft is built after the target's weights are read, at each rank's own pace
@@ -99,7 +100,12 @@ def load_check(module: ModuleType, edits: Edits) -> None:
         if engine.get("speculative_config"):
             ranks.meet(AFTER_LOADING)
         # A rank that fails anywhere in it says so here, to peers that may be waiting in any exchange inside.
-        return at_start_up(ranks, build, what="building the model")[0]
+        with registry.notes.listening() as notes:
+            model = at_start_up(ranks, build, what="building the model")[0]
+        is_part_of_another = Engine().config is not None
+        if not is_part_of_another and not (dist.is_initialized() and dist.get_rank()):
+            journal.publish(summary.of(model, engine, ranks.size, notes))
+        return model
 
     edits.wrap(module, seam.function, initialize)
 

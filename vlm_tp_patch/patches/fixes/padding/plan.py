@@ -95,15 +95,15 @@ class Padding(NamedTuple):
             config.head_dim, config.num_key_value_heads = self.head_dim, self.after.kv_heads
             config.num_attention_heads = _HeadCount(self.after.heads, config.hidden_size, self.head_dim)
 
+    def changes(self) -> str:
+        counts = zip(("query heads", "KV heads", "MLP width"), self.before, self.after)
+        return ", ".join(f"{name} {old} to {new}" for name, old, new in counts if old != new)
+
     def describe(self) -> str:
-        names = "query heads", "KV heads", "MLP width"
-        changes = ", ".join(
-            f"{name} {old} to {new}" for name, old, new in zip(names, self.before, self.after) if old != new
-        )
         queries, keys, mlp = (new / old - 1 for old, new in zip(self.before, self.after))
         return (
-            f"the language model is padded for TP={self.size}: {changes}. Over all ranks that adds {queries:.0%} to "
-            f"attention's arithmetic, {mlp:.0%} to the MLPs' and {keys:.0%} to a token's KV cache"
+            f"the language model is padded for TP={self.size}: {self.changes()}. Over all ranks that adds "
+            f"{queries:.0%} to attention's arithmetic, {mlp:.0%} to the MLPs' and {keys:.0%} to a token's KV cache"
         )
 
 

@@ -1,0 +1,124 @@
+"""Builds the first rank's model on the meta device, by the code that a worker runs.
+
+Its peers are not started: they would come to the same decisions, and eight sizes would take 36 processes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ...encoder import tower as towers
+from ...encoder.splits.tokens.block import DividedBlock
+from ...hooks.edits import Edits
+from ...hooks.modules import target_of
+from ...hooks.registry import registry
+from ...observe import journal
+from ...observe.records import ITEMS, NONE, TOKENS, WEIGHTS, ModelBuilt
+from ...patches.compat.communicator import VllmRanks
+from ...patches.compat.loading import ModelBuilding
+from .. import engine_options, model_level, runners
+
+
+class _Built(BaseException):
+    """Carries the model out of vLLM's loader, before that looks for weights."""
+
+
+def attempt(engine_args: Mapping[str, Any], size: int, patched: bool) -> dict[str, Any]:
+    """It changes the process, so each call needs a fork of its own, in which vLLM's groups have one rank."""
+    if not patched:
+        registry.uninstall()
+    records: list[Any] = []
+    journal.readers["plan"] = records.append
+    try:
+        config = runners.engine_config({**engine_args, "tensor_parallel_size": size})
+        model = _on_meta(config)
+    except Exception as error:
+        return {"starts": False, "cause": engine_options.refusal_text(error)}
+    built = next((record for record in records if isinstance(record, ModelBuilt)), None)
+    return {
+        "starts": True,
+        "cause": "",
+        "model_class": type(model).__name__,
+        "weight_bytes": sum(param.nbytes for param in model.parameters()),
+        "patches": dict(built.deeds) if built else {},
+        "why_unsplit": built.why_unsplit if built else "the shim is off, or its patch load-check is",
+        "towers": [_describe(module) for module in model.modules() if towers.tower_of(module)],
+    }
+
+
+def _on_meta(config: Any) -> Any:
+    from vllm.distributed import parallel_state
+
+    for name, size in (("_TP", "tensor_parallel_size"), ("_PP", "pipeline_parallel_size")):
+        group = copy.copy(getattr(parallel_state, name))
+        group.world_size = getattr(config.parallel_config, size)
+        group.ranks = list(range(group.world_size))
+        setattr(parallel_state, name, group)
+
+    depth = 0
+
+    def build(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal depth
+        depth += 1  # a model may build its language model by the same function
+        try:
+            with torch.device("meta"):
+                model = original(*args, **kwargs)
+        finally:
+            depth -= 1
+        if depth == 0:
+            raise _Built(model)
+        return model
+
+    loader = importlib.import_module(target_of(registry.patches["load-check"]) or "")
+    edits = Edits()
+    edits.set(VllmRanks, "exchange", lambda ranks, message: [message] * ranks.size)
+    edits.set(VllmRanks, "meet", lambda *_: None)
+    edits.set(towers, "device_memory", lambda _: sys.maxsize)  # the report says where `auto` would differ
+    edits.wrap(torch, "linspace", _on_cpu)  # towers read their drop-path rates from it
+    edits.wrap(loader, ModelBuilding(loader).function, build)
+    try:
+        with model_level.current(config):
+            return model_level.get_model(config)
+    except _Built as built:
+        return built.args[0]
+
+
+def _on_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **{"device": "cpu", **kwargs})
+
+
+def _describe(module: torch.nn.Module) -> dict[str, Any]:
+    """The splits that calls may get. Trials and the cost model, which need the weights, have the last word."""
+    plan = vars(module)["_vlm_tp_tower"].plan
+    divides = any(isinstance(vars(inner).get("forward"), DividedBlock) for inner in module.modules())
+    if plan.split_layers:
+        one = several = WEIGHTS
+    elif plan.mode == "data" and plan.ranks > 1:
+        one, several = TOKENS if divides else NONE, ITEMS
+    else:
+        one = several = NONE
+    is_auto = registry.settings.mode == "auto" and plan.mode == "data" and plan.ranks > 1
+    return {
+        "name": plan.name,
+        "mode": plan.mode,
+        "one_item": one,
+        "several_items": several,
+        "bytes_per_rank": plan.bytes_per_rank,
+        "whole_bytes": plan.whole_bytes,
+        "left_whole": dict(plan.whole_layers),
+        "weights_mode_below_bytes": round(plan.whole_bytes / towers.AUTO_SHARE) if is_auto else None,
+    }
+
+
+def warm_up(engine_args: Mapping[str, Any]) -> None:
+    """Import in the parent what every attempt would."""
+    with contextlib.suppress(Exception):
+        loader = importlib.import_module(target_of(registry.patches["load-check"]) or "")
+        loader.get_model_architecture(runners.engine_config(engine_args).model_config)

@@ -1,0 +1,51 @@
+"""How a plan is printed."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...observe.records import ITEMS, NONE, TOKENS, WEIGHTS
+from ..tables import number, table
+
+SPLITS = {
+    NONE: "every rank runs all of it",
+    ITEMS: "they are shared out among the ranks, if a trial at start-up holds",
+    TOKENS: "its tokens are divided among the ranks, if a trial holds and that is faster",
+    WEIGHTS: "every rank runs its part of each layer",
+}
+
+
+def text(plan: dict[str, Any]) -> str:
+    lines = [f"{plan['model']} at TP={plan['tp']}: vLLM {plan['vllm']} uses {plan['model_class']}", ""]
+    sides = {side: plan[side] for side in ("stock", "patched")}
+    cells = [
+        (
+            *(
+                side,
+                "yes" if own["starts"] else "NO",
+                number(own["weight_bytes"] and own["weight_bytes"] / 1e6, ",.1f"),
+            ),
+            " ".join(map(str, own["sizes_that_work"])) or "none",
+        )
+        for side, own in sides.items()
+    ]
+    lines += [table(("", "starts", "weights/rank, MB", "TP sizes that work"), cells), ""]
+    lines += [f"{side} does not start: {own['cause']}" for side, own in sides.items() if not own["starts"]]
+    lines += [f"{name}: {deed}" for name, deed in plan["patches"].items()]
+    if plan["why_unsplit"]:
+        lines.append(f"{'No tower is split' if plan['patches'] else 'Nothing to do'}, because {plan['why_unsplit']}.")
+    for tower in plan["towers"]:
+        lines += ["", *_tower(tower)]
+    return "\n".join(lines).rstrip()
+
+
+def _tower(tower: dict[str, Any]) -> list[str]:
+    lines = [
+        f"{tower['name']}: {tower['bytes_per_rank'] / 1e6:,.1f} of {tower['whole_bytes'] / 1e6:,.1f} MB on each rank",
+        f"  one image or tile: {SPLITS[tower['one_item']]}",
+        f"  several: {SPLITS[tower['several_items']]}",
+        *(f"  some layers are left whole: {reason}" for reason in dict.fromkeys(tower["left_whole"].values())),
+    ]
+    if (tower["weights_mode_below_bytes"] or 0) > 1e9:
+        lines.append(f"  on a GPU with less than {tower['weights_mode_below_bytes'] / 1e9:.1f} GB: weights mode")
+    return lines

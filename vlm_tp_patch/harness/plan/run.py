@@ -1,0 +1,62 @@
+"""Tries a model at each TP size, as stock and with the shim."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .. import engine_options, environment, model_level, process, runners
+from ..ranks import on_ranks
+
+SIZES = range(1, 9)
+
+
+def run(model: str, tp: int, words: Sequence[str], progress: Callable[[str], None]) -> dict[str, Any]:
+    progress(f"building {model} without weights, at each TP size")
+    try:
+        stock, patched = process.call(_try_sizes, model, tp, list(words), env={environment.RECORDS: ""}).value
+    except process.RunFailed as failure:
+        raise ValueError(f"{model}: {str(failure).removeprefix('ValueError: ')}") from failure
+    own = patched[tp]
+    return {
+        "model": model,
+        "vllm": environment.version("vllm"),
+        "tp": tp,
+        "model_class": next(found["model_class"] for found in (own, *patched.values()) if found["starts"]),
+        **{name: own.get(name, empty) for name, empty in (("patches", {}), ("towers", []), ("why_unsplit", ""))},
+        **{
+            side: {
+                **{name: found[tp].get(name) for name in ("starts", "cause", "weight_bytes")},
+                "sizes_that_work": [size for size in found if found[size]["starts"]],
+            }
+            for side, found in (("stock", stock), ("patched", patched))
+        },
+    }
+
+
+def _try_sizes(model: str, tp: int, words: list[str]) -> list[dict[int, dict[str, Any]]]:
+    from . import build
+
+    args = {"model": model, **engine_options.parse(words)}
+    if (args.get("data_parallel_size") or 1) > 1:
+        raise ValueError("a plan is for one engine, so leave out --data-parallel-size")
+    try:
+        config = runners.engine_config({**args, "pipeline_parallel_size": 1})
+    except Exception as error:
+        raise ValueError(engine_options.refusal_text(error)) from error
+    build.warm_up(args)
+    found = [
+        {size: on_ranks(1, _attempt, config, args, size, patched)[0] for size in sorted({*SIZES, tp})}
+        for patched in (False, True)
+    ]
+    if not any(own["starts"] for own in found[1].values()):
+        raise ValueError(f"it can't be built at any TP size, at least not without a GPU: {found[1][1]['cause']}")
+    return found
+
+
+def _attempt(config_for_one: Any, args: Mapping[str, Any], size: int, patched: bool) -> dict[str, Any]:
+    from . import build
+
+    with model_level.current(config_for_one):
+        model_level.join_groups()
+    return build.attempt(args, size, patched)

@@ -1,0 +1,54 @@
+"""What a run really did, read from its records."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...observe.records import NONE, CallRecord, GaveUp, TowerPlan
+from ..runners import EngineStarted
+
+
+@dataclass
+class Exercised:
+    images: int = 0
+    calls: dict[str, int] = field(default_factory=dict)  # of the towers, by split
+    why_undivided: str = ""  # empty if a call was divided
+    skipped_patches: dict[str, str] = field(default_factory=dict)  # name -> why
+    engine_arguments: dict[str, Any] = field(default_factory=dict)
+
+    def facts(self) -> dict[str, str]:
+        divided = [f"{count} by {split}" for split, count in self.calls.items() if split != NONE]
+        return {
+            "images sent": str(self.images),
+            "calls divided": ", ".join(divided) or f"none. No tower was divided, because {self.why_undivided}",
+            "calls run whole": str(self.calls.get(NONE, 0)),
+            "patches skipped": ", ".join(f"{name} ({why})" for name, why in self.skipped_patches.items()) or "none",
+            "engine arguments": " ".join(f"{name}={value}" for name, value in self.engine_arguments.items()),
+        }
+
+
+def read(records: Sequence[Any], asked: Exercised, tp: int) -> Exercised:
+    """`asked` has what is known before the run. Calls at start-up don't count: no answer shows them."""
+    start = max((at for at, record in enumerate(records) if isinstance(record, EngineStarted)), default=0)
+    calls = [record for record in records[start:] if isinstance(record, CallRecord)]
+    counts = {split: math.ceil(count / tp) for split, count in Counter(call.split for call in calls).items()}
+    given_up = {record.patch: f"{record.state}: {record.reason}" for record in records if isinstance(record, GaveUp)}
+    if any(split != NONE for split in counts):
+        why = ""
+    elif asked.why_undivided:
+        why = asked.why_undivided
+    elif not any(isinstance(record, TowerPlan) for record in records):
+        why = "no patch split a tower of this model; `vlm-tp-patch plan` says why"
+    else:
+        why = "; ".join(dict.fromkeys(call.reason for call in calls)) or "no call reached a split tower"
+    return Exercised(asked.images, counts, why, {**asked.skipped_patches, **given_up}, asked.engine_arguments)
+
+
+def share_of_weights(records: Sequence[Any]) -> float | None:
+    plans = {record.name: record for record in records if isinstance(record, TowerPlan)}.values()
+    whole = sum(plan.whole_bytes for plan in plans)
+    return sum(plan.bytes_per_rank for plan in plans) / whole if whole else None

@@ -1,0 +1,81 @@
+"""Adds up this process's records for the metrics. Every label is one of a fixed few, and holds no user's text."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+
+from . import records
+from .records import CallRecord, EncoderTime, Fallback, GaveUp, Prepared, Record
+
+Count = tuple[str, tuple[str, ...], float]  # a metric's name, its labels' values, and what to add
+# Name -> its labels, and what it counts.
+METRICS = {
+    "encoder_calls": (("split",), "Calls of the towers that the shim has split"),
+    "encoder_items": (("split",), "Images or tiles in those calls"),
+    "encoder_seconds": ((), "Time that those calls took on the first rank's device"),
+    "undivided_calls": (("reason",), "Those calls that every rank ran whole"),
+    "fallbacks": (("reason",), "Shortcuts and patches that were given up, each counted once in a process"),
+    "preparations": (("threads",), "Requests whose images or videos went through vLLM's processor"),
+    "preparation_seconds": (("threads",), "Time that they took there"),
+}
+_UNDIVIDED = {
+    records.ONE_RANK: "one_rank",
+    records.ONE_ITEM: "one_item",
+    records.NO_ITEM: "no_item",
+    records.TOO_SLOW: "not_faster",
+}
+_FALLBACKS = {
+    records.RUNS_WHOLE: "runs_whole",
+    records.NO_SINGLE_ITEM: "no_single_item",
+    records.NO_GRAPHS: "no_cuda_graphs",
+    records.ONLY_PROJECTIONS: "only_projections",
+    records.LEFT_AS_STOCK: "stock_preparation",
+}
+
+
+def counts_of(record: Record) -> Iterator[Count]:
+    if isinstance(record, CallRecord):
+        yield "encoder_calls", (record.split,), 1
+        yield "encoder_items", (record.split,), record.items
+        if record.split == records.NONE:
+            yield "undivided_calls", (_UNDIVIDED.get(record.reason, "fallback"),), 1
+    elif isinstance(record, EncoderTime):
+        yield "encoder_seconds", (), record.seconds
+    elif isinstance(record, Fallback):
+        yield "fallbacks", (next((v for k, v in _FALLBACKS.items() if record.consequence.endswith(k)), "other"),), 1
+    elif isinstance(record, GaveUp):
+        yield "fallbacks", (f"patch_{record.state}",), 1
+    elif isinstance(record, Prepared):
+        threads = ("several" if record.threads > 1 else "one",)
+        yield "preparations", threads, 1
+        yield "preparation_seconds", threads, record.seconds
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.has_towers = False
+        self._sums: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
+        self._lock = threading.Lock()
+
+    def add(self, record: Record) -> None:
+        self.has_towers |= isinstance(record, records.TowerPlan)
+        with self._lock:
+            for name, labels, amount in counts_of(record):
+                self._sums[name, labels] += amount
+
+    def take(self) -> list[Count]:
+        """What has come since the last time."""
+        with self._lock:
+            sums, self._sums = self._sums, defaultdict(float)
+        return [(name, labels, amount) for (name, labels), amount in sums.items()]
+
+    def forget(self) -> None:
+        """For a forked child, which must not report its parent's counts or wait for its lock."""
+        self._sums, self._lock = defaultdict(float), threading.Lock()
+
+
+tally = Tally()
+os.register_at_fork(after_in_child=tally.forget)

@@ -1,0 +1,65 @@
+"""What the shim does for a model that vLLM has just built."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from ...encoder.tower import tower_of
+from ...hooks.modules import target_of
+from ...hooks.patch import APPLIED, PENDING
+from ...hooks.registry import registry
+from ...observe.records import ModelBuilt
+from ..compat.introspection import lookup
+from ..compat.options import Engine
+from ..fixes.padding import decide
+
+NOTED_DEEDS = ("vocab-padding", "indivisible-towers")  # these patches leave a note exactly when they act
+PREPARATION = "image-preparation"
+
+
+def of(model: nn.Module, engine: Engine, ranks: int, notes: Mapping[str, list[str]]) -> ModelBuilt:
+    """`notes` are those that patches left while it was built."""
+    deeds: dict[str, list[str]] = {}
+    if type(model).__module__.startswith(__name__.partition(".")[0]):
+        deeds["transformers-vlm"] = ["adds images to the Transformers backend"]
+    for tower in filter(None, map(tower_of, model.modules())):
+        verb = "splits" if tower.plan.ranks > 1 else "speeds up"
+        deeds.setdefault(tower.plan.owner, []).append(f"{verb} {tower.plan.name} ({tower.plan.mode} mode)")
+    if padding := decide.padding_of(engine.get("model_config")):
+        deeds[decide.PATCH] = [f"pads the language model ({padding.changes()})"]
+    deeds.update({name: notes[name] for name in NOTED_DEEDS if name in notes})
+    homes = {kind.__module__ for kind in type(model).__mro__}
+    for name, patch in registry.patches.items():
+        if ".fixes." in patch.fix and registry.state(name) == APPLIED and target_of(patch) in homes:
+            deeds[name] = [patch.remedy]
+    if _sees(model) and _prepares_images():
+        deeds[PREPARATION] = ["prepares images on spare cores"]
+
+    remarks = [text for name, texts in notes.items() if name not in deeds for text in texts]
+    return ModelBuilt(
+        type(model).__name__,
+        ranks,
+        {name: " and ".join(texts) for name, texts in deeds.items()},
+        "" if any(map(tower_of, model.modules())) else "; ".join(remarks) or _why_no_split(model),
+    )
+
+
+def _sees(model: nn.Module) -> bool:
+    return bool(lookup(model, "supports_multimodal", "supports_vision"))
+
+
+def _prepares_images() -> bool:
+    return registry.state(PREPARATION) in (APPLIED, PENDING) and registry.settings.threads != 1
+
+
+def _why_no_split(model: nn.Module) -> str:
+    if not _sees(model):
+        return "the model takes no images"
+    homes = {kind.__module__ for kind in type(model).__mro__}
+    for name, patch in registry.patches.items():
+        if ".towers." in patch.fix and target_of(patch) in homes:
+            state = registry.state(name)
+            return f"the patch {name} is {state}" if state != APPLIED else f"{name} has nothing to split here"
+    return "vLLM implements this model's tower itself"
