@@ -15,7 +15,7 @@ jobs:
       - run: pip install --no-cache-dir -r requirements.txt
       - run: vlm-tp-patch verify --junit reports/built-in.xml
       # For a model that fits the runner's memory:
-      # - run: vlm-tp-patch verify --model my/model --tp 2 --image tests/cat.jpg --junit reports/model.xml
+      # - run: vlm-tp-patch verify --model my/model --tp 2 --image tests/cat.jpg --require-split --junit reports/model.xml
       - uses: actions/upload-artifact@v4
         if: always()
         with:

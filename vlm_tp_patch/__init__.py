@@ -14,7 +14,7 @@ from .observe.log import log as _log
 from .observe.tally import tally as _tally
 from .patches import PATCHES as _PATCHES
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Status", "install", "parallelize", "register_plan", "status", "uninstall"]
 
 

@@ -12,9 +12,9 @@ from vlm_tp_patch.harness.cases import CASES
 
 @pytest.mark.vllm("0.9.2")
 def test_both_servers_are_timed_by_stage(tmp_path):
-    case = CASES["llava-3-heads"]
+    case = CASES["deepseek-vl2"]
     images.pattern(300, 200, 0).convert("P").save(tmp_path / "own.png")
-    options = ["--image", tmp_path / "own.png", "--size", "320x240", "--json", "--", "--max-model-len=512"]
+    options = ["--image", tmp_path / "own.png", "--size", "320x240", "--json", "--", "--max-model-len=2048"]
     result = json.loads(
         output(COMMAND, "bench", "--requests", "2", "--model", case.checkpoint(), *options, env=case.env)
     )

@@ -24,13 +24,11 @@ def serve(args, prompts):
     return llm.collective_rpc(weight_bytes)[0]
 
 
-@pytest.mark.vllm("newest", "0.9.2")
-@pytest.mark.parametrize("mode", ["auto", "weights"])
+@pytest.mark.parametrize("mode", ["auto", pytest.param("weights", marks=pytest.mark.vllm("0.9.2"))])
 def test_the_engine_does_what_was_planned(mode, monkeypatch):
     monkeypatch.setenv("VLM_TP_PATCH_MODE", mode)
-    monkeypatch.setattr(planning, "SIZES", [1])
     words = ["--model-impl=transformers", "--dtype=float32"]
-    plan = planning.run(CASES[CASE].checkpoint(), 2, words, print)
+    plan = planning.run(CASES[CASE].checkpoint(), 2, words, print, sizes=())
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     engine = call(CASE, serve, engine_args(CASE), CASES[CASE].prompts(), env=env)
 
@@ -53,5 +51,5 @@ def test_nothing_to_do_is_an_answer_and_so_is_a_size_that_can_not_work(tmp_path)
     assert done.returncode == 0 and "Nothing to do, because the model takes no images." in done.stdout
     done = run(COMMAND, "plan", tmp_path, "--tp", "5", "--json")
     plan = json.loads(done.stdout)
-    assert done.returncode == 1 and "TP=5 does not divide" in plan["patched"]["cause"]
+    assert done.returncode == 1 and "heads (12)" in plan["patched"]["cause"]
     assert (plan["stock"]["sizes_that_work"], plan["patched"]["sizes_that_work"]) == ([1, 2, 4], [1, 2, 3, 4, 6])

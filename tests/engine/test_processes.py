@@ -16,14 +16,20 @@ import vlm_tp_patch
 from vlm_tp_patch.harness import compare_logprobs, environment, runners
 from vlm_tp_patch.harness.cases import CASES
 
+COUNTED = "['encoder_calls', ['weights'], "
 SCRIPT = """
 import os, pickle, sys
 if __name__ == "__main__":  # so that a spawned worker does not run the import again
     os.environ.update({variables})
     import vlm_tp_patch
     import work
-    answers = work.generate(*pickle.load(open(sys.argv[1], "rb")))
-    pickle.dump(answers, open(sys.argv[1], "wb"))
+    from vlm_tp_patch.harness import runners
+    engine_args, prompts = pickle.load(open(sys.argv[1], "rb"))
+    llm = runners.start_engine(engine_args)
+    work.begin()
+    pickle.dump(runners.ask(llm, prompts), open(sys.argv[1], "wb"))
+    if hasattr(llm.llm_engine, "engine_core"):  # what an API server asks for its metrics
+        print(llm.llm_engine.engine_core.call_utility("vlm_tp_patch_counts"), flush=True)
     os._exit(0)
 """
 
@@ -44,7 +50,7 @@ def run_script(name, folder, *before, env=None, variables=None, **changes):
 def test_spawned_workers_when_vllm_plugins_lists_only_others(tmp_path):
     env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_PLUGINS": "lora_filesystem_resolver"}
     env["VLLM_LORA_RESOLVER_CACHE_DIR"] = tmp_path
-    run_script("deepseek-vl2", tmp_path, env=env, variables={"VLM_TP_PATCH_MODE": "weights"})
+    assert COUNTED in run_script("deepseek-vl2", tmp_path, env=env, variables={"VLM_TP_PATCH_MODE": "weights"})
     work.assert_divided(tmp_path / "work", "deepseek-vl2", "weights")
 
 
@@ -67,6 +73,7 @@ def test_ray_workers_of_a_cluster_that_was_started_without_our_variables(tmp_pat
     options = {"env": env, "variables": {"VLM_TP_PATCH_MODE": "weights"}, "distributed_executor_backend": "ray"}
     log = run_script("deepseek-vl2", tmp_path, *before, **options)
     assert len(set(re.findall(r"RayWorker\w* pid=(\d+).*vision: weights mode on 2 ranks", log))) == 2, log
+    assert COUNTED in log
     work.assert_divided(tmp_path / "work", "deepseek-vl2", "weights")
 
 

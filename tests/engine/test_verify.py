@@ -78,10 +78,9 @@ def test_text_alone_divides_no_tower_though_the_engines_start_does():
 def test_a_size_that_can_not_work_is_no_regression(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
     done = run(COMMAND, "verify", "--model", tmp_path, "--tp", "5")
-    assert done.returncode == 2 and "TP=5 can't work: TP=5 does not divide" in done.stderr.splitlines()[0]
+    assert done.returncode == 2 and "TP=5 can't work: Total number of attention heads" in done.stderr.splitlines()[0]
 
 
-@pytest.mark.vllm("0.9.2", "newest")
 def test_the_log_goes_where_vllms_does(tmp_path):
     (tmp_path / "log.json").write_text(json.dumps(logging_to(tmp_path / "vllm.log")))
     args = {"model": CASES[CASE].checkpoint()}
@@ -93,13 +92,8 @@ def test_the_log_goes_where_vllms_does(tmp_path):
 
 
 def _say(args):
-    import importlib
-
-    import vllm.logger
-
     from vlm_tp_patch.observe.log import log
 
-    importlib.reload(vllm.logger)  # older releases read the variables as they are imported
     runners.engine_config(args)
     log().info("quiet")
     log().error("loud")

@@ -51,7 +51,8 @@ def given(monkeypatch):
 def test_facts_do_not_depend_on_spelling(given):
     chosen = given(VLM_TP_PATCH_MODE=" Data", VLM_TP_PATCH_SKIP="second, FIRST_patch,", VLM_TP_PATCH_STRICT="yes")
     model_facts = {"VLM_TP_PATCH_MODE": "data", "VLM_TP_PATCH_SKIP": "first-patch,second"}
-    assert chosen.facts() == {"VLM_TP_PATCH": "1", **model_facts, "VLM_TP_PATCH_STRICT": "1"}
+    assert chosen.rank_facts() == {"VLM_TP_PATCH": "1", **model_facts, "VLM_TP_PATCH_STRICT": "1"}
+    assert chosen.facts() == {**chosen.rank_facts(), "VLM_TP_PATCH_THREADS": "auto"}
     assert chosen.model_facts() == model_facts
     assert given().facts() == given(VLM_TP_PATCH="on", VLM_TP_PATCH_MODE="auto", VLM_TP_PATCH_STRICT=" ").facts()
 

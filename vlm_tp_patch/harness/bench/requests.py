@@ -10,7 +10,7 @@ from typing import Any
 from ... import settings
 from ...prepare import cores
 from .. import environment, process
-from ..tables import number, table
+from ..tables import table
 from ..verify.trial import cause
 from . import load
 
@@ -70,10 +70,10 @@ def text(result: dict[str, Any]) -> str:
         names.update(images_per_s="under load: images/s", p99_ms="under load: 99th percentile, ms")
         cells = []
         for key, name in names.items():
-            before, after = stock.get(key), patched.get(key)
-            is_measurable = before and after and min(before, after) >= 0.05
-            gain = (after / before if key == "images_per_s" else before / after) if is_measurable else None
-            cells.append((name, number(before, ".1f"), number(after, ".1f"), f"{gain:.2f}x" if gain else "-"))
+            if key in stock and key in patched:
+                low, high = (stock[key], patched[key]) if key == "images_per_s" else (patched[key], stock[key])
+                gain = f"{high / low:.2f}x" if min(low, high) >= 0.05 else "-"
+                cells.append((name, f"{stock[key]:.1f}", f"{patched[key]:.1f}", gain))
         lines += ["", table((f"{os.path.basename(row['image'])}, TP={row['tp']}", "stock", "patched", "gain"), cells)]
     lines.append(
         f"\nThe first token is a median of {result['requests']} requests in turn, and its stages are means; prefill "

@@ -11,10 +11,13 @@ from ..ranks import on_ranks
 SIZES = range(1, 9)
 
 
-def run(model: str, tp: int, words: Sequence[str], progress: Callable[[str], None]) -> dict[str, Any]:
+def run(
+    model: str, tp: int, words: Sequence[str], progress: Callable[[str], None], sizes: Sequence[int] = SIZES
+) -> dict[str, Any]:
     progress(f"building {model} without weights, at each TP size")
+    job = _try_sizes, model, sorted({1, tp, *sizes}), list(words)
     try:
-        stock, patched = process.call(_try_sizes, model, tp, list(words), env={environment.RECORDS: ""}).value
+        stock, patched = process.call(*job, env={environment.RECORDS: ""}).value
     except process.RunFailed as failure:
         raise ValueError(f"{model}: {str(failure).removeprefix('ValueError: ')}") from failure
     own = patched[tp]
@@ -34,7 +37,7 @@ def run(model: str, tp: int, words: Sequence[str], progress: Callable[[str], Non
     }
 
 
-def _try_sizes(model: str, tp: int, words: list[str]) -> list[dict[int, dict[str, Any]]]:
+def _try_sizes(model: str, sizes: list[int], words: list[str]) -> list[dict[int, dict[str, Any]]]:
     from . import build
 
     args = {"model": model, **engine_options.parse(words)}
@@ -46,8 +49,7 @@ def _try_sizes(model: str, tp: int, words: list[str]) -> list[dict[int, dict[str
         raise ValueError(engine_options.refusal_text(error)) from error
     build.warm_up(args)
     found = [
-        {size: on_ranks(1, _attempt, config, args, size, patched)[0] for size in sorted({*SIZES, tp})}
-        for patched in (False, True)
+        {size: on_ranks(1, _attempt, config, args, size, patched)[0] for size in sizes} for patched in (False, True)
     ]
     if not any(own["starts"] for own in found[1].values()):
         raise ValueError(f"it can't be built at any TP size, at least not without a GPU: {found[1][1]['cause']}")

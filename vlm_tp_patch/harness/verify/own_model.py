@@ -28,7 +28,7 @@ def trial_of(
         request = _prepare, model, tp, trust, list(extra), text, [os.path.abspath(file) for file in files]
         finished = process.call(*request, timeout=timeout, on_gpu=environment.gpu_count() >= tp)
     except process.RunFailed as failure:
-        raise CannotRun(f"{model}: {failure}") from failure
+        raise CannotRun(f"{model}: {str(failure).removeprefix('ValueError: ')}") from failure
     args, prompts, dtype, has_hf = finished.value
 
     def job(size: int) -> tuple[Any, ...]:
