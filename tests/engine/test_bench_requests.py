@@ -1,6 +1,7 @@
 """`bench --requests`. No figure is held against a target here."""
 
 import json
+import shutil
 
 import pytest
 from support import COMMAND, output
@@ -12,12 +13,13 @@ from vlm_tp_patch.harness.cases import CASES
 
 @pytest.mark.vllm("0.9.2")
 def test_both_servers_are_timed_by_stage(tmp_path):
-    case = CASES["deepseek-vl2"]
+    model = shutil.copytree(CASES["llava-3-heads"].checkpoint(), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"]["architectures"] = ["LlamaForCausalLM"]  # which vLLM's own class needs
+    (model / "config.json").write_text(json.dumps(config))
     images.pattern(300, 200, 0).convert("P").save(tmp_path / "own.png")
-    options = ["--image", tmp_path / "own.png", "--size", "320x240", "--json", "--", "--max-model-len=2048"]
-    result = json.loads(
-        output(COMMAND, "bench", "--requests", "2", "--model", case.checkpoint(), *options, env=case.env)
-    )
+    options = ["--image", tmp_path / "own.png", "--size", "320x240", "--json", "--", "--max-model-len=512"]
+    result = json.loads(output(COMMAND, "bench", "--requests", "2", "--model", model, *options))
     assert [row["image"] for row in result["rows"]] == [str(tmp_path / "own.png"), "320x240"]
     for row in result["rows"]:
         for side in row["stock"], row["patched"]:

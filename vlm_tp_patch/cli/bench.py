@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import sys
 
 from ..harness import images, process
 from ..harness.bench import report, requests
@@ -12,7 +14,9 @@ from .long_runs import OK, begin
 
 
 def command(args: argparse.Namespace) -> int:
-    print(_requests(args) if args.requests else _tower(args))
+    with contextlib.redirect_stdout(sys.stderr):  # vLLM, if a kernel imports it, logs to standard output
+        text = _requests(args) if args.requests else _tower(args)
+    print(text)
     return OK
 
 
