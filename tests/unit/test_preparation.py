@@ -97,6 +97,16 @@ def test_a_resize_with_further_options_is_left_to_pillow(guest, options):
     assert not guest.same(partial(photograph(800, 600).resize, (120, 90), **options))
 
 
+def test_a_subclass_of_image_is_left_to_itself(guest):
+    class Inverted(Image.Image):
+        def tobytes(self):
+            return bytes(255 - np.frombuffer(super().tobytes(), np.uint8))
+
+    image = Image.new("RGB", (2311, 1831))
+    image.__class__ = Inverted
+    assert not guest.same(partial(np.asarray, image))
+
+
 def test_another_order_of_passes_is_noticed(guest, monkeypatch):
     monkeypatch.setattr(pillow, "ORDERS", [lambda old, new: new[1] < old[1]])
     assert not guest.same(partial(photograph(800, 600).resize, (300, 500)))
@@ -121,6 +131,7 @@ def test_hugging_faces_numpy_steps(guest, layout, dtype):
     assert guest.same(lambda: image_transforms.rescale(image, 1 / 255))
     assert guest.same(lambda: image_transforms.normalize(image, [0.4, 9, 0.1], (0.3, 0.7, 3), None, layout))
     assert not guest.same(lambda: image_transforms.rescale(image, 1 / 255, "channels_first"))
+    assert not guest.same(lambda: image_transforms.rescale(image, np.linspace(0, 1, image.shape[-1])))
     assert not guest.same(lambda: image_transforms.normalize(image, 0.4, 0.3, input_data_format=layout))
 
 
@@ -162,6 +173,8 @@ LEFT = {
     "mixed types": lambda x: torch.cat([x, x.type(torch.float32)]),
     "another axis": lambda x: torch.stack([x] * 4, 1),
     "stays channels last": lambda x: torch.cat([x.view(1, 896, 1680, 3).permute(0, 3, 1, 2)] * 4),
+    "stays channels last, with gaps": lambda x: torch.cat([x.view(1, 896, 840, 6)[..., ::2].permute(0, 3, 1, 2)] * 8),
+    "a lazy negation": lambda x: torch._neg_view(x.type(torch.float32)).mul(2),
     "a format": lambda x: x[None].contiguous(memory_format=torch.channels_last),
     "zeros": lambda x: torch.zeros(2, *x.shape, device="cpu"),
 }
@@ -179,7 +192,7 @@ def test_views_and_steps_in_place_still_share_their_memory(guest):
     steps = lambda: (x.contiguous(), x.to(torch.float32), x.sub_(1), x[:, ::2].reshape(3, 448, 2, 840))  # noqa: E731
     with guest.preparing():
         *same, view = guest.preparer.on_pixels(steps)
-    assert all(own is x for own in same) and view.data_ptr() == x.data_ptr()
+    assert all(own is x for own in same) and view.data_ptr() == x.data_ptr() and x._version == 1
 
 
 @pytest.mark.parametrize(
@@ -187,6 +200,10 @@ def test_views_and_steps_in_place_still_share_their_memory(guest):
     [
         lambda: photograph(800, 600).resize((0, 500)),
         lambda: photograph(800, 600).resize((400, 500), 77),
+        lambda: photograph(800, 600).resize((400, 500), size=(400, 500)),
+        lambda: photograph(800, 600).resize((400, 500), filter=None),
+        lambda: image_transforms.rescale(pixels(401, 353, 3).numpy()),
+        lambda: image_transforms.normalize(pixels(401, 353, 3).numpy(), [1] * 3, [1] * 3, None, ["channels_last"]),
         lambda: pixels(3, 896, 1680).permute(1, 2, 0).reshape(11, -1),
         lambda: torch.stack([pixels(3, 896, 1680), pixels(3, 896, 1681)] * 2),
         lambda: pixels(3, 896, 1680).float().sub_(torch.ones(2, 1, 1)),
@@ -247,6 +264,28 @@ def test_parts_run_side_by_side_also_after_a_fork():
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_part_is_awaited_when_no_more_threads_can_start(monkeypatch):
+    own, free, running, ended = Threads(3), threading.Event(), threading.Event(), []
+    caller = threading.current_thread()
+    own._pool().submit(free.wait, 60)
+
+    def refuse(thread):
+        free.set()
+        assert running.wait(60)  # the pool's one thread has taken what was meant for this one
+        raise RuntimeError("can't start new thread")
+
+    def work(part):
+        running.set()
+        time.sleep(0 if threading.current_thread() is caller else 0.2)
+        ended.append(part.start)
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    for _ in range(2):
+        ended.clear()
+        own.divide(3, 3, work)
+        assert sorted(ended) == [0, 1, 2]
 
 
 def test_a_helpers_error_reaches_the_caller_after_all_parts_have_ended():

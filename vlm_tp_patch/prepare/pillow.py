@@ -37,9 +37,14 @@ def columns_first_if_much_lower(old: Size, new: Size) -> bool:
 ORDERS = (never_columns_first, columns_first_if_much_lower)
 
 
+def _is_plain(image: Image.Image) -> bool:
+    """Another's subclass may make its results or its bytes in its own way."""
+    return type(image).__module__.startswith("PIL.") and image.palette is None
+
+
 def can_resize(image: Image.Image, size: Any, resample: Any) -> bool:
     is_size = isinstance(size, (tuple, list)) and len(size) == 2 and all(type(side) is int for side in size)
-    if not (is_size and image.mode in MODES and isinstance(resample, int) and resample in FILTERS):
+    if not (is_size and _is_plain(image) and image.mode in MODES and isinstance(resample, int) and resample in FILTERS):
         return False
     sides = (*image.size, *size)
     is_large = max(image.width * image.height, size[0] * size[1]) >= 2 * PART_PIXELS
@@ -77,7 +82,7 @@ def _one_pass(threads: Threads, stock: Resize, image: Image.Image, axis: int, ne
 
 
 def can_export(image: Image.Image) -> bool:
-    return image.mode == "RGB" and image.width * image.height >= EXPORT_PIXELS
+    return _is_plain(image) and image.mode == "RGB" and image.width * image.height >= EXPORT_PIXELS
 
 
 def export(threads: Threads, image: Image.Image) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import inspect
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,12 +38,15 @@ class Shortcuts:
             for name, step in numpy_steps.items()
             if _noted(name, _passes(partial(trials.numpy_step, threads, name, step)))
         }
+        self._torch_steps: dict[Function, Function] | None = None
 
-    @cached_property
     def torch_steps(self) -> dict[Function, Function]:
-        threads = Threads(self.threads.count)
-        passed = [name for name in STEPS if _noted(name, _passes(partial(trials.torch_steps, threads, name)))]
-        return {function: step for name in passed for function, step in STEPS[name].items()}
+        """Not a `cached_property`: before Python 3.12 that holds a lock, on which a forked child would hang."""
+        if self._torch_steps is None:
+            threads = Threads(self.threads.count)
+            passed = [name for name in STEPS if _noted(name, _passes(partial(trials.torch_steps, threads, name)))]
+            self._torch_steps = {function: step for name in passed for function, step in STEPS[name].items()}
+        return self._torch_steps
 
 
 def _passes(trial: Callable[[], bool]) -> bool:
@@ -56,6 +59,14 @@ def _noted(name: str, passed: bool) -> bool:
     if not passed:
         journal.publish(Fallback(OWNER, OWNER, f"{name} {LEFT_AS_STOCK}", "its trial did not give stock's bits"))
     return passed
+
+
+def _by_name(stock: Function, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Nothing for a call that `stock` will refuse."""
+    try:
+        return inspect.signature(stock).bind(*args, **kwargs).arguments
+    except TypeError:
+        return {}
 
 
 class _Lent(threading.local):
@@ -91,7 +102,7 @@ class Preparer:
         if shortcuts and shortcuts.threads.crowding and not insist:
             shortcuts = None
         if shortcuts and pixels >= TORCH_PIXELS and torch.get_num_threads() == 1:  # with more, torch divides by itself
-            self._lent.mode = InParts(shortcuts.threads, shortcuts.torch_steps)
+            self._lent.mode = InParts(shortcuts.threads, shortcuts.torch_steps())
         self._lent.is_preparing, self._lent.shortcuts, start = True, shortcuts, time.perf_counter()
         try:
             yield
@@ -111,8 +122,8 @@ class Preparer:
     def _resize(self, stock: Function, image: Image.Image, *args: Any, **kwargs: Any) -> Any:
         lent = self._lent.shortcuts
         if lent and lent.columns_first:
-            given = {**dict(zip(("size", "resample", "box", "reducing_gap"), args)), **kwargs}
-            size, resample = given.pop("size", None), given.pop("resample", None)
+            given = _by_name(stock, image, *args, **kwargs)
+            _, size, resample = (given.pop(name, None) for name in ("self", "size", "resample"))
             resample = Image.Resampling.BICUBIC if resample is None else resample
             if all(value is None for value in given.values()) and pillow.can_resize(image, size, resample):
                 return pillow.resize(lent.threads, stock, image, size, resample, lent.columns_first(image.size, size))
@@ -126,10 +137,9 @@ class Preparer:
 
     def _numpy_step(self, name: str, stock: Function, *args: Any, **kwargs: Any) -> Any:
         lent = self._lent.shortcuts
-        if lent and name in lent.numpy_steps:
-            result = getattr(transforms, name)(
-                lent.threads, stock, **inspect.signature(stock).bind(*args, **kwargs).arguments
-            )
+        given = _by_name(stock, *args, **kwargs) if lent and name in lent.numpy_steps else None
+        if lent and given:
+            result = getattr(transforms, name)(lent.threads, stock, **given)
             if result is not None:
                 return result
         return stock(*args, **kwargs)

@@ -26,7 +26,8 @@ Tensor = torch.Tensor
 
 
 def is_plain(x: Any) -> bool:
-    return type(x) is Tensor and x.dtype in CARRIERS and x.is_cpu and x.layout == torch.strided and not x.requires_grad
+    is_dense = type(x) is Tensor and x.is_cpu and x.layout == torch.strided and not x.is_nested
+    return is_dense and x.dtype in CARRIERS and not (x.requires_grad or x.is_neg())
 
 
 def is_large(x: Any) -> bool:
@@ -92,6 +93,8 @@ def arithmetic(kernel: Callable[..., Tensor], in_place: bool) -> Callable[..., T
             _by_kernel(threads, lambda own, part, by: kernel(part, by, out=own), out, values, spread)
         else:
             return None
+        if in_place and not x.is_inference():
+            torch.autograd.graph.increment_version(x)  # so that autograd still notices the change
         return x if in_place else _tensor(out)
 
     return run
@@ -116,7 +119,9 @@ def _join(threads: Threads, tensors: Any, dim: int, as_rows: Callable[[np.ndarra
     if dim != 0 or not isinstance(tensors, (list, tuple)) or not tensors or not is_large(tensors[0]):
         return None
     first = tensors[0]
-    if not all(is_plain(x) and x.dtype == first.dtype for x in tensors) or 1 in first.stride()[:-1]:
+    if not all(is_plain(x) and x.dtype == first.dtype for x in tensors):
+        return None
+    if any(0 < stride <= first.stride(-1) for stride in first.stride()[:-1]):
         return None  # with channels last, torch's result may have them last too
     sources = [as_rows(_array(x)) for x in tensors]
     if any(rows.ndim == 0 or rows.shape[1:] != sources[0].shape[1:] for rows in sources):

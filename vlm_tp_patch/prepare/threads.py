@@ -6,12 +6,12 @@ cores that the engine needs, would hang a forked child, and can't be set without
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 
 EVIDENCE = 0.05  # seconds of divided work
 LEAST_OVERLAP = 1.25  # cutting up and joining adds up to a fifth to the work
@@ -45,33 +45,39 @@ class Threads:
     def divide(self, length: int, parts: int, work: Callable[[slice], None]) -> None:
         """Call `work` for up to `parts` slices that cover `range(length)`. The caller does all that no helper takes."""
         parts = max(1, min(parts, length))
-        waiting = deque(slice(length * i // parts, length * (i + 1) // parts) for i in range(parts))
-
-        def work_off() -> float:
-            before = time.thread_time()
-            while True:
-                try:
-                    part = waiting.popleft()
-                except IndexError:
-                    return time.thread_time() - before
-                work(part)
-
-        helpers: list[Future[float]] = []
+        # Each part has its own future: a helper whose thread could not be started may still get to run on another.
+        done: list[Future[float]] = [Future() for _ in range(parts)]
+        slices = (slice(length * i // parts, length * (i + 1) // parts) for i in range(parts))
+        waiting = deque(zip(done, (partial(work, part) for part in slices)))
         start = time.perf_counter()
-        with contextlib.suppress(RuntimeError):  # Python is shutting down, or the process may have no more threads
-            for _ in range(min(parts, self.count) - 1):
-                helpers.append(self._pool().submit(work_off))
         try:
-            worked = work_off()
-        finally:
-            waiting.clear()
-            started = [helper for helper in helpers if not helper.cancel()]
-            wait(started)
-        worked += sum(helper.result() for helper in started)
+            for _ in range(min(parts, self.count) - 1):
+                self._pool().submit(_work_off, waiting)
+        except RuntimeError:  # Python is shutting down, or the process may have no more threads
+            self._pool().shutdown(wait=False, cancel_futures=True)
+            self._pools.clear()
+        _work_off(waiting)
+        wait(done)
+        worked = sum(part.result() for part in done)
         if parts > 1:
             self.crowding.add(worked, time.perf_counter() - start)
 
     def _pool(self) -> ThreadPoolExecutor:
-        if os.getpid() not in self._pools:
-            self._pools[os.getpid()] = ThreadPoolExecutor(self.count - 1, "vlm_tp_patch")
-        return self._pools[os.getpid()]
+        pool = self._pools.get(os.getpid()) or ThreadPoolExecutor(self.count - 1, "vlm_tp_patch")
+        return self._pools.setdefault(os.getpid(), pool)
+
+
+def _work_off(waiting: deque[tuple[Future[float], partial[None]]]) -> None:
+    """Each future gets its part's CPU time, or its error."""
+    while True:
+        try:
+            future, work = waiting.popleft()
+        except IndexError:
+            return
+        before = time.thread_time()
+        try:
+            work()
+        except BaseException as error:  # raised again in the caller
+            future.set_exception(error)
+        else:
+            future.set_result(time.thread_time() - before)

@@ -19,7 +19,9 @@ CHANNEL_AXES = {"channels_first": 0, "channels_last": 2}
 
 
 def rescale(threads: Threads, stock: Step, image: Any, data_format: Any = None, **options: Any) -> np.ndarray | None:
-    if not _is_large(image) or data_format is not None:
+    if not _is_large(image) or data_format is not None or not isinstance(options["scale"], (int, float)):
+        return None
+    if options.get("dtype", np.float32) not in (np.float16, np.float32, np.float64):
         return None
     outermost_first = np.argsort([-stride for stride in image.strides])
     in_order = image.transpose(outermost_first)
@@ -39,14 +41,12 @@ def normalize(
     input_data_format: Any = None,
 ) -> np.ndarray | None:
     """numpy is slow on three values at a time, so a whole row is given as one pixel with many channels."""
-    axis = CHANNEL_AXES.get(getattr(input_data_format, "value", input_data_format))
+    axis = CHANNEL_AXES.get(str(getattr(input_data_format, "value", input_data_format)))
     if not _is_large(image) or data_format is not None or axis is None:
         return None
     pixels = np.moveaxis(image, axis, 2)
     height, width, channels = pixels.shape
-    if not (
-        pixels.flags.c_contiguous and all(isinstance(x, (list, tuple)) and len(x) == channels for x in (mean, std))
-    ):
+    if not (pixels.flags.c_contiguous and _are_numbers(mean, channels) and _are_numbers(std, channels)):
         return None
     options = {"mean": np.tile(mean, width), "std": np.tile(std, width), "input_data_format": "channels_last"}
     result = _by_rows(threads, lambda rows: stock(rows, **options), pixels.reshape(height, 1, -1))
@@ -54,7 +54,12 @@ def normalize(
 
 
 def _is_large(image: Any) -> bool:
-    return type(image) is np.ndarray and image.ndim == 3 and image.size >= 4 * PART
+    return type(image) is np.ndarray and image.dtype.kind in "uif" and image.ndim == 3 and image.size >= 4 * PART
+
+
+def _are_numbers(values: Any, count: int) -> bool:
+    is_list = isinstance(values, (list, tuple)) and len(values) == count
+    return is_list and all(isinstance(value, (int, float)) for value in values)
 
 
 def _by_rows(threads: Threads, step: Step, source: np.ndarray) -> np.ndarray:
