@@ -90,7 +90,7 @@ def test_a_split_that_fails_on_one_rank_is_dropped_on_all():
     job = _generate_while_a_split_fails, engine_args(CASE), CASES[CASE].prompts()
     run = call(CASE, *job, env={"VLM_TP_PATCH_MODE": "weights"})
     compare_logprobs(reference(CASE), run.value)
-    assert run.log.count("patch deepseek-vl2 is failed") == 2  # one warning from each rank
+    assert run.log.count("patch deepseek-vl2 is failed, so") == 2  # one warning from each rank
     assert "failed on rank 1: MemoryError: no room" in run.log and not towers_of(run)
 
     with pytest.raises(RunFailed) as failure:

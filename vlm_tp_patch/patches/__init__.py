@@ -67,6 +67,14 @@ PATCHES = (
         moved_if="TransformersForCausalLM",
     ),
     Patch(
+        "own-towers",
+        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        f"{_HERE}.towers.own:apply",
+        fault="Most of vLLM's own towers have no data mode, and don't start if TP does not divide their heads.",
+        remedy="builds such a tower whole and shares out its items, in data mode or after stock's way has failed",
+        needed_if="vLLM has an encoder runner",
+    ),
+    Patch(
         "transformers-vlm",
         ("vllm.config",),
         f"{_HERE}.backport:resolve",
@@ -129,15 +137,6 @@ PATCHES = (
         fault="As for head-padding.",
         remedy="builds the language model by that plan, and pads its weights as they load",
         needed_if="always",
-    ),
-    Patch(
-        "indivisible-towers",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
-        f"{_HERE}.towers.indivisible:apply",
-        fault="A model does not start if TP does not divide the heads or widths of a tower that vLLM implements.",
-        remedy="builds such a tower whole on every rank, after stock's way has failed",
-        needed_if="vLLM marks where a model builds its towers",
-        waits_for=f"{_MODELS}.interfaces",
     ),
     Patch(
         "logits-types",

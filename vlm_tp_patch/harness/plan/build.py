@@ -20,9 +20,10 @@ from ...hooks.edits import Edits
 from ...hooks.modules import target_of
 from ...hooks.registry import registry
 from ...observe import journal
-from ...observe.records import ITEMS, NONE, TOKENS, WEIGHTS, ModelBuilt
+from ...observe.records import ITEMS, NONE, TOKENS, WEIGHTS, ModelBuilt, TowerPlan
 from ...patches.compat.communicator import VllmRanks
 from ...patches.compat.loading import ModelBuilding
+from ...patches.towers.own.sharing import sharer_of
 from .. import engine_options, model_level, runners
 
 
@@ -49,7 +50,10 @@ def attempt(engine_args: Mapping[str, Any], size: int, patched: bool) -> dict[st
         "weight_bytes": sum(param.nbytes for param in model.parameters()),
         "patches": dict(built.deeds) if built else {},
         "why_unsplit": built.why_unsplit if built else "the shim is off, or its patch load-check is",
-        "towers": [_describe(module) for module in model.modules() if towers.tower_of(module)],
+        "towers": [
+            *(_describe_split(module) for module in model.modules() if towers.tower_of(module)),
+            *(_describe(plan) for plan in getattr(sharer_of(model), "plans", ())),
+        ],
     }
 
 
@@ -94,17 +98,20 @@ def _on_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **{"device": "cpu", **kwargs})
 
 
-def _describe(module: torch.nn.Module) -> dict[str, Any]:
-    """The splits that calls may get. Trials and the cost model, which need the weights, have the last word."""
-    plan = vars(module)["_vlm_tp_tower"].plan
+def _describe_split(module: torch.nn.Module) -> dict[str, Any]:
     divides = any(isinstance(vars(inner).get("forward"), DividedBlock) for inner in module.modules())
+    return _describe(vars(module)["_vlm_tp_tower"].plan, divides, registry.settings.mode == "auto")
+
+
+def _describe(plan: TowerPlan, divides: bool = False, goes_by_memory: bool = False) -> dict[str, Any]:
+    """The splits that calls may get. Trials and the cost model, which need the weights, have the last word."""
     if plan.split_layers:
         one = several = WEIGHTS
     elif plan.mode == "data" and plan.ranks > 1:
         one, several = TOKENS if divides else NONE, ITEMS
     else:
         one = several = NONE
-    is_auto = registry.settings.mode == "auto" and plan.mode == "data" and plan.ranks > 1
+    is_auto = goes_by_memory and plan.mode == "data" and plan.ranks > 1
     return {
         "name": plan.name,
         "mode": plan.mode,

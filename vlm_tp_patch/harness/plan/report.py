@@ -9,7 +9,7 @@ from ..tables import number, table
 
 SPLITS = {
     NONE: "every rank runs all of it",
-    ITEMS: "they are shared out among the ranks, if a trial at start-up holds",
+    ITEMS: "they are shared out among the ranks, if that holds for this tower and pays",
     TOKENS: "its tokens are divided among the ranks, if a trial holds and that is faster",
     WEIGHTS: "every rank runs its part of each layer",
 }

@@ -26,14 +26,18 @@ class LayoutError(ValueError):
 class _Mark(nn.Module):
     """A tensor that stock has no place for, so that a copy of all tensors by name is not taken for stock's."""
 
-    def __init__(self) -> None:
+    def __init__(self, towers: Sequence[str]) -> None:
         super().__init__()
+        self.towers = towers
         self.register_buffer("mark", torch.zeros(1, dtype=torch.uint8), persistent=False)
 
 
-def mark(model: nn.Module) -> None:
-    """Record that stock would have built the vision side of this vLLM model with other names or shapes."""
-    model.add_module(MARK, _Mark().train(model.training))
+def mark(model: nn.Module, *towers: str) -> None:
+    """Record that stock would have built the vision side of this vLLM model with other names or shapes.
+
+    `towers` names those that are neither timm's nor Hugging Face's.
+    """
+    model.add_module(MARK, _Mark(towers).train(model.training))
 
 
 def is_changed(model: Any) -> bool:
@@ -44,6 +48,7 @@ def vision_prefixes(model: nn.Module) -> tuple[str, ...]:
     """How the names begin of all tensors that the shim may lay out anew, whether or not it has in this model."""
     names = [name for name, module in model.named_modules() if is_timm_model(module)]
     for parent, child in model.named_children():
+        names += child.towers if isinstance(child, _Mark) else ()
         if hasattr(type(child), "config_class"):  # a Hugging Face model
             for tower in discover.towers(child):
                 names += [f"{parent}.{name}" for name in (tower, *discover.projectors(child, tower))]

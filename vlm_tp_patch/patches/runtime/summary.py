@@ -11,11 +11,14 @@ from ...hooks.modules import target_of
 from ...hooks.patch import APPLIED, PENDING
 from ...hooks.registry import registry
 from ...observe.records import ModelBuilt
+from ..compat import encoder_runner
 from ..compat.introspection import lookup
 from ..compat.options import Engine
 from ..fixes.padding import decide
+from ..towers.own.sharing import sharer_of
+from .data_flag import OWN_TOWERS
 
-NOTED_DEEDS = ("vocab-padding", "indivisible-towers")  # these patches leave a note exactly when they act
+VOCABULARY = "vocab-padding"  # it leaves a note exactly when it acts
 PREPARATION = "image-preparation"
 
 
@@ -29,7 +32,10 @@ def of(model: nn.Module, engine: Engine, ranks: int, notes: Mapping[str, list[st
         deeds.setdefault(tower.plan.owner, []).append(f"{verb} {tower.plan.name} ({tower.plan.mode} mode)")
     if padding := decide.padding_of(engine.get("model_config")):
         deeds[decide.PATCH] = [f"pads the language model ({padding.changes()})"]
-    deeds.update({name: notes[name] for name in NOTED_DEEDS if name in notes})
+    if VOCABULARY in notes:
+        deeds[VOCABULARY] = notes[VOCABULARY]
+    if sharer := sharer_of(model):
+        deeds[OWN_TOWERS] = [f"shares out the items of {', '.join(plan.name for plan in sharer.plans)} (data mode)"]
     homes = {kind.__module__ for kind in type(model).__mro__}
     for name, patch in registry.patches.items():
         if ".fixes." in patch.fix and registry.state(name) == APPLIED and target_of(patch) in homes:
@@ -42,7 +48,7 @@ def of(model: nn.Module, engine: Engine, ranks: int, notes: Mapping[str, list[st
         type(model).__name__,
         ranks,
         {name: " and ".join(texts) for name, texts in deeds.items()},
-        "" if any(map(tower_of, model.modules())) else "; ".join(remarks) or _why_no_split(model),
+        "" if sharer or any(map(tower_of, model.modules())) else "; ".join(remarks) or _why_no_split(model, engine),
     )
 
 
@@ -54,7 +60,7 @@ def _prepares_images() -> bool:
     return registry.state(PREPARATION) in (APPLIED, PENDING) and registry.settings.threads != 1
 
 
-def _why_no_split(model: nn.Module) -> str:
+def _why_no_split(model: nn.Module, engine: Engine) -> str:
     if not _sees(model):
         return "the model takes no images"
     homes = {kind.__module__ for kind in type(model).__mro__}
@@ -62,4 +68,5 @@ def _why_no_split(model: nn.Module) -> str:
         if ".towers." in patch.fix and target_of(patch) in homes:
             state = registry.state(name)
             return f"the patch {name} is {state}" if state != APPLIED else f"{name} has nothing to split here"
-    return "vLLM implements this model's tower itself"
+    can_share = registry.state(OWN_TOWERS) == APPLIED and encoder_runner.exists() and engine.asked_mode != "data"
+    return "vLLM implements this model's tower itself" + ", and data mode was not asked for" * can_share

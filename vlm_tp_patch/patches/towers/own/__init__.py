@@ -1,0 +1,85 @@
+"""The towers that vLLM implements itself: each rank holds all of one, and encodes its share of a step's items.
+
+That happens in data mode, and in any mode for a tower that can't be built for this TP size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from ....encoder.ranks.protocol import at_start_up
+from ....hooks.edits import Edits
+from ....hooks.modules import MODELS, source_path
+from ....hooks.patch import UNSUPPORTED, NotNeeded
+from ....hooks.registry import registry
+from ...compat import encoder_runner
+from ...compat.communicator import VllmRanks
+from ...compat.introspection import arguments
+from ...compat.layers import has_parallel_layers
+from ...compat.loading import ModelBuilding
+from ...compat.options import Engine
+from ...runtime import data_flag, layout
+from ...runtime.data_flag import OWN_TOWERS as PATCH
+from . import sharing
+from .whole import MARK, Builder
+
+_is_building: ContextVar[bool] = ContextVar("a model may build its parts by the same function", default=False)
+
+
+def apply(loader: ModuleType, edits: Edits) -> None:
+    """It waits for no other module, so that it comes to lie inside load-check, which reports on the model."""
+    seam = ModelBuilding(loader)
+    if source_path(encoder_runner.ON_GPU) is None:
+        raise NotNeeded("this vLLM has no encoder runner, so its own towers run as stock")
+
+    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        engine = Engine(seam.config(arguments(original, *args, **kwargs)))
+        if engine.multimodal is None or _is_building.get():
+            return original(*args, **kwargs)
+        is_asked = engine.asked_mode == "data" and data_flag.take_over(engine, seam.served_class(engine.config))
+        if engine.get("parallel_config.tensor_parallel_size") == 1:
+            return original(*args, **kwargs)
+        interface = getattr(import_module(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
+        if not hasattr(interface, MARK):
+            registry.give_up(PATCH, UNSUPPORTED, f"SupportsMultiModal has no {MARK}")
+            return original(*args, **kwargs)
+        token = _is_building.set(True)
+        try:
+            return _build(lambda: original(*args, **kwargs), interface, engine, is_asked, edits)
+        finally:
+            _is_building.reset(token)
+
+    edits.wrap(loader, seam.function, initialize)
+
+
+def _build(construct: Callable[[], nn.Module], interface: Any, engine: Engine, is_asked: bool, edits: Edits) -> Any:
+    ranks = VllmRanks(engine)
+    _, obstacles = at_start_up(ranks, lambda: _obstacle(engine), lambda own: own, f"{PATCH}'s decision")
+    obstacle = next(filter(None, obstacles), "")
+    builder = Builder(interface, engine.get("compilation_config.static_forward_context"), is_asked and not obstacle)
+    model, everyones = at_start_up(ranks, lambda: builder.build(construct), lambda _: list(builder.towers), PATCH)
+    if any(own != everyones[0] for own in everyones):
+        raise RuntimeError(f"the ranks differ in the towers that they have built whole: {everyones}")
+
+    if is_asked and (reason := obstacle or builder.objection):
+        registry.note(PATCH, f"{PATCH} leaves the towers as stock builds them: {reason}")
+    for name, error in builder.errors.items():
+        does = f"every rank runs all of {name}" if obstacle else f"every rank holds all of {name}"
+        registry.note(PATCH, f"{does}, because sharding it raised {error}")
+    if relaid := [name for name, t in builder.towers.items() if name not in builder.errors and has_parallel_layers(t)]:
+        layout.mark(model, *relaid)
+    if builder.towers and not obstacle:
+        sharing.begin(model, builder.towers, ranks, edits)
+    return model
+
+
+def _obstacle(engine: Engine) -> str | None:
+    if engine.get("lora_config"):
+        return "LoRA's layers go by the number of ranks"
+    return engine.obstacle or encoder_runner.obstacle()
