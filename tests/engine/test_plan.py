@@ -45,7 +45,7 @@ def test_the_engine_does_what_was_planned(mode, monkeypatch):
 
 @pytest.mark.vllm("0.5.4")
 def test_nothing_to_do_is_an_answer_and_so_is_a_size_that_can_not_work(tmp_path):
-    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_layer": 1, "n_head": 12}
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_layer": 1, "n_head": 12, "vocab_size": 256}
     (tmp_path / "config.json").write_text(json.dumps(config))
     done = run(COMMAND, "plan", tmp_path)
     assert done.returncode == 0 and "Nothing to do, because the model takes no images." in done.stdout

@@ -98,9 +98,10 @@ def _after_recovery(args):
         assert dist.get_rank() or not group.all_are_failing(ranks.cpu_group)  # the fault: a wait that timed out
         dist.barrier()
         _reinit_cpu_group(ranks, dist.distributed_c10d._get_default_store(), "recovery", ranks.rank_in_group, 2)
-        calls = []
-        journal.readers["test"] = calls.append
-        return difference(model.vision.forward_features(tiles(4)), before), [own.own_items for own in calls]
+        published = []
+        journal.readers["test"] = published.append
+        error = difference(model.vision.forward_features(tiles(4)), before)
+        return error, [own.own_items for own in published if isinstance(own, records.CallRecord)]
 
 
 def test_images_are_shared_after_recovery_has_replaced_the_cpu_group():
@@ -202,7 +203,7 @@ def _embed_qwen3_vl(args):
         journal.readers["calls"] = calls.append
         outputs = [embed(model, count) for count in (2, 4)]
         states = model.model.visual(pixels, grid_thw=grid, output_hidden_states=True)
-    return outputs, dict(states), [(call.method, call.split) for call in calls]
+    return outputs, dict(states), [(own.method, own.split) for own in calls if isinstance(own, records.CallRecord)]
 
 
 def test_qwen3_vl_on_the_backend(tmp_path):

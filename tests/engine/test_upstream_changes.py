@@ -104,7 +104,7 @@ def test_a_renamed_class_on_an_unknown_release(tmp_path):
     path = edited(tmp_path, (DEEPSEEK, "DeepseekVLV2ForCausalLM", "DeepseekVL2Model"))
     (tmp_path / "vllm-0.99.0.dist-info").mkdir()
     (tmp_path / "vllm-0.99.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.99.0\n")
-    done, report, found = states(path)
+    done, report, found = states(path, VLLM_LOGGING_LEVEL="WARNING")
     assert found["deepseek-vl2"][0] == "unsupported" and "has no DeepseekVLV2ForCausalLM" in found["deepseek-vl2"][1]
     assert done.returncode == 1 and done.stderr.count("patch deepseek-vl2 is unsupported") == 1
     assert report["untested"] and found["openvla"][0] == "applied"
