@@ -159,6 +159,42 @@ def test_a_model_with_a_data_mode_of_its_own_keeps_that():
     assert process.call(*job).value == process.call(*job, env=OFF).value
 
 
+def _built_past_the_loader(args):
+    """As tensorizer does, which then puts stock's shards in without a look at their shapes."""
+    from vllm.model_executor.model_loader import get_model_architecture
+
+    with model_level.loaded({**args, "load_format": "dummy"}):
+        config = runners.engine_config({**args, "mm_encoder_tp_mode": "data"})
+        with model_level.current(config):
+            model = get_model_architecture(config.model_config)[0](vllm_config=config)
+    return {name: tuple(param.shape) for name, param in model.named_parameters() if "vision" in name}
+
+
+def test_vllms_own_layers_do_not_see_an_option_that_stock_would_have_dropped():
+    job = on_ranks, 2, _built_past_the_loader, engine_args("gemma3", model_impl="vllm")
+    assert call("gemma3", *job).value == call("gemma3", *job, env=OFF).value
+
+
+def _save_llava(folder):
+    from vlm_tp_patch.harness.checkpoints.transformers_models import llava
+
+    llava(folder, 16, num_attention_heads=4, num_key_value_heads=2, head_dim=64)
+    _as_published(folder)
+
+
+def _towers_weights(args):
+    with model_level.loaded(args) as model:
+        return {name: param.sum().item() for name, param in model.vision_tower.named_parameters()}
+
+
+def test_a_towers_projection_that_is_as_long_as_the_padded_decoders_is_not_padded(tmp_path):
+    """6 query and 3 KV heads of 64 make three times 256."""
+    process.call(_save_llava, tmp_path, env=OFF)
+    args = {"model": str(tmp_path), "dtype": "float32", "max_model_len": 512}
+    (wanted,) = process.call(on_ranks, 1, _towers_weights, args, env=OFF).value
+    assert process.call(on_ranks, 3, _towers_weights, {**args, "tensor_parallel_size": 3}).value == [wanted] * 3
+
+
 def _encode_as_on_a_gpu(args):
     """Through the class that a GPU worker has, where the stand-in's engine has the CPU's."""
     from types import SimpleNamespace as Bag

@@ -19,10 +19,6 @@ class ModelBuilding:
         """Old releases pass the parts of a VllmConfig one by one."""
         return given.get("vllm_config") or SimpleNamespace(**given)
 
-    def served_class(self, config: Any) -> Any:
-        """While a draft is built, that may be its target's."""
-        return self._resolve(config.model_config)[0]
-
     def model_class(self, given: dict[str, Any]) -> Any:
         model_config = given.get("model_config") or self.config(given).model_config
         return given.get("model_class") or self._resolve(model_config)[0]

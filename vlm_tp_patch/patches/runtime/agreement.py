@@ -93,7 +93,7 @@ def load_check(module: ModuleType, edits: Edits) -> None:
         def build() -> Any:
             model_class, broken = at_start_up(ranks, import_the_class, lambda _: _broken_patches(), "finding the model")
             _roll_back_together(broken)
-            data_flag.check_data_mode(engine, model_class, lambda: seam.served_class(engine.config))
+            data_flag.check_data_mode(engine, model_class)
             with engine.loading():
                 return original(*args, **kwargs)
 

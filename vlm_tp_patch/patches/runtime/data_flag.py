@@ -12,10 +12,12 @@ from ...hooks.edits import Edits, need
 from ...hooks.patch import APPLIED, PENDING, NotNeeded, Unsupported
 from ...hooks.registry import registry
 from ..compat import encoder_runner
+from ..compat.introspection import lookup
 from ..compat.options import Engine
 
 OPTION, DATA_FLAG = "mm_encoder_tp_mode", "supports_multimodal_encoder_tp_data"
 OWN_TOWERS = "own-towers"
+ASKED = "vlm_tp_patch_data_mode"  # an attribute of vLLM's ModelConfig, in place of the option
 
 
 def tower_patch(class_name: str) -> str | None:
@@ -37,32 +39,39 @@ def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
     def inspect_model_cls(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         info, *rest = original(*args, **kwargs)
         patch = tower_patch(info.architecture)
-        if patch is None and info.supports_multimodal and encoder_runner.exists():
+        if not patch and has_encoder_runner and info.supports_multimodal and not getattr(info, DATA_FLAG):
             patch = OWN_TOWERS
         if patch and registry.state(patch) in (PENDING, APPLIED) and registry.state("load-check") in (PENDING, APPLIED):
             info = dataclasses.replace(info, **{DATA_FLAG: True})
+            if patch == OWN_TOWERS:
+                with_own_towers.add(info.architecture)
         return (info, *rest)
 
+    def keep_for_own_towers(config: Any) -> None:
+        """vLLM's layers would obey the option, so they must see it as on stock, however the model comes to be built."""
+        is_set = lookup(config, f"multimodal_config.{OPTION}") == "data"
+        if is_set and with_own_towers and config._model_info.architecture in with_own_towers:
+            setattr(config.multimodal_config, OPTION, "weights")
+            setattr(config, ASKED, True)
+
+    with_own_towers: set[str] = set()  # the classes for which stock would have dropped the option
+    has_encoder_runner = encoder_runner.exists()
     edits.wrap(need(module, "_ModelRegistry"), "inspect_model_cls", inspect_model_cls)
+    if has_encoder_runner:
+        edits.after(need(import_module("vllm.config"), "ModelConfig"), "__post_init__", keep_for_own_towers)
+
+
+def asks_for_own_towers(engine: Engine) -> bool:
+    """If the option is still set, then vLLM or another patch has a data mode for this model."""
+    return not engine.asks_for_data and bool(engine.get(f"model_config.{ASKED}") or registry.settings.mode == "data")
 
 
 def _has_field(record: Any, name: str) -> bool:
     return any(field.name == name for field in dataclasses.fields(record))
 
 
-def take_over(engine: Engine, served_class: type) -> bool:
-    """Whether data mode for this class is left to own-towers. The model's code then sees the option as on stock."""
-    has_its_own = engine.asks_for_data and getattr(served_class, "supports_encoder_tp_data", False)
-    if has_its_own or tower_patch(served_class.__name__) or not getattr(served_class, "supports_multimodal", False):
-        return False
-    engine.withdraw_data_mode()
-    return True
-
-
-def check_data_mode(engine: Engine, model_class: type, served_class: Callable[[], type]) -> None:
+def check_data_mode(engine: Engine, model_class: type) -> None:
     """The option was accepted before it was known whether the tower's patch would apply."""
     patch = tower_patch(model_class.__name__)
     if patch and registry.state(patch) != APPLIED and not getattr(model_class, "supports_encoder_tp_data", False):
         engine.withdraw_data_mode()
-    if engine.asks_for_data and registry.state(OWN_TOWERS) != APPLIED:
-        take_over(engine, served_class())

@@ -13,10 +13,11 @@ from ...hooks.registry import registry
 from ...observe.records import ModelBuilt
 from ..compat import encoder_runner
 from ..compat.introspection import lookup
+from ..compat.layers import is_skipped
 from ..compat.options import Engine
 from ..fixes.padding import decide
 from ..towers.own.sharing import sharer_of
-from .data_flag import OWN_TOWERS
+from .data_flag import OWN_TOWERS, asks_for_own_towers
 
 VOCABULARY = "vocab-padding"  # it leaves a note exactly when it acts
 PREPARATION = "image-preparation"
@@ -68,5 +69,9 @@ def _why_no_split(model: nn.Module, engine: Engine) -> str:
         if ".towers." in patch.fix and target_of(patch) in homes:
             state = registry.state(name)
             return f"the patch {name} is {state}" if state != APPLIED else f"{name} has nothing to split here"
-    can_share = registry.state(OWN_TOWERS) == APPLIED and encoder_runner.exists() and engine.asked_mode != "data"
-    return "vLLM implements this model's tower itself" + ", and data mode was not asked for" * can_share
+    towers = [lookup(model, name) for name in getattr(model, "_tower_model_names", ())]
+    if towers and all(map(is_skipped, towers)):
+        return "vLLM does not run this model's tower here"
+    is_asked = engine.asks_for_data or asks_for_own_towers(engine)
+    could_share = registry.state(OWN_TOWERS) == APPLIED and encoder_runner.exists() and not is_asked
+    return "vLLM implements this model's tower itself" + ", and data mode was not asked for" * could_share

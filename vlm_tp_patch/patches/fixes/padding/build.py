@@ -47,17 +47,18 @@ def apply(loader: ModuleType, edits: Edits) -> None:
 def _pad_on_loading(model: nn.Module, padding: Padding) -> None:
     for name, layer in model.named_modules():
         parts, axis = PROJECTIONS.get(name.rpartition(".")[2], ("", 0))
-        if parts and _whole_length(layer, axis) == padding.length(padding.after, parts):
+        if parts and _has_padded_size(layer, padding, parts, axis):
             params: list[Any] = list(layer.parameters(recurse=False))
             for param in (param for param in params if axis < param.dim()):
                 param.weight_loader = _padding_loader(param.weight_loader, padding, parts, axis)
 
 
-def _whole_length(layer: Any, axis: int) -> int | None:
-    """Of one of vLLM's linear layers, over all ranks, and without the KV heads that vLLM repeats itself."""
+def _has_padded_size(layer: Any, padding: Padding, parts: str, axis: int) -> bool:
+    """For one of vLLM's linear layers, over all ranks, and without the KV heads that vLLM repeats itself."""
     if hasattr(layer, "total_num_kv_heads"):
-        return (layer.total_num_heads + 2 * layer.total_num_kv_heads) * layer.head_size
-    return getattr(layer, ("output_size", "input_size")[axis], None)
+        lengths = [heads * layer.head_size for heads in (layer.total_num_heads, layer.total_num_kv_heads)]
+        return lengths == [padding.length(padding.after, part) for part in "qk"]
+    return bool(getattr(layer, ("output_size", "input_size")[axis], None) == padding.length(padding.after, parts))
 
 
 def _padding_loader(load: Callable[..., Any], padding: Padding, parts: str, axis: int) -> Callable[..., Any]:

@@ -39,12 +39,11 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         raise NotNeeded("this vLLM has no encoder runner, so its own towers run as stock")
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        engine = Engine(seam.config(arguments(original, *args, **kwargs)))
-        if engine.multimodal is None or _is_building.get():
+        given = arguments(original, *args, **kwargs)
+        engine = Engine(seam.config(given))
+        if engine.multimodal is None or engine.get("parallel_config.tensor_parallel_size") == 1 or _is_building.get():
             return original(*args, **kwargs)
-        is_asked = engine.asked_mode == "data" and data_flag.take_over(engine, seam.served_class(engine.config))
-        if engine.get("parallel_config.tensor_parallel_size") == 1:
-            return original(*args, **kwargs)
+        is_asked = data_flag.asks_for_own_towers(engine) and not data_flag.tower_patch(seam.model_class(given).__name__)
         interface = getattr(import_module(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
         if not hasattr(interface, MARK):
             registry.give_up(PATCH, UNSUPPORTED, f"SupportsMultiModal has no {MARK}")
@@ -67,11 +66,13 @@ def _build(construct: Callable[[], nn.Module], interface: Any, engine: Engine, i
     if any(own != everyones[0] for own in everyones):
         raise RuntimeError(f"the ranks differ in the towers that they have built whole: {everyones}")
 
-    if is_asked and (reason := obstacle or builder.objection):
+    for error in dict.fromkeys(builder.errors.values()):
+        names = " and ".join(name for name, own in builder.errors.items() if own == error)
+        registry.note(PATCH, f"every rank holds all of {names}, because stock's way raised {error}")
+    if builder.towers and obstacle:
+        registry.note(PATCH, f"{PATCH} shares no items: {obstacle}")
+    elif is_asked and not builder.towers and (reason := obstacle or builder.objection):
         registry.note(PATCH, f"{PATCH} leaves the towers as stock builds them: {reason}")
-    for name, error in builder.errors.items():
-        does = f"every rank runs all of {name}" if obstacle else f"every rank holds all of {name}"
-        registry.note(PATCH, f"{does}, because sharding it raised {error}")
     if relaid := [name for name, t in builder.towers.items() if name not in builder.errors and has_parallel_layers(t)]:
         layout.mark(model, *relaid)
     if builder.towers and not obstacle:
@@ -81,5 +82,7 @@ def _build(construct: Callable[[], nn.Module], interface: Any, engine: Engine, i
 
 def _obstacle(engine: Engine) -> str | None:
     if engine.get("lora_config"):
-        return "LoRA's layers go by the number of ranks"
+        return "it has not been tried with LoRA"
+    if engine.get("model_config.multimodal_config.mm_encoder_attn_dtype"):
+        return "the scales of FP8 attention would drift apart among the ranks"
     return engine.obstacle or encoder_runner.obstacle()
