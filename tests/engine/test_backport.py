@@ -7,6 +7,7 @@ from support import OFF, SMALL_TILES, SMOLVLM, call, engine_args, generate, refe
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, process, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
+from vlm_tp_patch.observe.records import Prepared
 
 pytestmark = pytest.mark.vllm("0.9.2")
 CASE = "llava-onevision"
@@ -45,7 +46,9 @@ def test_prefix_caching_with_the_same_text_and_another_image():
 
 
 def test_the_v0_engine():
-    compare_logprobs(reference(CASE), generate(CASE, env={"VLLM_USE_V1": "0"}).value)
+    finished = generate(CASE, env={"VLLM_USE_V1": "0"})
+    compare_logprobs(reference(CASE), finished.value)
+    assert any(isinstance(record, Prepared) for record in finished.records)  # image-preparation is reached too
 
 
 def test_a_prompt_with_too_few_placeholders_is_refused():

@@ -96,8 +96,7 @@ class Info(BaseProcessingInfo):
         return max(TRIAL_SIZES, key=lambda size: len(self.expand(Image.new("RGB", size), {}).ids))
 
     def _process(self, text: str, images: list[Any], options: Mapping[str, Any]) -> Any:
-        options = {**(self.ctx.model_config.mm_processor_kwargs or {}), **options}
-        return self.get_hf_processor()(text=text, images=images, return_tensors="pt", **options)
+        return self.ctx.call_hf_processor(self.get_hf_processor(), {"text": text, "images": images}, options)
 
 
 class DummyInputs(BaseDummyInputsBuilder):
