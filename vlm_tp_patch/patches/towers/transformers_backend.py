@@ -53,7 +53,7 @@ def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kw
     with _hiding(model, hidden):
         result = original(backend, *args, **kwargs)
     towers = planned.apply()
-    layout.mark(backend)
+    layout.mark(backend if isinstance(backend, nn.Module) else model)  # on 0.10.0 it is a plain helper
     for name in hidden:
         releases.use_vllm_convolutions(model.get_submodule(name))
         materialize(model.get_submodule(name))
