@@ -139,7 +139,7 @@ def _built(args):
 @pytest.mark.parametrize(
     ("changes", "env", "reason"),
     [
-        ({}, {}, "data mode was not asked for"),
+        ({}, {}, "VLM_TP_PATCH_MODE is not data"),
         ({"mm_encoder_tp_mode": "data"}, {"VLM_TP_PATCH_SKIP": "own-towers"}, "implements this model's tower itself"),
         ({"enable_lora": True}, DATA, "LoRA"),
     ],

@@ -74,4 +74,4 @@ def _why_no_split(model: nn.Module, engine: Engine) -> str:
         return "vLLM does not run this model's tower here"
     is_asked = engine.asks_for_data or asks_for_own_towers(engine)
     could_share = registry.state(OWN_TOWERS) == APPLIED and encoder_runner.exists() and not is_asked
-    return "vLLM implements this model's tower itself" + ", and data mode was not asked for" * could_share
+    return "vLLM implements this model's tower itself" + ", and VLM_TP_PATCH_MODE is not data" * could_share
