@@ -5,11 +5,14 @@ Run it beside vLLM 0.35, on an idle machine.
 
 from __future__ import annotations
 
+import functools
+import multiprocessing
 import statistics
 import sys
 import time
 from pathlib import Path
 
+import vlm_tp_patch
 from vlm_tp_patch.harness import images, process
 from vlm_tp_patch.prepare import cores
 
@@ -27,35 +30,41 @@ FAMILIES = {
     "smolvlm": "SmolVLM",
 }
 SIZES = ((224, 224), (1280, 960), (4032, 3024))
-TURNS, CALLS = 3, 5
+PROCESSES, WARM_UP, CALLS = 5, 2, 5
+processor_of, photograph = functools.cache(Processor), functools.cache(images.photograph)
 
 
-def milliseconds(family: str) -> list[list[float]]:
-    processor, times = Processor(family), []
-    for size in SIZES:
-        times.append([])
-        photograph = images.photograph(*size)
-        for _ in range(2 + CALLS):
-            image, start = photograph.copy(), time.perf_counter()
-            processor(image)
-            times[-1].append((time.perf_counter() - start) * 1000)
-    return [own[2:] for own in times]
+def milliseconds(family: str, size: tuple[int, int]) -> float:
+    processor, image = processor_of(family), photograph(*size).copy()
+    start = time.perf_counter()
+    processor(image)
+    return (time.perf_counter() - start) * 1000
+
+
+def pairs(family: str, size: tuple[int, int]) -> list[list[float]]:
+    """Two new processes take turns call by call, so that a change in the machine's speed meets both."""
+    fork = multiprocessing.get_context("fork")
+    with fork.Pool(1, vlm_tp_patch.uninstall) as off, fork.Pool(1) as on:
+        times = [[side.apply(milliseconds, (family, size)) for side in (off, on)] for _ in range(WARM_UP + CALLS)]
+    return times[WARM_UP:]
 
 
 def row(family: str) -> str:
-    from preparation import milliseconds  # under a name that the other process can import
-
-    sides = {"VLM_TP_PATCH": "0"}, {"VLM_TP_PATCH_THREADS": str(cores.spare(1, 1))}
-    turns = [[process.call(milliseconds, family, env={**ENV, **env}).value for env in sides] for _ in range(TURNS)]
+    """From several processes, because glibc keeps freed pages in some and faults them in again in others."""
+    processor_of(family)
     cells = []
-    for size in range(len(SIZES)):
-        stock, patched = (statistics.median(t for turn in turns for t in turn[side][size]) for side in (0, 1))
+    for size in SIZES:
+        photograph(*size)
+        stock, patched = map(statistics.median, zip(*(pair for _ in range(PROCESSES) for pair in pairs(family, size))))
         cells.append(f"{stock:.1f} → {patched:.1f}, **{stock / patched:.2f}x**")
     return f"| {FAMILIES[family]} | {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
+    from preparation import row as importable_row
+
+    env = {**ENV, "VLM_TP_PATCH_THREADS": str(cores.spare(1, 1))}
     print("| Processor |" + "".join(f" {width}x{height} |" for width, height in SIZES))
     print("| --- " * (len(SIZES) + 1) + "|")
     for name in FAMILIES:
-        print(row(name), flush=True)
+        print(process.call(importable_row, name, env=env).value, flush=True)
