@@ -229,6 +229,13 @@ def test_other_threads_are_left_alone(guest):
     assert guest.divided == 0 and torch.get_num_threads() == 1
 
 
+def test_a_small_request_is_left_alone(guest):
+    small = photograph(224, 224)
+    with guest.preparer.preparing(224 * 224, 3, insist=True):
+        small.resize((896, 896))
+    assert guest.divided == 0 and [record.threads for record in guest.records] == [1]
+
+
 def test_threads_rest_while_they_do_not_overlap(guest, monkeypatch):
     monkeypatch.setattr(threads, "EVIDENCE", 0)
     monkeypatch.setattr(threads, "LEAST_OVERLAP", 100)

@@ -20,7 +20,7 @@ from .mode import STEPS, InParts
 from .threads import Threads
 
 OWNER = "image-preparation"
-TORCH_PIXELS = 1 << 18  # with fewer, looking at each torch call costs more than it gains
+LEAST_PIXELS = 1 << 18  # in a request. With fewer, looking at each call costs more than it gains
 Function = Callable[..., Any]
 
 
@@ -96,12 +96,14 @@ class Preparer:
         if not pixels or self._lent.is_preparing:
             yield
             return
+        if pixels < LEAST_PIXELS:
+            threads = 1
         if threads > 1 and threads not in self._shortcuts:
             self._shortcuts[threads] = Shortcuts(threads, self._numpy_steps)
         shortcuts = self._shortcuts.get(threads)
         if shortcuts and shortcuts.threads.crowding and not insist:
             shortcuts = None
-        if shortcuts and pixels >= TORCH_PIXELS and torch.get_num_threads() == 1:  # with more, torch divides by itself
+        if shortcuts and torch.get_num_threads() == 1:  # with more, torch divides by itself
             self._lent.mode = InParts(shortcuts.threads, shortcuts.torch_steps())
         self._lent.is_preparing, self._lent.shortcuts, start = True, shortcuts, time.perf_counter()
         try:
