@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import vlm_tp_patch
-from vlm_tp_patch.harness import images, process
+from vlm_tp_patch.harness import environment, images, process
 from vlm_tp_patch.prepare import cores
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
@@ -63,7 +63,7 @@ def row(family: str) -> str:
 if __name__ == "__main__":
     from preparation import row as importable_row
 
-    env = {**ENV, "VLM_TP_PATCH_THREADS": str(cores.spare(1, 1))}
+    env = {**ENV, environment.RECORDS: "", "VLM_TP_PATCH_THREADS": str(cores.spare(1, 1))}  # a server writes no records
     print("| Processor |" + "".join(f" {width}x{height} |" for width, height in SIZES))
     print("| --- " * (len(SIZES) + 1) + "|")
     for name in FAMILIES:
