@@ -37,6 +37,8 @@ def _platform(cpu: Any) -> None:
     def check_and_update_config(config: Any) -> None:
         import vllm.triton_utils as triton
 
+        if config.model_config and config.model_config.architectures == []:
+            return  # an inner language model's, on which 0.28 fails. It shares what is set here with the outer one
         method, has_triton = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn"), triton.HAS_TRITON
         triton.HAS_TRITON = True  # asked for on x86, though the standalone runner does not use it
         stock(config)
