@@ -1,12 +1,13 @@
 """vLLM's own towers: whole on each rank, with their items shared, in data mode or where TP does not divide them."""
 
 import functools
-import shutil
 
 import numpy as np
 import pytest
 import torch
-from qwen import PLACEHOLDER, save_qwen3_vl
+from fixed_rates import with_link
+from own_models import as_published, native, qwen
+from qwen import PLACEHOLDER
 from support import OFF, call, engine_args
 
 from vlm_tp_patch.harness import Answer, RunFailed, compare_logprobs, environment, model_level, process, runners
@@ -50,41 +51,14 @@ def _serve(args, requests):
     return answers, tokens
 
 
-def beside_stock(args, requests, env, stock_tp=2):
+def beside_stock(args, requests, env, stock_tp=2, link="free"):
     """The patched run, and for each request its ranks' parts of the tokens that a rank of stock sees."""
     stock = process.call(_serve, {**args, "tensor_parallel_size": stock_tp}, requests, env={**SMALL_CACHE, **OFF})
-    run = process.call(_serve, {**args, "tensor_parallel_size": 2}, requests, env={**SMALL_CACHE, **env})
+    run = process.call(
+        with_link, link, _serve, {**args, "tensor_parallel_size": 2}, requests, env={**SMALL_CACHE, **env}
+    )
     compare_logprobs(stock.value[0], run.value[0])
     return run, [[own / theirs[0] for own in ours] for ours, theirs in zip(run.value[1], stock.value[1])]
-
-
-@functools.cache
-def qwen(heads):
-    folder = environment.scratch() / f"qwen3-vl-{heads}"
-    process.call(save_qwen3_vl, folder, heads, env=OFF)
-    limits = {"limit_mm_per_prompt": {"image": 3, "video": 2}}
-    return {"model": str(folder), "dtype": "float32", "max_model_len": 512, "max_num_seqs": 4, **limits}
-
-
-def _as_published(folder):
-    """vLLM's own classes need the names that transformers 4 gave, and Gemma's needs its tokens for new lines."""
-    from safetensors.torch import load_file, save_file
-    from transformers import AutoTokenizer
-
-    weights = load_file(folder / "model.safetensors")
-    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): x.clone() for name, x in weights.items()}
-    save_file(renamed, folder / "model.safetensors")
-    words = AutoTokenizer.from_pretrained(folder)
-    words.add_tokens(["\n" * count for count in range(1, 5)])
-    words.save_pretrained(folder)
-
-
-@functools.cache
-def native(case):
-    folder = environment.scratch() / f"native-{case}"
-    shutil.copytree(engine_args(case)["model"], folder)
-    process.call(_as_published, folder, env=OFF)
-    return engine_args(case, model=str(folder), model_impl="vllm")
 
 
 def clip(seed):
@@ -96,15 +70,20 @@ def images(*sizes, seed=0):
     return PLACEHOLDER * len(sizes), {"image": [pattern(*size, seed + n) for n, size in enumerate(sizes)]}
 
 
-def test_qwen3_vl_shares_images_and_videos_where_that_pays():
+@pytest.mark.vllm("newest", "0.26")
+@pytest.mark.parametrize("env", [{}, DATA])
+def test_qwen3_vl_shares_images_and_videos_where_that_pays(env):
+    """By default, the first call of each kind is stock's, and the first that is shared is held against stock's."""
+    clips = [(VIDEO * 2, {"video": [clip(seed), clip(seed + 10)]}) for seed in (60, 80)]
+    first = [images((192, 192), (192, 192), seed=100), images((64, 64), (64, 64), seed=110), *clips] * (not env)
     requests = [
         images((64, 64), (128, 64), (64, 64)),
         images((64, 64), seed=10),
         images((192, 192), (32, 32), seed=20),
         (VIDEO * 2 + PLACEHOLDER * 2, {**images((64, 96), (96, 64), seed=30)[1], "video": [clip(40), clip(50)]}),
     ]
-    _, parts = beside_stock(qwen(2), requests, DATA)
-    assert parts == [[0.5, 0.5], [1, 1], [1, 1], [0.5, 0.5]]
+    _, parts = beside_stock(qwen(2), [*first, *requests], env)
+    assert parts[len(first) :] == [[0.5, 0.5], [1, 1], [1, 1], [0.5, 0.5]]
 
 
 def test_an_encoder_that_needs_the_language_models_embedding_runs_on_every_rank():
@@ -139,7 +118,7 @@ def _built(args):
 @pytest.mark.parametrize(
     ("changes", "env", "reason"),
     [
-        ({}, {}, "VLM_TP_PATCH_MODE is not data"),
+        ({}, {}, "where that is faster"),
         ({"mm_encoder_tp_mode": "data"}, {"VLM_TP_PATCH_SKIP": "own-towers"}, "implements this model's tower itself"),
         ({"enable_lora": True}, DATA, "LoRA"),
     ],
@@ -179,7 +158,7 @@ def _save_llava(folder):
     from vlm_tp_patch.harness.checkpoints.transformers_models import llava
 
     llava(folder, 16, num_attention_heads=4, num_key_value_heads=2, head_dim=64)
-    _as_published(folder)
+    as_published(folder)
 
 
 def _towers_weights(args):

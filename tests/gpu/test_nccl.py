@@ -154,8 +154,8 @@ def _allow_an_empty_table_of_videos():
     Qwen3VLModel.get_rope_index = get_rope_index
 
 
-def _engine(args, prompts, port):
-    """Answers, what each call did, whether graphs were captured, and the error when rank 1's tower then fails."""
+def start_engine(args, port, **changes):
+    """As this rank of vLLM's, uncompiled, and small enough to share the GPU."""
     rank, size = dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", NCCL_HOSTID=f"host{rank}")
@@ -163,7 +163,13 @@ def _engine(args, prompts, port):
     _allow_an_empty_table_of_videos()
     options = {"distributed_executor_backend": "external_launcher", "seed": 0, "disable_custom_all_reduce": True}
     options.update(gpu_memory_utilization=0.03, kv_cache_memory_bytes=2**27, tensor_parallel_size=size, dtype="float16")
-    llm = runners.start_engine({**args, **options, "compilation_config": {"mode": 0, "cudagraph_mode": "NONE"}})
+    options.update(compilation_config={"mode": 0, "cudagraph_mode": "NONE"})
+    return runners.start_engine({**args, **options, **changes})
+
+
+def _engine(args, prompts, port):
+    """Answers, what each call did, whether graphs were captured, and the error when rank 1's tower then fails."""
+    rank, llm = dist.get_rank(), start_engine(args, port)
     published = recorded()
     answers = runners.ask(llm, prompts)
     [towers] = llm.apply_model(lambda model: list(filter(tower_of, model.modules())))
@@ -176,10 +182,13 @@ def _engine(args, prompts, port):
     return answers, calls, graphed, failure
 
 
-def in_the_engine(size, args, prompts, env):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    return over_nccl(size, _engine, args, prompts, port, env=env)
+        return probe.getsockname()[1]
+
+
+def in_the_engine(size, args, prompts, env):
+    return over_nccl(size, _engine, args, prompts, free_port(), env=env)
 
 
 def check_engine(args, prompts, mode, env, has_graphs):

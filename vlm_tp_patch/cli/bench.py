@@ -21,12 +21,12 @@ def command(args: argparse.Namespace) -> int:
 
 
 def _tower(args: argparse.Namespace) -> str:
-    if args.image or args.rest:
-        raise ValueError("--image and arguments after `--` need --requests")
+    if args.image or (args.rest and not args.model):
+        raise ValueError("--image, and arguments after `--` without --model, need --requests")
     progress = begin("torch", "timm")
     model, modes = args.model or bench.DEEPSEEK_TOWER, list(dict.fromkeys(args.mode or ("auto", "weights")))
     try:
-        result = bench.run(model, args.tp, args.tiles, modes, args.dtype, progress, args.size or ())
+        result = bench.run(model, args.tp, args.tiles, modes, args.dtype, progress, args.size or (), args.rest)
     except process.RunFailed as failure:
         raise ValueError(f"{model} can't be timed: a call of its tower raised {failure}") from failure
     return json.dumps(result, indent=2) if args.json else report.text(result)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Union
 
 # How a call is divided among the ranks.
 NONE, ITEMS, TOKENS, WEIGHTS = "none", "items", "tokens", "weights"
+STOCK = "stock"  # as vLLM divides a tower of its own, if it does
 MIXED = "mixed"  # some items by tokens, and the others shared out
 # Why a call is not divided, where no shortcut has failed.
 ONE_RANK, ONE_ITEM, NO_ITEM = "it has one rank", "it has one item", "it has no item"
@@ -15,6 +16,7 @@ TOO_SLOW = "dividing it would take longer"
 # How the consequence of a Fallback ends.
 RUNS_WHOLE, NO_SINGLE_ITEM, NO_GRAPHS = "runs whole", "divides no single item", "runs without CUDA graphs"
 ONLY_PROJECTIONS, LEFT_AS_STOCK = "splits only its projections", "is left as stock"
+RUNS_AS_STOCK, NO_PADDING = "runs as on stock", "is not padded"
 
 
 class ModelBuilt(NamedTuple):
@@ -61,7 +63,7 @@ class CallRecord(NamedTuple):
     split: str
     items: int  # 0 if they were not told apart
     own_items: int  # those that this rank worked on
-    reason: str  # why the split is NONE
+    reason: str  # why the split is NONE or STOCK
 
 
 class EncoderTime(NamedTuple):

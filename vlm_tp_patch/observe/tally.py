@@ -16,7 +16,7 @@ METRICS = {
     "encoder_calls": (("split",), "Calls of the towers that the shim has split"),
     "encoder_items": (("split",), "Images or tiles in those calls"),
     "encoder_seconds": ((), "Time that those calls took on the first rank's device"),
-    "undivided_calls": (("reason",), "Those calls that every rank ran whole"),
+    "undivided_calls": (("reason",), "Those calls that the shim did not divide"),
     "fallbacks": (("reason",), "Shortcuts and patches that were given up, each counted once in a process"),
     "preparations": (("threads",), "Requests whose images or videos went through vLLM's processor"),
     "preparation_seconds": (("threads",), "Time that they took there"),
@@ -30,6 +30,8 @@ _UNDIVIDED = {
 _FALLBACKS = {
     records.RUNS_WHOLE: "runs_whole",
     records.NO_SINGLE_ITEM: "no_single_item",
+    records.RUNS_AS_STOCK: "runs_as_stock",
+    records.NO_PADDING: "no_padding",
     records.NO_GRAPHS: "no_cuda_graphs",
     records.ONLY_PROJECTIONS: "only_projections",
     records.LEFT_AS_STOCK: "stock_preparation",
@@ -40,7 +42,7 @@ def counts_of(record: Record) -> Iterator[Count]:
     if isinstance(record, CallRecord):
         yield "encoder_calls", (record.split,), 1
         yield "encoder_items", (record.split,), record.items
-        if record.split == records.NONE:
+        if record.split in (records.NONE, records.STOCK):
             yield "undivided_calls", (_UNDIVIDED.get(record.reason, "fallback"),), 1
     elif isinstance(record, EncoderTime):
         yield "encoder_seconds", (), record.seconds

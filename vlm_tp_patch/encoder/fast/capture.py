@@ -69,7 +69,7 @@ def _rehearse(calls: list[Call], pixels: torch.Tensor, watch: Watch) -> list[tor
         if pixels._version != version:
             raise Unfit("it changes its input in place")
         watch.note()
-        with _no_waiting(), Reads() as reads:
+        with no_waiting(), Reads() as reads:
             for call in calls:
                 call.run()
         if watch.has_changed():
@@ -143,7 +143,7 @@ def _blocks_may_be_split() -> Iterator[None]:
 
 
 @contextmanager
-def _no_waiting() -> Iterator[None]:
+def no_waiting() -> Iterator[None]:
     """Raise if the tower reads a value back from the GPU, which a graph would freeze."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():

@@ -97,9 +97,12 @@ def share_call(ranks: Ranks, call: Call, sharing: Sharing, compute: Callable[[Ca
 
 
 def share_by_contract(
-    ranks: Ranks, costs: Sequence[int], encode: Callable[[list[int]], Any], device: torch.device
+    ranks: Ranks, costs: Sequence[int], encode: Callable[[list[int]], Any], device: torch.device, copies: bool = False
 ) -> list[torch.Tensor]:
-    """For the host's `encode`, which promises one tensor for each of the independent items that it is asked for."""
+    """For the host's `encode`, which promises one tensor for each of the independent items that it is asked for.
+
+    Without `copies`, any one of the results keeps the whole all-gather's memory.
+    """
     shares = deal(costs, ranks.size)
     mine, random = shares[ranks.rank], RandomState(device)
 
@@ -114,7 +117,7 @@ def share_by_contract(
 
     def in_order(received: list[list[torch.Tensor]]) -> list[torch.Tensor]:
         found = {item: output for share, own in zip(shares, received) for item, output in zip(share, own)}
-        return [found[item] for item in range(len(costs))]
+        return [found[item].clone() if copies else found[item] for item in range(len(costs))]
 
     try:
         outputs, slots = together(ranks, encode_mine, lambda own: list(map(Slot.of, own)))

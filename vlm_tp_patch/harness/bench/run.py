@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import environment, process
+from ... import settings
+from .. import engine_options, environment, process
 from ..ranks import on_ranks
 
 DEEPSEEK_TOWER = "vit_so400m_patch14_siglip_384.webli"
+Figures = dict[str, Any]
+Say = Callable[[str], None]
 
 
 def run(
@@ -17,51 +22,100 @@ def run(
     tiles: Sequence[int],
     modes: Sequence[str],
     dtype: str | None,
-    progress: Callable[[str], None],
+    progress: Say,
     sizes: Sequence[tuple[int, int] | None] = (),
+    words: Sequence[str] = (),
 ) -> dict[str, Any]:
+    """`words` are vLLM's arguments."""
     import torch
 
-    from . import timing
-    from .subject import Load, Subject
+    from .subject import PACKED_SIZE, Load, Subject
 
     gpus = environment.gpu_count()
     subject = Subject(model, dtype or ("bfloat16" if gpus else "float32"), "cuda" if gpus else "cpu")
-    loads = [Load(count, size) for size in sizes or [None] for count in tiles or ((10, 2) if gpus else (2,))]
+    tp_sizes = tp_sizes or ((1, 2, 4, 8) if gpus else (1, 2))
+    engine_args = None if subject.is_timm else _if_vllm_serves_it(subject, words, gpus)
+    if engine_args:
+        loads = [Load(count, size) for size in sizes or [PACKED_SIZE] for count in tiles or ((1, 8) if gpus else (2,))]
+        rows = _in_vllm(engine_args, tp_sizes, loads, modes, progress, gpus)
+    else:
+        loads = [Load(count, size) for size in sizes or [None] for count in tiles or ((10, 2) if gpus else (2,))]
+        rows = _alone(subject, tp_sizes, loads, modes, progress, gpus)
+    return {
+        "model": model,
+        "dtype": subject.dtype,
+        "device": torch.cuda.get_device_name() if gpus else "CPU, one thread for each rank",
+        "gpus": gpus,
+        "torch": torch.__version__,
+        "vllm": environment.version("vllm") if engine_args else None,
+        "rows": rows,
+    }
+
+
+def _row(load: Any, tp: int, mode: str, basis: str, before: Figures, after: Figures, floor: Any = None) -> Figures:
+    facts = {"tiles": load.items, "size": load.size, "tp": tp, "mode": mode, "split": after["split"], "basis": basis}
+    return {**facts, "speedup": before["ms"] / after["ms"], "floor_ms": floor, "stock": before, "patched": after}
+
+
+def _if_vllm_serves_it(subject: Any, words: Sequence[str], gpus: int) -> dict[str, Any] | None:
+    """The engine's arguments. If vLLM can't read the model, Transformers may."""
+    if not environment.version("vllm"):
+        return None
+    given = process.call(engine_options.parse, words, on_gpu=gpus > 0).value if words else {}
+    engine_args = {"model": subject.name, "dtype": subject.dtype, **given}
+    from . import own
+
+    with contextlib.suppress(process.RunFailed):
+        return engine_args if process.call(own.serves_itself, engine_args, on_gpu=gpus > 0).value else None
+    return None
+
+
+def _in_vllm(
+    engine_args: dict[str, Any], sizes: Sequence[int], loads: list[Any], modes: Sequence[str], progress: Say, gpus: int
+) -> list[Figures]:
+    from . import own
+
+    def measure(mode: str, with_stock: bool) -> Any:
+        progress(f"{mode}{' and stock' * with_stock}, in vLLM's own class")
+        env = {environment.RECORDS: "", settings.MODE: mode}
+        if gpus:
+            job = own.projected, engine_args, sizes, loads, with_stock
+            return process.call(*job, env=env, timeout=3600, on_gpu=True).value
+        found: dict[str, Any] = {}
+        for tp in sizes:
+            first, *_ = process.call(on_ranks, tp, own.on_real_ranks, engine_args, loads, with_stock, env=env).value
+            found = {variant: {**found.get(variant, {}), **figures} for variant, figures in first.items()}
+        return found
+
+    results, rows = {mode: measure(mode, mode == modes[0]) for mode in modes}, []
+    stock, peer = results[modes[0]][own.STOCK], results[modes[0]].get(own.STOCK_DATA, {})
+    for mode, (number, load), tp in itertools.product(modes, enumerate(loads), sizes):
+        before = {**stock[tp][number], **({"data_flag_ms": peer[tp][number]["ms"]} if tp in peer else {})}
+        basis = "projected" if gpus and tp > 1 else "measured"
+        rows.append(_row(load, tp, mode, basis, before, results[mode]["patched"][tp][number]))
+    return rows
+
+
+def _alone(
+    subject: Any, sizes: Sequence[int], loads: list[Any], modes: Sequence[str], progress: Say, gpus: int
+) -> list[Figures]:
+    """A timm or Transformers tower, outside vLLM."""
+    from . import timing
+
     subject.check(loads)
     floors = timing.floors_ms(subject, loads) if gpus else [None] * len(loads)
-    rows: dict[tuple[str, Load], list[dict[str, Any]]] = {(mode, load): [] for mode in modes for load in loads}
-    for tp in tp_sizes or ((1, 2, 4, 8) if gpus else (1, 2)):
+    rows: dict[tuple[str, Any], list[Figures]] = {(mode, load): [] for mode in modes for load in loads}
+    for tp in sizes:
         progress(f"TP={tp}: stock")
         stock = _measure(subject, tp, timing.STOCK, loads, gpus)
         for mode in (mode for mode in modes if tp > 1 or mode != "weights" or len(modes) == 1):
             progress(f"TP={tp}: {mode}")
-            is_left_alone = tp == 1 and not subject.is_timm  # as in a server
+            is_left_alone = tp == 1 and not subject.is_timm  # its split; fast-kernels needs vLLM
             patched = stock if is_left_alone else _measure(subject, tp, mode, loads, gpus)
             for load, floor, before, after in zip(loads, floors, stock, patched):
-                rows[mode, load].append(
-                    {
-                        "tiles": load.items,
-                        "size": load.size,
-                        "tp": tp,
-                        "mode": mode,
-                        "split": after["split"],
-                        "basis": "projected" if 0 < gpus < tp else "measured",
-                        "speedup": before["ms"] / after["ms"],
-                        "floor_ms": floor and floor / tp,
-                        "stock": before,
-                        "patched": after,
-                    }
-                )
-    device = torch.cuda.get_device_name() if gpus else "CPU, one thread for each rank"
-    return {
-        "model": model,
-        "dtype": subject.dtype,
-        "device": device,
-        "gpus": gpus,
-        "torch": torch.__version__,
-        "rows": [row for own in rows.values() for row in own],
-    }
+                basis = "projected" if 0 < gpus < tp else "measured"
+                rows[mode, load].append(_row(load, tp, mode, basis, before, after, floor and floor / tp))
+    return [row for own in rows.values() for row in own]
 
 
 def _measure(subject: Any, tp: int, variant: str, loads: list[Any], gpus: int) -> list[dict[str, Any]]:

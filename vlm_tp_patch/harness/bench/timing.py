@@ -61,14 +61,14 @@ class Rig:
         return next((record.split for record in published if isinstance(record, records.CallRecord)), STOCK)
 
     def milliseconds(self, inputs: Sequence[torch.Tensor], seconds: float = SECONDS_PER_FIGURE) -> float:
-        return _median_ms(lambda: self.call(*inputs), self.subject.device == "cuda", self.ranks.clock, seconds)
+        return median_ms(lambda: self.call(*inputs), self.subject.device == "cuda", self.ranks.clock, seconds)
 
     def milliseconds_in_a_graph(self, inputs: Sequence[torch.Tensor]) -> float:
         assert isinstance(self.ranks, ProjectedRanks)
         graph, before = torch.cuda.CUDAGraph(), self.ranks.link_seconds
         with torch.cuda.graph(graph):
             self.call(*inputs)
-        return (self.ranks.link_seconds - before) * 1000 + _median_ms(graph.replay, True)
+        return (self.ranks.link_seconds - before) * 1000 + median_ms(graph.replay, True)
 
 
 @torch.inference_mode()
@@ -106,11 +106,11 @@ def floors_ms(subject: Subject, loads: Sequence[Load]) -> list[float]:
             getattr(model, subject.method)(*subject.inputs(model, Load(1, size)))
         flops[size] = counter.get_total_flops()
     square = torch.randn(8192, 8192, dtype=getattr(torch, subject.dtype), device="cuda")
-    per_flop = _median_ms(lambda: square @ square, True) / (2 * 8192**3)
+    per_flop = median_ms(lambda: square @ square, True) / (2 * 8192**3)
     return [load.items * flops[load.size] * per_flop for load in loads]
 
 
-def _median_ms(
+def median_ms(
     run: Callable[[], Any],
     on_gpu: bool,
     clock: Callable[[], float] = time.perf_counter,

@@ -20,10 +20,11 @@ from ...hooks.edits import Edits
 from ...hooks.modules import target_of
 from ...hooks.registry import registry
 from ...observe import journal
-from ...observe.records import ITEMS, NONE, TOKENS, WEIGHTS, ModelBuilt, TowerPlan
+from ...observe.records import ITEMS, NONE, STOCK, TOKENS, WEIGHTS, ModelBuilt, TowerPlan
 from ...patches.compat.communicator import VllmRanks
 from ...patches.compat.loading import ModelBuilding
 from ...patches.towers.own.sharing import sharer_of
+from ...patches.towers.own.twin import linspace_on_cpu
 from .. import engine_options, model_level, runners
 
 
@@ -85,17 +86,13 @@ def _on_meta(config: Any) -> Any:
     edits.set(VllmRanks, "exchange", lambda ranks, message: [message] * ranks.size)
     edits.set(VllmRanks, "meet", lambda *_: None)
     edits.set(towers, "device_memory", lambda _: sys.maxsize)  # the report says where `auto` would differ
-    edits.wrap(torch, "linspace", _on_cpu)  # towers read their drop-path rates from it
+    edits.wrap(torch, "linspace", linspace_on_cpu)
     edits.wrap(loader, ModelBuilding(loader).function, build)
     try:
         with model_level.current(config):
             return model_level.get_model(config)
     except _Built as built:
         return built.args[0]
-
-
-def _on_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **{"device": "cpu", **kwargs})
 
 
 def _describe_split(module: torch.nn.Module) -> dict[str, Any]:
@@ -107,6 +104,8 @@ def _describe(plan: TowerPlan, divides: bool = False, goes_by_memory: bool = Fal
     """The splits that calls may get. Trials and the cost model, which need the weights, have the last word."""
     if plan.split_layers:
         one = several = WEIGHTS
+    elif plan.mode == "auto":
+        one, several = STOCK, ITEMS
     elif plan.mode == "data" and plan.ranks > 1:
         one, several = TOKENS if divides else NONE, ITEMS
     else:

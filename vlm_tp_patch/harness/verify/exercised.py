@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...observe.records import NONE, CallRecord, GaveUp, TowerPlan
+from ...observe.records import NONE, STOCK, CallRecord, GaveUp, TowerPlan
 from ..runners import EngineStarted
 
 
@@ -21,7 +21,7 @@ class Exercised:
     engine_arguments: dict[str, Any] = field(default_factory=dict)
 
     def facts(self) -> dict[str, str]:
-        divided = [f"{count} by {split}" for split, count in self.calls.items() if split != NONE]
+        divided = [f"{count} by {split}" for split, count in self.calls.items() if split not in (NONE, STOCK)]
         return {
             "images sent": str(self.images),
             "calls divided": ", ".join(divided) or f"none. No tower was divided, because {self.why_undivided}",
@@ -37,7 +37,7 @@ def read(records: Sequence[Any], asked: Exercised, tp: int) -> Exercised:
     calls = [record for record in records[start:] if isinstance(record, CallRecord)]
     counts = {split: math.ceil(count / tp) for split, count in Counter(call.split for call in calls).items()}
     given_up = {record.patch: f"{record.state}: {record.reason}" for record in records if isinstance(record, GaveUp)}
-    if any(split != NONE for split in counts):
+    if any(split not in (NONE, STOCK) for split in counts):
         why = ""
     elif asked.why_undivided:
         why = asked.why_undivided

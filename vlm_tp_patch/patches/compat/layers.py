@@ -33,5 +33,15 @@ def holds_quantized(layer: torch.nn.Module) -> bool:
     return method is not None and "Unquantized" not in type(method).__name__
 
 
+def is_linear(layer: torch.nn.Module) -> bool:
+    """torch's or vLLM's."""
+    return isinstance(layer, torch.nn.Linear) or any(kind.__name__ == "LinearBase" for kind in type(layer).__mro__)
+
+
+def is_plain_linear(layer: torch.nn.Module) -> bool:
+    """Whether its `weight` and `bias` are all there is to it."""
+    return is_linear(layer) and not holds_quantized(layer) and layer._parameters.keys() <= {"weight", "bias"}
+
+
 def is_timm_model(module: torch.nn.Module) -> bool:
     return type(module).__module__.startswith("timm.") and hasattr(type(module), "forward_features")

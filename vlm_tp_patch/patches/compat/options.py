@@ -67,8 +67,11 @@ class Engine:
     @property
     def obstacle(self) -> str | None:
         """Why towers have to stay as stock builds them. Ranks may differ in it, so it has to be agreed."""
-        if reason := weight_paths.obstacle(self.config, self.asked_mode):
-            return reason
+        return weight_paths.obstacle(self.config, self.asked_mode) or self.kernel_obstacle
+
+    @property
+    def kernel_obstacle(self) -> str | None:
+        """Why they also have to run as stock runs them."""
         if self.get("compilation_config.cudagraph_mm_encoder"):
             return "vLLM captures the encoder in its own CUDA graphs (cudagraph_mm_encoder)"
         if self.get("compilation_config.compile_mm_encoder"):

@@ -55,7 +55,7 @@ def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
             setattr(config, ASKED, True)
 
     with_own_towers: set[str] = set()  # the classes for which stock would have dropped the option
-    has_encoder_runner = encoder_runner.exists()
+    has_encoder_runner = encoder_runner.is_the_only_one()
     edits.wrap(need(module, "_ModelRegistry"), "inspect_model_cls", inspect_model_cls)
     if has_encoder_runner:
         edits.after(need(import_module("vllm.config"), "ModelConfig"), "__post_init__", keep_for_own_towers)

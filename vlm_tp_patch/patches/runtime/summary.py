@@ -11,13 +11,13 @@ from ...hooks.modules import target_of
 from ...hooks.patch import APPLIED, PENDING
 from ...hooks.registry import registry
 from ...observe.records import ModelBuilt
-from ..compat import encoder_runner
 from ..compat.introspection import lookup
 from ..compat.layers import is_skipped
 from ..compat.options import Engine
 from ..fixes.padding import decide
-from ..towers.own.sharing import sharer_of
-from .data_flag import OWN_TOWERS, asks_for_own_towers
+from ..towers import kernels
+from ..towers.own.sharing import Sharer, sharer_of
+from .data_flag import OWN_TOWERS
 
 VOCABULARY = "vocab-padding"  # it leaves a note exactly when it acts
 PREPARATION = "image-preparation"
@@ -36,7 +36,10 @@ def of(model: nn.Module, engine: Engine, ranks: int, notes: Mapping[str, list[st
     if VOCABULARY in notes:
         deeds[VOCABULARY] = notes[VOCABULARY]
     if sharer := sharer_of(model):
-        deeds[OWN_TOWERS] = [f"shares out the items of {', '.join(plan.name for plan in sharer.plans)} (data mode)"]
+        when = "(data mode)" if type(sharer) is Sharer else "where that is faster"
+        deeds[OWN_TOWERS] = [f"shares out the items of {', '.join(plan.name for plan in sharer.plans)} {when}"]
+    if kernels.kernels_of(model):
+        deeds[kernels.PATCH] = ["gives the encoder faster kernels on a GPU"]
     homes = {kind.__module__ for kind in type(model).__mro__}
     for name, patch in registry.patches.items():
         if ".fixes." in patch.fix and registry.state(name) == APPLIED and target_of(patch) in homes:
@@ -49,7 +52,7 @@ def of(model: nn.Module, engine: Engine, ranks: int, notes: Mapping[str, list[st
         type(model).__name__,
         ranks,
         {name: " and ".join(texts) for name, texts in deeds.items()},
-        "" if sharer or any(map(tower_of, model.modules())) else "; ".join(remarks) or _why_no_split(model, engine),
+        "" if sharer or any(map(tower_of, model.modules())) else "; ".join(remarks) or _why_no_split(model),
     )
 
 
@@ -61,7 +64,7 @@ def _prepares_images() -> bool:
     return registry.state(PREPARATION) in (APPLIED, PENDING) and registry.settings.threads != 1
 
 
-def _why_no_split(model: nn.Module, engine: Engine) -> str:
+def _why_no_split(model: nn.Module) -> str:
     if not _sees(model):
         return "the model takes no images"
     homes = {kind.__module__ for kind in type(model).__mro__}
@@ -72,6 +75,4 @@ def _why_no_split(model: nn.Module, engine: Engine) -> str:
     towers = [lookup(model, name) for name in getattr(model, "_tower_model_names", ())]
     if towers and all(map(is_skipped, towers)):
         return "vLLM does not run this model's tower here"
-    is_asked = engine.asks_for_data or asks_for_own_towers(engine)
-    could_share = registry.state(OWN_TOWERS) == APPLIED and encoder_runner.exists() and not is_asked
-    return "vLLM implements this model's tower itself" + ", and VLM_TP_PATCH_MODE is not data" * could_share
+    return "vLLM implements this model's tower itself"

@@ -1,6 +1,7 @@
-"""The towers that vLLM implements itself: each rank holds all of one, and encodes its share of a step's items.
+"""The towers that vLLM implements itself: a whole tower on each rank encodes that rank's share of a step's items.
 
-That happens in data mode, and in any mode for a tower that can't be built for this TP size.
+A rank keeps it in data mode, and in any mode if it can't be built for this TP size. By default a rank keeps stock's
+shard, and borrows the rest for the calls that gain.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from ....encoder.analysis.probe import Unfit
 from ....encoder.ranks.protocol import at_start_up
 from ....hooks.edits import Edits
 from ....hooks.modules import MODELS, source_path
@@ -21,13 +23,15 @@ from ....hooks.registry import registry
 from ...compat import encoder_runner
 from ...compat.communicator import VllmRanks
 from ...compat.introspection import arguments
-from ...compat.layers import has_parallel_layers
+from ...compat.layers import has_parallel_layers, is_skipped
 from ...compat.loading import ModelBuilding
 from ...compat.options import Engine
-from ...runtime import data_flag, layout
+from ...runtime import data_flag, layout, room
 from ...runtime.data_flag import OWN_TOWERS as PATCH
-from . import sharing
-from .whole import MARK, Builder
+from . import sharing, twin
+from .choosing import ChoosingSharer, Whole
+from .marks import MARK
+from .whole import SPLIT_BY_ANOTHER_PATCH, Builder
 
 _is_building: ContextVar[bool] = ContextVar("a model may build its parts by the same function", default=False)
 
@@ -59,7 +63,9 @@ def apply(loader: ModuleType, edits: Edits) -> None:
 
 def _build(construct: Callable[[], nn.Module], interface: Any, engine: Engine, is_asked: bool, edits: Edits) -> Any:
     ranks = VllmRanks(engine)
-    _, obstacles = at_start_up(ranks, lambda: _obstacle(engine), lambda own: own, f"{PATCH}'s decision")
+    _, obstacles = at_start_up(
+        ranks, lambda: engine.obstacle or _obstacle_to_sharing(engine), lambda own: own, f"{PATCH}'s decision"
+    )
     obstacle = next(filter(None, obstacles), "")
     builder = Builder(interface, engine.get("compilation_config.static_forward_context"), is_asked and not obstacle)
     model, everyones = at_start_up(ranks, lambda: builder.build(construct), lambda _: list(builder.towers), PATCH)
@@ -76,13 +82,51 @@ def _build(construct: Callable[[], nn.Module], interface: Any, engine: Engine, i
     if relaid := [name for name, t in builder.towers.items() if name not in builder.errors and has_parallel_layers(t)]:
         layout.mark(model, *relaid)
     if builder.towers and not obstacle:
-        sharing.begin(model, builder.towers, ranks, edits)
+        sharing.begin(model, sharing.Sharer.of_whole(ranks, builder.towers), edits)
+    if not builder.towers and engine.asked_mode == "auto" and not is_asked and not _is_anothers(model):
+        _let_choose(model, builder.marked, lambda: twin.build(construct, interface, engine), engine, edits)
     return model
 
 
-def _obstacle(engine: Engine) -> str | None:
+def _is_anothers(model: nn.Module) -> bool:
+    return bool(data_flag.tower_patch(type(model).__name__)) or type(model).__name__ in SPLIT_BY_ANOTHER_PATCH
+
+
+def _let_choose(
+    model: nn.Module, marked: list[nn.Module], build_twins: Callable[[], list[nn.Module]], engine: Engine, edits: Edits
+) -> None:
+    ranks = VllmRanks(engine)
+    names = {tower: name for name, tower in model.named_modules() if tower in marked and not is_skipped(tower)}
+
+    def compare() -> dict[str, Whole] | str:
+        """Or why not."""
+        if obstacle := engine.kernel_obstacle or _obstacle_to_sharing(engine):
+            return obstacle
+        stateful = set(map(id, engine.get("compilation_config.static_forward_context").values()))
+        if any(id(layer) in stateful for tower in names for layer in tower.modules()):
+            return "a tower has a KV cache or experts"
+        try:
+            twins = dict(zip(marked, build_twins())) if any(map(has_parallel_layers, names)) else {}
+            if any(has_parallel_layers(tower) and tower not in twins for tower in names):
+                return "a tower is built after the language model"
+            return {name: Whole(t, *twin.compare(t, twins.get(t, t), ranks.size)) for t, name in names.items()}
+        except Unfit as reason:
+            return str(reason)
+
+    if not names:
+        return
+    wholes, reasons = at_start_up(ranks, compare, lambda own: own if isinstance(own, str) else "", f"{PATCH}'s towers")
+    if isinstance(wholes, str) or any(reasons):
+        registry.note(PATCH, f"{PATCH} shares no items: {next(filter(None, reasons))}")
+        return
+    sharer = ChoosingSharer(ranks, wholes)
+    sharing.begin(model, sharer, edits)
+    room.claim(edits, model, sharer.take_room)
+
+
+def _obstacle_to_sharing(engine: Engine) -> str | None:
     if engine.get("lora_config"):
         return "it has not been tried with LoRA"
     if engine.get("model_config.multimodal_config.mm_encoder_attn_dtype"):
         return "the scales of FP8 attention would drift apart among the ranks"
-    return engine.obstacle or encoder_runner.obstacle()
+    return encoder_runner.obstacle()

@@ -17,10 +17,9 @@ from ....hooks.edits import Edits
 from ....observe import journal
 from ....observe.records import ITEMS, NO_ITEM, NONE, ONE_ITEM, RUNS_WHOLE, TOO_SLOW, TowerPlan
 from ...compat import encoder_runner
+from ...compat.encoder_runner import Encode, Item
 from ...runtime.data_flag import OWN_TOWERS
 
-Item = tuple[str, Any]  # a modality, and vLLM's inputs for one item of it
-Encode = Callable[[list[Item]], list[torch.Tensor]]
 ATTRIBUTE = "_vlm_tp_sharer"
 MOST_LOAD = 0.8  # the busiest rank's part of a call, above which the messages may cost more than they save
 MOST_PADDED = 2  # the all-gather, in which each rank sends as much as the busiest, over the largest call's outputs
@@ -31,104 +30,98 @@ def sharer_of(model: Any) -> Sharer | None:
     return getattr(model, ATTRIBUTE, None)
 
 
-def begin(model: nn.Module, towers: Mapping[str, nn.Module], ranks: Ranks, edits: Edits) -> None:
-    sizes = {name: sum(param.nbytes for param in tower.parameters()) for name, tower in towers.items()}
-    plans = [TowerPlan(OWN_TOWERS, name, "data", ranks.size, n, n, (), {}, 0) for name, n in sizes.items() if n]
-    setattr(model, ATTRIBUTE, Sharer(ranks, plans))
-    for plan in plans:
+def begin(model: nn.Module, sharer: Sharer, edits: Edits) -> None:
+    setattr(model, ATTRIBUTE, sharer)
+    for plan in sharer.plans:
         journal.publish(plan)
-    for runner_class in encoder_runner.classes():
-        if ATTRIBUTE not in vars(runner_class):
-            edits.set(runner_class, ATTRIBUTE, None)
-            edits.wrap(runner_class, encoder_runner.PREPARE, _prepare)
-            edits.wrap(runner_class, encoder_runner.ENCODE, _encode)
-
-
-def _prepare(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
-    hashes, items = original(runner, *args, **kwargs)
-    return hashes, _Scheduled(items) if sharer_of(runner.model) else items
-
-
-def _encode(original: Callable[..., Any], runner: Any, mm_kwargs: list[Item]) -> Any:
-    sharer = sharer_of(runner.model)
-    if sharer is None:
-        return original(runner, mm_kwargs)
-    run = sharer.step if isinstance(mm_kwargs, _Scheduled) else sharer.rehearse
-    with torch.inference_mode():
-        return run(mm_kwargs, lambda items: original(runner, items), runner.device)
-
-
-class _Scheduled(list[Item]):
-    """The items of real requests."""
+    encoder_runner.route(edits, sharer_of)
 
 
 class Sharer:
+    """For towers that every rank holds whole."""
+
+    UNSHARED, CONSEQUENCE = NONE, RUNS_WHOLE
+
     def __init__(self, ranks: Ranks, plans: Sequence[TowerPlan]) -> None:
         self.ranks, self.plans = ranks, plans
         self.journal = journal.TowerJournal(OWN_TOWERS, "the encoder")
-        self._largest: dict[str, int] = {}  # the cost of a modality's largest call
+        self._largest: dict[str, int] = {}  # the cost of a modality's largest call that was not shared
         self._refused: dict[str, str] = {}  # a modality -> why its items can't be shared
 
+    @classmethod
+    def of_whole(cls, ranks: Ranks, towers: Mapping[str, nn.Module]) -> Sharer:
+        sizes = {name: sum(param.nbytes for param in tower.parameters()) for name, tower in towers.items()}
+        return cls(
+            ranks, [TowerPlan(OWN_TOWERS, n, "data", ranks.size, b, b, (), {}, 0) for n, b in sizes.items() if b]
+        )
+
     def rehearse(self, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
-        """vLLM's calls at start-up run whole: any later call may have to, and kernels are tuned on every rank."""
-        outputs = encode(items)
-        for modality, numbers in _by_modality(items).items():
-            self._remember(modality, [_cost(items[number]) for number in numbers])
-        torch.empty(ROOM * sum(x.nbytes for x in outputs), dtype=torch.uint8, device=device)  # for vLLM's peak
+        """vLLM's calls at start-up are not shared: any later call may not be, and kernels are tuned on every rank."""
+        outputs = self._by_modality(self._unshared, items, encode, device)
+        self._set_aside(outputs, device)
         return outputs
 
     def step(self, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
+        with stopwatch.timing(device):
+            return self._by_modality(self._run, items, encode, device)
+
+    def _by_modality(
+        self, run: Callable[..., list[torch.Tensor]], items: list[Item], encode: Encode, device: torch.device
+    ) -> list[torch.Tensor]:
+        """Their costs can't be compared."""
         outputs: dict[int, torch.Tensor] = {}
         try:
-            with stopwatch.timing(device):
-                for modality, numbers in _by_modality(items).items():  # their costs can't be compared
-                    outputs.update(zip(numbers, self._run(modality, [items[n] for n in numbers], encode, device)))
+            for modality in dict.fromkeys(kind for kind, _ in items):
+                numbers = [number for number, (kind, _) in enumerate(items) if kind == modality]
+                outputs.update(zip(numbers, run(modality, [items[n] for n in numbers], encode, device)))
         except OutOfStep as error:
             self.ranks.abandon(error, peers_wait=True)
             raise
         return [outputs[number] for number in range(len(items))]
 
     def _run(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
-        costs = list(map(_cost, items))
-        self._remember(modality, costs)
+        costs = list(map(cost_of, items))
         shares = deal(costs, self.ranks.size)
-        reason = self._why_whole(modality, costs, shares)
+        if sum(map(bool, costs)) < 2:
+            reason = ONE_ITEM if any(costs) else NO_ITEM
+        else:
+            reason = self._refused.get(modality) or self._why_not(modality, costs, shares, device)
         if not reason:
             try:
-                outputs = share_by_contract(self.ranks, costs, lambda mine: encode([items[n] for n in mine]), device)
+                outputs = self._share(modality, items, encode, device)
             except Indivisible as refusal:
                 reason = self._refused[modality] = str(refusal)
-                self.journal.fell_back(f"every {modality} {RUNS_WHOLE}", reason)
+                self.journal.fell_back(f"every {modality} {self.CONSEQUENCE}", reason)
             else:
                 self.journal.ran(modality, ITEMS, len(items), len(shares[self.ranks.rank]))
-                return [output.clone() for output in outputs]  # or one cached item would keep the whole all-gather
-        self.journal.ran(modality, NONE, len(items), len(items), reason)
-        return encode(items)
+                return outputs
+        self.journal.ran(modality, self.UNSHARED, len(items), len(items), reason)
+        return self._unshared(modality, items, encode, device)
 
-    def _why_whole(self, modality: str, costs: list[int], shares: list[list[int]]) -> str:
-        if modality in self._refused:
-            return self._refused[modality]
-        if sum(map(bool, costs)) < 2:
-            return ONE_ITEM if any(costs) else NO_ITEM
-        busiest = max(sum(costs[number] for number in share) for share in shares)
-        if busiest > MOST_LOAD * sum(costs):
+    def _why_not(self, modality: str, costs: list[int], shares: list[list[int]], device: torch.device) -> str:
+        if busiest(costs, shares) > MOST_LOAD * sum(costs):
             return TOO_SLOW
-        if busiest * self.ranks.size > MOST_PADDED * self._largest[modality]:
+        if busiest(costs, shares) * self.ranks.size > MOST_PADDED * max(sum(costs), self._largest.get(modality, 0)):
             return "its all-gather would take more memory than vLLM has set aside"
         return ""
 
-    def _remember(self, modality: str, costs: list[int]) -> None:
-        self._largest[modality] = max(self._largest.get(modality, 0), sum(costs))
+    def _share(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
+        costs = list(map(cost_of, items))
+        return share_by_contract(self.ranks, costs, lambda mine: encode([items[n] for n in mine]), device, copies=True)
+
+    def _unshared(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
+        self._largest[modality] = max(self._largest.get(modality, 0), sum(map(cost_of, items)))
+        return encode(items)
+
+    def _set_aside(self, outputs: Sequence[torch.Tensor], device: torch.device) -> None:
+        torch.empty(ROOM * sum(x.nbytes for x in outputs), dtype=torch.uint8, device=device)  # for vLLM's peak
 
 
-def _by_modality(items: list[Item]) -> dict[str, list[int]]:
-    numbers: dict[str, list[int]] = {}
-    for number, (modality, _) in enumerate(items):
-        numbers.setdefault(modality, []).append(number)
-    return numbers
+def busiest(costs: Sequence[int], shares: Sequence[Sequence[int]]) -> int:
+    return max(sum(costs[number] for number in share) for share in shares)
 
 
-def _cost(item: Item) -> int:
+def cost_of(item: Item) -> int:
     """The values in its input, unless the client has sent its features."""
     fields = item[1]
     if any(name.endswith("_embeds") for name in fields):

@@ -1,0 +1,144 @@
+"""vLLM's own towers in its engine: faster kernels, and items shared over NCCL."""
+
+import functools
+import random
+
+import pytest
+import torch
+import transformers as hf
+from own_models import native, qwen, qwen2_5
+from qwen import PLACEHOLDER
+from support import OFF
+from test_nccl import calls_in, free_port, over_nccl, recorded, start_engine
+from towers import error
+
+from vlm_tp_patch.encoder import stopwatch
+from vlm_tp_patch.harness import Answer, compare_logprobs
+from vlm_tp_patch.harness.bench import own
+from vlm_tp_patch.harness.bench.subject import Load
+from vlm_tp_patch.harness.images import pattern
+from vlm_tp_patch.observe import records
+from vlm_tp_patch.patches.towers.kernels import kernels_of
+
+pytestmark = pytest.mark.gpu
+MODELS = {"qwen2.5": qwen2_5, "qwen3": lambda: qwen(2), "gemma3": lambda: native("gemma3")}
+COMPILED = {"dtype": "bfloat16", "compilation_config": {"cudagraph_mode": "NONE"}}
+
+
+def profiled(call):
+    """Its result, and the names of its kernels and launches."""
+    with torch.profiler.profile() as trace:
+        result = call()
+        torch.cuda.synchronize()
+    return result, " ".join(event.key for event in trace.key_averages())
+
+
+def _exact(reference, inputs):
+    pixels = inputs["pixel_values"].float()
+    grids = {"image_grid_thw": inputs["image_grid_thw"].cuda()} if "image_grid_thw" in inputs else {}
+    return torch.cat(list(reference.get_image_features(pixels, **grids).pooler_output))
+
+
+@torch.inference_mode()
+def _features(args, port):
+    """For each load: the error against Hugging Face in float32 over stock's, and what stock and the shim launched."""
+    from vllm.multimodal.utils import group_and_batch_mm_kwargs
+
+    published, llm = recorded(), start_engine(args, port, **COMPILED)
+    [model] = llm.apply_model(lambda model: model)
+    reference = hf.AutoModelForImageTextToText.from_pretrained(args["model"], dtype=torch.bfloat16).cuda().float()
+
+    def both(load):
+        [(*_, inputs)] = group_and_batch_mm_kwargs(own.items_of(llm.llm_engine.vllm_config, load), device="cuda")
+        exact = _exact(reference, inputs)
+        ours, launched = profiled(lambda: torch.cat(list(model.embed_multimodal(**inputs))))
+        stock, stocks = profiled(lambda: torch.cat(list(model.embed_multimodal.__wrapped__(**inputs))))
+        width = exact.shape[-1]  # Qwen3-VL's inner features follow
+        return error(ours[:, :width].float(), exact) / error(stock[:, :width].float(), exact), stocks, launched
+
+    results = [both(Load(*load)) for load in [(1, (60, 90)), (1, (420, 310)), (3, (150, 200)), (1, (880, 860))]]
+    stack = kernels_of(model).stacks[0]
+    for weight in stack.blocks[1].parameters():
+        weight.data = weight.data.clone()
+    results.append(both(Load(1, (60, 90))))
+    return results, [record.describe() for record in published if isinstance(record, records.Fallback)]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_fast_kernels_keep_the_features(name):
+    [(results, fallbacks)] = over_nccl(1, _features, MODELS[name](), free_port())
+    ratios, stocks, ours = zip(*results)
+    assert max(ratios) <= 1.5, ratios
+    assert ["cudaGraphLaunch" in kernels for kernels in ours] == [True] * 4 + [False], fallbacks
+    assert len(fallbacks) == 1 and "has changed" in fallbacks[0]
+    if name == "qwen2.5":
+        assert "rms_norm_kernel" in ours[-1] and "rms_norm_kernel" not in " ".join(stocks)
+        assert "align" in stocks[3] and "align2" not in ours[3] and "align4" not in ours[3]
+
+
+def _stream(args, port, placeholder):
+    """Requests come and go while others run. Their images repeat, so that the encoder's cache has hits."""
+    from vllm import SamplingParams
+
+    published, chance, answers = recorded(), random.Random(0), {}
+    engine = start_engine(args, port, dtype="bfloat16", enable_prefix_caching=False).llm_engine
+    picture = functools.cache(lambda seed: pattern(*random.Random(seed).choices(range(60, 200), k=2), seed))
+
+    def step():
+        for done in engine.step():
+            (out,) = done.outputs
+            steps = [{token: p.logprob for token, p in each.items()} for each in out.logprobs]
+            answers[int(done.request_id)] = Answer(list(out.token_ids), out.text, steps)
+
+    aborted = range(3, 40, 5)
+    for number in range(40):
+        images = [picture(chance.randrange(60)) for _ in range(chance.choice([0, 1, 1, 2, 2]))]
+        prompt = {"prompt": placeholder * len(images) + "What is this?", "multi_modal_data": {"image": images}}
+        sampling = SamplingParams(temperature=0, max_tokens=4, logprobs=5)
+        engine.add_request(str(number), prompt if images else prompt["prompt"], sampling)
+        if chance.random() < 0.6:
+            step()
+        if number in aborted:
+            engine.abort_request([str(number)])
+    while engine.has_unfinished_requests():
+        step()
+    torch.cuda.synchronize()
+    stopwatch.settle()
+    times = [record.seconds for record in published if isinstance(record, records.EncoderTime)]
+    fallbacks = [record.describe() for record in published if isinstance(record, records.Fallback)]
+    return [answers[number] for number in range(40) if number not in aborted], calls_in(published), times, fallbacks
+
+
+@pytest.mark.parametrize("mode", ["auto", "data"])
+@pytest.mark.parametrize("name", ["qwen2.5", "gemma3"])
+def test_a_stream_of_requests_over_nccl(name, mode):
+    args, placeholder = MODELS[name](), "<image>" if name == "gemma3" else PLACEHOLDER
+    [(wanted, *_)] = over_nccl(1, _stream, args, free_port(), placeholder, env=OFF)
+    ranks = over_nccl(2, _stream, args, free_port(), placeholder, env={"VLM_TP_PATCH_MODE": mode})
+    for answers, calls, times, fallbacks in ranks:
+        compare_logprobs(wanted, answers, tolerance=0.25, near_tie=0.25)
+        assert {split for split, *_ in calls} == {"items", "stock" if mode == "auto" else "none"} and not fallbacks
+        assert len(times) == len(calls) and 0 < min(times) and max(times) < 30
+
+
+def _kv_cache(args, port, share):
+    """Its tokens with `share` of the GPU, the graphs that the encoder has, and why it has none."""
+    published = recorded()
+    llm = start_engine(args, port, dtype="bfloat16", kv_cache_memory_bytes=None, gpu_memory_utilization=share)
+    [stacks] = llm.apply_model(lambda model: getattr(kernels_of(model), "stacks", []))
+    cache = llm.llm_engine.vllm_config.cache_config
+    reasons = [record.reason for record in published if isinstance(record, records.Fallback)]
+    return cache.num_gpu_blocks * cache.block_size, sum(len(stack.replays) for stack in stacks), reasons
+
+
+def test_graphs_take_their_memory_from_the_kv_cache_unless_the_longest_request_needs_it():
+    """vLLM measures free memory, so nothing else may use the GPU meanwhile."""
+    [(stock, *_)] = over_nccl(1, _kv_cache, qwen2_5(), free_port(), 0.04, env=OFF)
+    [(patched, graphs, _)] = over_nccl(1, _kv_cache, qwen2_5(), free_port(), 0.04)
+    assert graphs and 0.9 * stock < patched < stock
+    longest = int(0.9 * stock)
+    tight = {"max_model_len": longest, "max_num_batched_tokens": 8192}
+    [(tokens, graphs, reasons)] = over_nccl(
+        1, _kv_cache, {**qwen2_5(), **tight}, free_port(), 0.04, env={"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+    )
+    assert tokens >= longest and not graphs and "can spare 0" in reasons[0]

@@ -1,0 +1,138 @@
+"""Tries a stack's blocks, finds the sizes at which graphs are faster, and captures those."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import trees
+from ...analysis import probe, randomness
+from ...analysis.probe import Reads, Unfit
+from ...attend import noise
+from ..capture import no_waiting
+from .form import STEP, Form, Rows
+from .replay import Gaps, Replay
+
+TRIAL_TOKENS = 307  # a prime, so that no window divides it
+TOLERANCE = 0.01  # another size gets other kernels; a read of the padding shows as NaN
+MOST_TIME = 0.85  # of the eager blocks'. Both are timed without the work in the gaps, which hides launches too
+REPEATS = 8
+
+
+def _mixed(function: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """In a trial's gap, where there are no peers and no bounds for attention."""
+    return torch.stack([x * (number + 1) / 4 for number, x in enumerate(trees.tensors((args, kwargs)))]).sum(0)
+
+
+def _unchanged(function: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return trees.tensors((args, kwargs))[0].contiguous()
+
+
+class Capture:
+    def __init__(self, forms: dict[nn.Module, Form], gaps: Gaps, device: torch.device) -> None:
+        self.forms, self.gaps, self.device = forms, gaps, device
+        self.reads = Reads()  # the caller has to keep them alive
+        self._static: dict[tuple[int, Rows], torch.Tensor] = {}  # all blocks and sizes share an input's memory
+        self._first, self._form = next(iter(forms.items()))
+        self._stream = torch.cuda.Stream(device)
+
+    def run(self) -> dict[nn.Module, dict[int, Replay]]:
+        """Each block's replays by size. Empty if none is faster."""
+        if not self._form.sizes:
+            return {}
+        with randomness.left_as_found(self.device):
+            pool = torch.cuda.graph_pool_handle()
+            tried = [self._try(block, form, pool) for block, form in self.forms.items()]  # a pool ends with its graphs
+            del tried
+            largest = next(filter(self._is_faster, reversed(self._form.sizes)), 0)
+            self._static.clear()
+            replays: dict[nn.Module, dict[int, Replay]] = {block: {} for block in self.forms if largest}
+            pool, self._stream = (
+                torch.cuda.graph_pool_handle(),
+                torch.cuda.Stream(),
+            )  # for cuBLAS's workspace to be in it
+            for size in reversed(self._form.sizes):  # the smaller ones fit in the largest's memory
+                if size <= largest:
+                    self._rehearse(self._first, self._form, self._values(self._form, size))
+                    with self._on_own_stream():
+                        for block, form in self.forms.items():
+                            replays[block][size] = self._record(block, form, size, pool)
+        return replays
+
+    def _try(self, block: nn.Module, form: Form, pool: Any) -> Replay:
+        count = TRIAL_TOKENS if form.is_packed else 1
+        values, size = self._values(form, count), form.size_for(count)
+        wanted = self._rehearse(block, form, [x.clone() if torch.is_tensor(x) else x for x in values])
+        self._rehearse(block, form, self._values(form, size))
+        with self._on_own_stream():
+            replay = self._record(block, form, size, pool)
+        for static in self._static.values():
+            static.fill_(torch.nan)
+        for got, want in zip(trees.tensors(replay(values, count, _mixed)), trees.tensors(wanted)):
+            if not (want.isfinite().all() and probe.same(got.float(), want.float(), TOLERANCE)):
+                raise Unfit("a block's tokens affect each other outside its attention")
+        return replay
+
+    def _is_faster(self, size: int) -> bool:
+        """At the smallest call that this size would serve."""
+        count = size - STEP + 1 if self._form.is_packed else size
+        values = self._values(self._form, count)
+        self._rehearse(self._first, self._form, self._values(self._form, size))
+        with self._on_own_stream():
+            replay = self._record(self._first, self._form, size, torch.cuda.graph_pool_handle())
+        with self.gaps(_unchanged, self._form.is_packed):
+            eager = _seconds(lambda: self._form.call(_forward(self._first), values))
+        return _seconds(lambda: replay(values, count, _unchanged)) <= MOST_TIME * eager
+
+    def _rehearse(self, block: nn.Module, form: Form, values: Sequence[Any]) -> Any:
+        """Eagerly, to load kernels and fill caches, and to refuse what a replay would not repeat."""
+        random = randomness.RandomState(self.device)
+        with self.gaps(_mixed, form.is_packed):
+            output = form.call(_forward(block), values)
+            with no_waiting(), self.reads:
+                form.call(_forward(block), [x.clone() if torch.is_tensor(x) else x for x in values])
+        if random.has_moved():
+            raise Unfit("a block draws random numbers")
+        return output
+
+    def _record(self, block: nn.Module, form: Form, size: int, pool: Any) -> Replay:
+        inputs = [self._input(i, own, size) if isinstance(own, Rows) else own for i, own in enumerate(form.values)]
+        return Replay(_forward(block), form, inputs, self.gaps, pool)
+
+    def _input(self, index: int, rows: Rows, size: int) -> torch.Tensor:
+        held = self._static.get((index, rows))
+        if held is None or held.shape[rows.axis] < size:
+            held = self._static[index, rows] = torch.zeros(rows.shape(size), dtype=rows.dtype, device=self.device)
+        return held.view(-1)[: torch.Size(rows.shape(size)).numel()].view(rows.shape(size))
+
+    def _values(self, form: Form, count: int) -> list[Any]:
+        return [noise(own.shape(count), own.dtype, self.device) if type(own) is Rows else own for own in form.values]
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            yield
+        torch.cuda.synchronize()
+
+
+def _forward(block: nn.Module) -> Callable[..., Any]:
+    return partial(type(block).forward, block)
+
+
+def _seconds(run: Callable[[], Any]) -> float:
+    times = []
+    for _ in range(3):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(REPEATS):
+            run()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return min(times)

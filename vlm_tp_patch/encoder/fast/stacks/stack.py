@@ -1,0 +1,127 @@
+"""When a stack of blocks replays its graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ....observe.journal import TowerJournal
+from ....observe.records import NO_GRAPHS
+from ...analysis.probe import Unfit
+from ...analysis.watch import Watch
+from ...ranks.protocol import cause
+from ...swaps import Swap
+from .capturing import Capture
+from .form import Form
+from .replay import Gaps, Replay
+
+GRAPH_BYTES = 2**16  # what the driver keeps for one, outside torch's count
+_is_paused: ContextVar[bool] = ContextVar("paused", default=False)
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """For a call in which the blocks are not as they were captured."""
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)
+
+
+class Stack:
+    """`find_gaps` is asked inside a block's call, where the host's groups are as the tower has set them."""
+
+    def __init__(self, name: str, blocks: nn.ModuleList, journal: TowerJournal, find_gaps: Callable[[], Gaps]) -> None:
+        self.name, self.blocks, self.journal, self.find_gaps = name, blocks, journal, find_gaps
+        self.replays: dict[nn.Module, dict[int, Replay]] = {}
+        self._candidates: dict[nn.Module, list[Form]] | None = {}  # from the calls so far; None after `capture`
+        self._gaps: Gaps | None = None
+        self._forms: dict[nn.Module, Form] = {}
+        self._watch = Watch(blocks)
+        self._reads: list[torch.Tensor] = []
+        self._addresses: list[int] = []
+        self._holds: bool | None = None  # whether the graphs are valid in this call of the tower
+        self._forwards = {block: partial(self._forward, block) for block in blocks}
+
+    def swaps(self) -> list[Swap]:
+        """For one call of the tower."""
+        self._holds = None
+        blocks = self.replays if self._candidates is None else self._forwards
+        return [(vars(block), "forward", self._forwards[block]) for block in blocks if "forward" not in vars(block)]
+
+    def capture(self, spare: int) -> int:
+        """Inside the swaps, once the tower has run. Returns the bytes that its graphs hold, at most `spare`."""
+        candidates, self._candidates = self._candidates, None
+        if not candidates:
+            return 0
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        try:
+            self._capture(candidates)
+            torch.cuda.empty_cache()
+            graphs = sum(len(replay.graphs) for own in self.replays.values() for replay in own.values())
+            held = max(0, torch.cuda.memory_reserved() - before) + GRAPH_BYTES * graphs
+            if held <= spare or not graphs:
+                return held
+            reason = f"they would take {held / 1e6:.0f} MB, and the KV cache can spare {spare / 1e6:.0f}"
+        except Unfit as refusal:
+            reason = str(refusal)
+        self._drop(reason)
+        return 0
+
+    def _capture(self, candidates: dict[nn.Module, list[Form]]) -> None:
+        reason = "" if all(candidates.values()) else "a block's first argument is not its tokens"
+        for forms in zip(*candidates.values()):
+            assert self._gaps
+            try:
+                capture = Capture(dict(zip(candidates, forms)), self._gaps, next(self.blocks.parameters()).device)
+                self.replays, self._forms = capture.run(), capture.forms
+            except Exception as error:
+                reason = str(error) if isinstance(error, Unfit) else f"their trial raised {cause(error)}"
+                continue
+            self._reads = [*capture.reads.alive.values(), *self.blocks.parameters(), *self.blocks.buffers()]
+            self._addresses = list(map(torch.Tensor.data_ptr, self._reads))
+            if self.replays:
+                return
+        if reason:
+            raise Unfit(reason.partition("\n")[0])
+
+    def note(self) -> None:
+        """Inside the swaps that later calls get."""
+        self._watch.note()
+
+    def _forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        values, keys = (*args, *kwargs.values()), tuple(kwargs)
+        if self._candidates is not None:
+            if block not in self._candidates and not torch.is_autocast_enabled():
+                self._candidates[block], self._gaps = Form.candidates(values, keys), self.find_gaps()
+        elif block in self.replays and not _is_paused.get():
+            count = self._forms[block].count_in(values, keys)
+            replay = self.replays[block].get(self._forms[block].size_for(count))
+            if replay is not None and self._graphs_hold():
+                return replay(values, count)
+        return type(block).forward(block, *args, **kwargs)
+
+    def _graphs_hold(self) -> bool:
+        if self._holds is None:
+            self._holds = False
+            if self._watch.foreign_hooks():
+                self.journal.fell_back(f"{self.name} {NO_GRAPHS}", "it has hooks, which a replay would not call")
+            elif self._watch.has_changed() or list(map(torch.Tensor.data_ptr, self._reads)) != self._addresses:
+                self._drop("it has changed since they were captured")
+            else:
+                self._holds = not (torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing())
+        return self._holds
+
+    def _drop(self, reason: str) -> None:
+        torch.cuda.synchronize()
+        self.replays, self._reads, self._watch = {}, [], Watch(self.blocks)
+        torch.cuda.empty_cache()
+        self.journal.fell_back(f"{self.name} {NO_GRAPHS}", reason)

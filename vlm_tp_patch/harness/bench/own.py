@@ -1,0 +1,160 @@
+"""Times the encoder of a model that vLLM implements itself, built by vLLM with its default compilation settings."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...encoder.ranks.group import Ranks, TorchRanks
+from ...encoder.swaps import swapped
+from ...hooks.edits import Edits
+from ...hooks.registry import registry
+from ...observe import journal, records
+from ...patches.compat.communicator import VllmRanks
+from ...patches.compat.encoder_runner import BATCH, Item
+from ...patches.runtime import data_flag, room
+from ...patches.towers.own.choosing import ChoosingSharer
+from ...patches.towers.own.sharing import sharer_of
+from ...patches.towers.own.whole import SPLIT_BY_ANOTHER_PATCH
+from .. import images, model_level, runners
+from .projection import ProjectedRanks
+from .subject import PACKED_SIZE, Load
+from .timing import STOCK, median_ms
+
+STOCK_DATA = "stock with its data flag"
+Figures = list[dict[str, Any]]  # for each load
+
+
+def serves_itself(engine_args: Mapping[str, Any]) -> bool:
+    """Whether vLLM has a class for this model's tower, and can batch items as this module does."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.multimodal import utils
+
+    runners.engine_defaults()
+    config = EngineArgs(**engine_args).create_model_config()
+    if not (hasattr(utils, BATCH) and config.is_multimodal_model):
+        return False
+    name = config._model_info.architecture
+    return not (data_flag.tower_patch(name) or name in SPLIT_BY_ANOTHER_PATCH or name.startswith("MiniCPM"))
+
+
+def projected(engine_args: Mapping[str, Any], sizes: Sequence[int], loads: Sequence[Load], with_stock: bool) -> Any:
+    """On one GPU, which plays the first rank of each size: {variant: {size: figures}}."""
+    torch.cuda.set_device(0)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return _variants(engine_args, [ProjectedRanks(size) for size in sizes], loads, with_stock)
+
+
+def on_real_ranks(engine_args: Mapping[str, Any], loads: Sequence[Load], with_stock: bool) -> Any:
+    return _variants(engine_args, [TorchRanks()], loads, with_stock)
+
+
+def _variants(engine_args: Mapping[str, Any], groups: Sequence[Ranks], loads: Sequence[Load], with_stock: bool) -> Any:
+    config = runners.engine_config({**engine_args, "load_format": "dummy"})
+    config.model_config.multimodal_config.mm_encoder_only = True  # as an option, it would change the compilation
+    config.parallel_config.tensor_parallel_size = dist.get_world_size()
+    with model_level.current(config):
+        model_level.join_groups()
+    if priorities := getattr(getattr(config, "kernel_config", None), "ir_op_priority", None):
+        priorities.set_default()  # as a worker does
+    calls = [items_of(config, load) for load in loads]
+    results = {"patched": {ranks.size: _measure(config, ranks, calls) for ranks in groups}}
+    if with_stock:
+        registry.uninstall()
+        results[STOCK] = {ranks.size: _measure(config, ranks, calls) for ranks in groups}
+        if getattr(config.model_config._model_info, data_flag.DATA_FLAG, False) and _has_data_mode(config):
+            config.model_config.multimodal_config.mm_encoder_tp_mode = "data"
+            results[STOCK_DATA] = {ranks.size: _measure(config, ranks, calls) for ranks in groups if ranks.size > 1}
+    return results
+
+
+def _has_data_mode(config: Any) -> bool:
+    from vllm.model_executor.model_loader import get_model_architecture
+
+    return bool(getattr(get_model_architecture(config.model_config)[0], "supports_encoder_tp_data", False))
+
+
+def items_of(config: Any, load: Load) -> list[Item]:
+    """One photograph many times, through vLLM's processor, and already on the device."""
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+
+    processor = MULTIMODAL_REGISTRY.create_processor(config.model_config)
+    prompt = processor.info.get_tokenizer().encode(processor.dummy_inputs.get_dummy_text({"image": 1}))
+    photograph = images.photograph(*(load.size or PACKED_SIZE))
+    (item,) = processor(prompt, processor.info.parse_mm_data({"image": [photograph]}))["mm_kwargs"]["image"]
+    for field in item.values():
+        if isinstance(field.data, torch.Tensor) and not getattr(field.field, "keep_on_cpu", False):
+            field.data = field.data.to(config.device_config.device)
+    return [("image", item)] * load.items
+
+
+def _measure(config: Any, ranks: Ranks, calls: Sequence[list[Item]]) -> Figures:
+    from vllm.multimodal import utils
+
+    device, on_gpu = torch.empty(0, device=config.device_config.device).device, torch.cuda.is_available()
+    gc.collect()
+    before, start = torch.cuda.memory_allocated() if on_gpu else 0, time.perf_counter()
+    config.compilation_config.static_forward_context.clear()
+    with _as_first_of(ranks, config), model_level.current(config):
+        model = model_level.get_model(config)
+        sharer = sharer_of(model)
+
+        def encode(items: list[Item]) -> list[torch.Tensor]:
+            batches = getattr(utils, BATCH)(items, device=device)
+            return [output for *_, inputs in batches for output in model.embed_multimodal(**inputs)]
+
+        with torch.inference_mode():
+            for items in calls:  # as vLLM's profiling run
+                sharer.rehearse(items, encode, device) if sharer else encode(items)
+            held = sum(take(sys.maxsize) for take in room.claims_of(model).values()) if on_gpu else 0
+            if isinstance(ranks, ProjectedRanks) and isinstance(sharer, ChoosingSharer):
+                sharer.tried.add("image")  # without peers, neither way gives the real features
+            weights = sum(param.nbytes for param in model.parameters() if not param.is_meta)
+            common = {"setup_s": time.perf_counter() - start, "weights_mb": weights / 1e6, "kv_cache_mb": held / 1e6}
+            run = (lambda items: sharer.step(items, encode, device)) if sharer else encode
+            return [{**common, **_time(lambda: run(items), ranks, before)} for items in calls]  # noqa: B023
+
+
+def _time(call: Callable[[], Any], ranks: Ranks, memory_before: int) -> dict[str, Any]:
+    published: list[records.Record] = []
+    on_gpu = torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    with swapped([(journal.readers, "bench", published.append)]):
+        call()
+    split = next((record.split for record in published if isinstance(record, records.CallRecord)), STOCK)
+    peak = {"peak_mb": (torch.cuda.max_memory_allocated() - memory_before) / 1e6} if on_gpu else {}
+    return {"split": split, **peak, "ms": median_ms(call, on_gpu, ranks.clock)}
+
+
+@contextmanager
+def _as_first_of(ranks: Ranks, config: Any) -> Iterator[None]:
+    """For projected ranks, vLLM's TP group and the shim's view of it put published times on their clock."""
+    from vllm.distributed import parallel_state
+
+    def all_gather(own: torch.Tensor, dim: int = -1) -> torch.Tensor:
+        rows = own.new_empty(ranks.size, *own.shape)
+        ranks.gather_into(rows.view(-1).view(torch.uint8), own.contiguous().view(-1).view(torch.uint8))
+        return rows.movedim(0, dim % own.dim()).flatten(dim % own.dim(), dim % own.dim() + 1)
+
+    with Edits() as edits:
+        if isinstance(ranks, ProjectedRanks):
+            group = copy.copy(parallel_state.get_tp_group())
+            group.world_size, group.ranks = ranks.size, list(range(ranks.size))
+            edits.set(parallel_state, "_TP", group)
+            edits.set(config.parallel_config, "tensor_parallel_size", ranks.size)
+            edits.set(type(group), "all_reduce", lambda own, x: ranks.all_reduce(x) if own.world_size > 1 else x)
+            edits.set(type(group), "all_gather", lambda own, x, dim=-1: all_gather(x, dim) if own.world_size > 1 else x)
+            edits.set(VllmRanks, "exchange", lambda own, message: ranks.exchange(message)[: own.size])
+            edits.set(VllmRanks, "gather_into", lambda _, rows, own: ranks.gather_into(rows, own))
+            edits.set(VllmRanks, "clock", lambda _: ranks.clock())
+            edits.set(VllmRanks, "meet", lambda *_: None)
+        yield

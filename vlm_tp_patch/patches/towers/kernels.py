@@ -1,0 +1,137 @@
+"""Faster kernels for the encoders that no other patch rebuilds: fused norms and activations, padded MLPs, CUDA graphs.
+
+They are swapped in for each call of the model's encoder, so the language model, the weights and whatever loads or
+saves them stay as stock has them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...encoder.fast.stacks.stack import Stack
+from ...encoder.fast.widths import Mlp
+from ...encoder.ranks.protocol import cause
+from ...encoder.swaps import swapped
+from ...encoder.tower import tower_of
+from ...hooks.edits import Edits
+from ...hooks.modules import source_path
+from ...hooks.patch import NotNeeded
+from ...hooks.registry import registry
+from ...observe.journal import TowerJournal
+from ...observe.records import NO_PADDING
+from ..compat import gaps
+from ..compat.fused_ops import FusedOps
+from ..compat.introspection import arguments, lookup
+from ..compat.layers import holds_quantized, is_plain_linear
+from ..compat.loading import ModelBuilding
+from ..compat.options import Engine
+from ..runtime import room
+
+PATCH, ATTRIBUTE = "fast-kernels", "_vlm_tp_kernels"
+ENCODE = ("embed_multimodal", "get_multimodal_embeddings")  # its earlier name
+
+
+def apply(loader: ModuleType, edits: Edits) -> None:
+    seam = ModelBuilding(loader)
+    if source_path(room.WORKER) is None:
+        raise NotNeeded("this vLLM has no V1 engine, and does not compile")
+
+    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        engine, model = Engine(seam.config(arguments(original, *args, **kwargs))), original(*args, **kwargs)
+        method = next((name for name in ENCODE if hasattr(model, name)), None)
+        if engine.multimodal is None or method is None or any(map(tower_of, model.modules())):
+            return model
+        if engine.kernel_obstacle:
+            registry.note(PATCH, f"{PATCH} leaves the encoder as it is: {engine.kernel_obstacle}")
+            return model
+        kernels = vars(model)[ATTRIBUTE] = Kernels(model, engine)
+        stock = getattr(model, method)
+
+        @functools.wraps(stock)
+        def encode(*args: Any, **kwargs: Any) -> Any:
+            if not edits.active:
+                return stock(*args, **kwargs)
+            with kernels.in_force():
+                return stock(*args, **kwargs)
+
+        setattr(model, method, encode)
+        room.claim(edits, model, kernels.capture)
+        return model
+
+    edits.wrap(loader, seam.function, initialize)
+
+
+def kernels_of(model: Any) -> Kernels | None:
+    return getattr(model, ATTRIBUTE, None)
+
+
+class Kernels:
+    def __init__(self, model: nn.Module, engine: Engine) -> None:
+        self.model, self.engine = model, engine
+        self.journal = TowerJournal(PATCH, "the encoder")
+        self.stacks: list[Stack] = []
+        self._fused: FusedOps | None = None
+        self._mlps: dict[nn.Module, Callable[..., Any]] = {}  # -> its forward
+        self._verdicts: dict[Mlp, bool] = {}
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        fused = self._fused or self._survey()
+        swaps = [(vars(mlp), "forward", forward) for mlp, forward in self._mlps.items() if "forward" not in vars(mlp)]
+        with fused.in_force(), swapped([*swaps, *(swap for stack in self.stacks for swap in stack.swaps())]):
+            yield
+
+    def capture(self, spare: int) -> int:
+        """Graphs for the stacks that have run. Returns the bytes that they hold."""
+        taken = 0
+        for stack in self.stacks:
+            with self.in_force():
+                taken += stack.capture(spare - taken)
+            with self.in_force():
+                stack.note()
+        return taken
+
+    def _survey(self) -> FusedOps:
+        """In the first call, when the weights are loaded and LoRA has replaced its layers."""
+        language = [lookup(self.model, name) for name in getattr(self.model, "_language_model_names", ())]
+        modules = dict(self.model.named_modules(memo=set(filter(None, language))))
+        for name, module in modules.items():
+            if mlp := Mlp.unaligned(module, is_plain_linear):
+                self._mlps[module] = functools.partial(self._run_mlp, mlp)
+            if self.engine.allows_graphs and isinstance(module, nn.ModuleList) and _is_stack(module):
+                if not any(name.startswith(f"{outer.name}.") for outer in self.stacks):
+                    self.stacks.append(Stack(name, module, self.journal, gaps.find))
+        self._fused = FusedOps(modules.values(), self.engine)
+        return self._fused
+
+    def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and mlp.gains(args[0]):
+            if mlp not in self._verdicts and not torch.cuda.is_current_stream_capturing():
+                self._verdicts[mlp] = self._passes_trial(mlp, args[0])
+            if self._verdicts.get(mlp):
+                return mlp.padded(args[0])
+        return mlp.stock(*args, **kwargs)
+
+    def _passes_trial(self, mlp: Mlp, like: Any) -> bool:
+        try:
+            with gaps.find()(lambda _, x: x, False):
+                reason = "" if mlp.passes_trial(like) else "its columns affect each other"
+        except Exception as error:
+            reason = f"its trial raised {cause(error)}"
+        if reason:
+            self.journal.fell_back(f"{type(mlp.module).__name__} {NO_PADDING}", reason)
+        return not reason
+
+
+def _is_stack(blocks: nn.ModuleList) -> bool:
+    """A quantized layer may scale by all of its rows, and a LoRA layer goes by the step's requests."""
+    inner = list(blocks.modules())
+    is_plain = not any(holds_quantized(layer) or "LoRA" in type(layer).__name__ for layer in inner)
+    return len(blocks) > 1 and is_plain and any(map(is_plain_linear, inner))

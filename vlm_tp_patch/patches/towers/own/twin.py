@@ -1,0 +1,92 @@
+"""Finds how a sharded tower differs from the one that vLLM builds for one rank, by building that on the meta device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ....encoder import trees
+from ....encoder.analysis.probe import Unfit
+from ....encoder.ranks.protocol import cause
+from ....encoder.splits.borrowed import Shard
+from ....encoder.swaps import Swap
+from ....hooks.edits import Edits
+from ...compat.layers import is_plain_linear
+from ...compat.options import Engine
+from ...compat.solitude import as_the_only_rank
+from . import marks
+
+
+class _LanguageModel(BaseException):
+    """Ends the second building at the language model, or at its first layer with a KV cache, before that registers."""
+
+
+class _NoLayers(dict[str, Any]):
+    def __setitem__(self, name: str, layer: Any) -> None:
+        raise _LanguageModel
+
+
+def build(construct: Callable[[], nn.Module], interface: Any, engine: Engine) -> list[nn.Module]:
+    """The towers that come before the language model."""
+    with Edits() as edits, marks.following(interface) as towers, as_the_only_rank(), torch.device("meta"):
+        edits.set(engine.get("compilation_config"), "static_forward_context", _NoLayers())
+        edits.wrap(torch, "linspace", linspace_on_cpu)
+        edits.wrap(interface, "_mark_language_model", _unless_it_builds_towers)
+        try:
+            construct()
+        except _LanguageModel:
+            pass
+        except Exception as error:
+            raise Unfit(f"building it for one rank raised {cause(error)}") from None
+    return list(towers)
+
+
+def _unless_it_builds_towers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not kwargs.get("targets"):
+        raise _LanguageModel
+    return original(*args, **kwargs)
+
+
+def linspace_on_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Towers read their drop-path rates from it."""
+    return original(*args, **{"device": "cpu", **kwargs})
+
+
+def compare(tower: nn.Module, twin: nn.Module, ranks: int) -> tuple[list[Swap], list[Shard]]:
+    """The twin's counts and sizes where they differ, and the weights of which the tower has a part."""
+    ours, theirs = dict(tower.named_modules()), dict(twin.named_modules())
+    if {name: type(own) for name, own in ours.items()} != {name: type(own) for name, own in theirs.items()}:
+        raise Unfit("for one rank, vLLM builds it of other layers")
+    settings: list[Swap] = []
+    shards: list[Shard] = []
+    for name, module in ours.items():
+        for key, value in vars(theirs[name]).items():
+            if not key.startswith("_") and _is_setting(value) and _differs(vars(module).get(key, value), value):
+                settings.append((vars(module), key, value))
+        wholes = {**theirs[name]._parameters, **theirs[name]._buffers}
+        for key, part in {**module._parameters, **module._buffers}.items():
+            whole = wholes.get(key)
+            if part is not None and whole is not None and part.shape != whole.shape:
+                shards.append(_shard(module, key, whole.shape, ranks, name))
+    return settings, shards
+
+
+def _is_setting(value: Any) -> bool:
+    return all(map(trees.is_constant, trees.leaves(value)))
+
+
+def _differs(ours: Any, theirs: Any) -> bool:
+    return _is_setting(ours) and ours != theirs
+
+
+def _shard(layer: Any, key: str, whole: Sequence[int], ranks: int, name: str) -> Shard:
+    """vLLM's linear layers hold a rank's run of their inputs, or of each of their outputs."""
+    if is_plain_linear(layer) and key in ("weight", "bias"):
+        part = tuple(getattr(layer, key).shape)
+        for axis, runs in enumerate([tuple(getattr(layer, "output_partition_sizes", ())), part[1:]][: len(part)]):
+            if sum(runs) == part[axis] and (*part[:axis], part[axis] * ranks, *part[axis + 1 :]) == tuple(whole):
+                return Shard(layer._parameters, key, axis, runs)
+    raise Unfit(f"the ranks' parts of {name}.{key} are quantized, or can't simply be joined")
