@@ -117,7 +117,8 @@ class Stack:
             elif self._watch.has_changed() or list(map(torch.Tensor.data_ptr, self._reads)) != self._addresses:
                 self._drop("it has changed since they were captured")
             else:
-                self._holds = not (torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing())
+                is_other = torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing()
+                self._holds = torch.is_inference_mode_enabled() and not is_other
         return self._holds
 
     def _drop(self, reason: str) -> None:
