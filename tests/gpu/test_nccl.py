@@ -171,7 +171,7 @@ def _engine(args, prompts, port):
     """Answers, what each call did, whether graphs were captured, and the error when rank 1's tower then fails."""
     rank, llm = dist.get_rank(), start_engine(args, port)
     published = recorded()
-    answers = runners.ask(llm, prompts)
+    answers = [answer for prompt in prompts for answer in runners.ask(llm, [prompt])]  # or the images spread evenly
     [towers] = llm.apply_model(lambda model: list(filter(tower_of, model.modules())))
     calls, graphed, failure = calls_in(published), bool(towers and captured(towers[0])), None
     if towers and tower_of(towers[0]).plan.mode == "data":
@@ -216,4 +216,5 @@ def test_qwen3_vl_on_the_backend(tmp_path, mode):
     args = {"model": str(tmp_path), "model_impl": "transformers", "max_model_len": 512, "max_num_seqs": 4}
     images = [pattern(*size, seed) for seed, size in enumerate([(128, 128), (128, 128), (64, 192), (160, 96)])]
     prompts = [Prompt(f"Compare {PLACEHOLDER} with {PLACEHOLDER}.", pair) for pair in (images[:2], images[2:])]
+    prompts.insert(1, Prompt(f"{PLACEHOLDER}What is this?", [pattern(192, 160, 5)]))
     check_engine({**args, "limit_mm_per_prompt": {"image": 2, "video": 0}}, prompts, mode, {}, has_graphs=False)

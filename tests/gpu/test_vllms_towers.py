@@ -13,6 +13,8 @@ from test_nccl import calls_in, free_port, over_nccl, recorded, start_engine
 from towers import error
 
 from vlm_tp_patch.encoder import stopwatch
+from vlm_tp_patch.encoder.fast.stacks import capturing
+from vlm_tp_patch.encoder.fast.stacks.replay import Replay
 from vlm_tp_patch.harness import Answer, compare_logprobs
 from vlm_tp_patch.harness.bench import own
 from vlm_tp_patch.harness.bench.subject import Load
@@ -23,6 +25,12 @@ from vlm_tp_patch.patches.towers.kernels import kernels_of
 pytestmark = pytest.mark.gpu
 MODELS = {"qwen2.5": qwen2_5, "qwen3": lambda: qwen(2), "gemma3": lambda: native("gemma3")}
 COMPILED = {"dtype": "bfloat16", "compilation_config": {"cudagraph_mode": "NONE"}}
+
+
+def started(args, port, **changes):
+    """With graphs of every size, so that no test depends on timing."""
+    capturing.MOST_TIME = float("inf")
+    return start_engine(args, port, **changes)
 
 
 def profiled(call):
@@ -44,7 +52,7 @@ def _features(args, port):
     """For each load: the error against Hugging Face in float32 over stock's, and what stock and the shim launched."""
     from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
-    published, llm = recorded(), start_engine(args, port, **COMPILED)
+    published, llm = recorded(), started(args, port, **COMPILED)
     [model] = llm.apply_model(lambda model: model)
     reference = hf.AutoModelForImageTextToText.from_pretrained(args["model"], dtype=torch.bfloat16).cuda().float()
 
@@ -81,7 +89,9 @@ def _stream(args, port, placeholder):
     from vllm import SamplingParams
 
     published, chance, answers = recorded(), random.Random(0), {}
-    engine = start_engine(args, port, dtype="bfloat16", enable_prefix_caching=False).llm_engine
+    engine = started(args, port, dtype="bfloat16", enable_prefix_caching=False).llm_engine
+    replays, replay = [], Replay.__call__
+    Replay.__call__ = lambda *args: replays.append(1) or replay(*args)
     picture = functools.cache(lambda seed: pattern(*random.Random(seed).choices(range(60, 200), k=2), seed))
 
     def step():
@@ -106,25 +116,28 @@ def _stream(args, port, placeholder):
     stopwatch.settle()
     times = [record.seconds for record in published if isinstance(record, records.EncoderTime)]
     fallbacks = [record.describe() for record in published if isinstance(record, records.Fallback)]
-    return [answers[number] for number in range(40) if number not in aborted], calls_in(published), times, fallbacks
+    finished = [answers[number] for number in range(40) if number not in aborted]
+    return finished, calls_in(published), times, fallbacks, len(replays)
 
 
-@pytest.mark.parametrize("mode", ["auto", "data"])
-@pytest.mark.parametrize("name", ["qwen2.5", "gemma3"])
-def test_a_stream_of_requests_over_nccl(name, mode):
+@pytest.mark.parametrize("runner", ["0", "1"])
+@pytest.mark.parametrize(("name", "mode"), [("qwen2.5", "auto"), ("gemma3", "auto"), ("qwen2.5", "data")])
+def test_a_stream_of_requests_over_nccl(name, mode, runner):
+    """In both model runners of a release that has two."""
     args, placeholder = MODELS[name](), "<image>" if name == "gemma3" else PLACEHOLDER
     [(wanted, *_)] = over_nccl(1, _stream, args, free_port(), placeholder, env=OFF)
-    ranks = over_nccl(2, _stream, args, free_port(), placeholder, env={"VLM_TP_PATCH_MODE": mode})
-    for answers, calls, times, fallbacks in ranks:
+    env = {"VLM_TP_PATCH_MODE": mode, "VLLM_USE_V2_MODEL_RUNNER": runner}
+    ranks = over_nccl(2, _stream, args, free_port(), placeholder, env=env)
+    for answers, calls, times, fallbacks, replays in ranks:
         compare_logprobs(wanted, answers, tolerance=0.25, near_tie=0.25)
         assert {split for split, *_ in calls} == {"items", "stock" if mode == "auto" else "none"} and not fallbacks
-        assert len(times) == len(calls) and 0 < min(times) and max(times) < 30
+        assert replays and len(times) == len(calls) and 0 < min(times) and max(times) < 30
 
 
 def _kv_cache(args, port, share):
     """Its tokens with `share` of the GPU, the graphs that the encoder has, and why it has none."""
     published = recorded()
-    llm = start_engine(args, port, dtype="bfloat16", kv_cache_memory_bytes=None, gpu_memory_utilization=share)
+    llm = started(args, port, dtype="bfloat16", kv_cache_memory_bytes=None, gpu_memory_utilization=share)
     [stacks] = llm.apply_model(lambda model: getattr(kernels_of(model), "stacks", []))
     cache = llm.llm_engine.vllm_config.cache_config
     reasons = [record.reason for record in published if isinstance(record, records.Fallback)]

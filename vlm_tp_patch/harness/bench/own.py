@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +19,9 @@ from ...encoder.swaps import swapped
 from ...hooks.edits import Edits
 from ...hooks.registry import registry
 from ...observe import journal, records
+from ...patches.compat import sample
 from ...patches.compat.communicator import VllmRanks
-from ...patches.compat.encoder_runner import BATCH, Item
+from ...patches.compat.encoder_runner import Item
 from ...patches.runtime import data_flag, room
 from ...patches.towers.own.choosing import ChoosingSharer
 from ...patches.towers.own.sharing import sharer_of
@@ -36,11 +38,10 @@ Figures = list[dict[str, Any]]  # for each load
 def serves_itself(engine_args: Mapping[str, Any]) -> bool:
     """Whether vLLM has a class for this model's tower, and can batch items as this module does."""
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.multimodal import utils
 
     runners.engine_defaults()
     config = EngineArgs(**engine_args).create_model_config()
-    if not (hasattr(utils, BATCH) and config.is_multimodal_model):
+    if not (sample.is_possible() and config.is_multimodal_model):
         return False
     name = config._model_info.architecture
     return not (data_flag.tower_patch(name) or name in SPLIT_BY_ANOTHER_PATCH or name.startswith("MiniCPM"))
@@ -84,12 +85,7 @@ def _has_data_mode(config: Any) -> bool:
 
 def items_of(config: Any, load: Load) -> list[Item]:
     """One photograph many times, through vLLM's processor, and already on the device."""
-    from vllm.multimodal import MULTIMODAL_REGISTRY
-
-    processor = MULTIMODAL_REGISTRY.create_processor(config.model_config)
-    prompt = processor.info.get_tokenizer().encode(processor.dummy_inputs.get_dummy_text({"image": 1}))
-    photograph = images.photograph(*(load.size or PACKED_SIZE))
-    (item,) = processor(prompt, processor.info.parse_mm_data({"image": [photograph]}))["mm_kwargs"]["image"]
+    _, item = sample.item_of(config.model_config, images.photograph(*(load.size or PACKED_SIZE)))
     for field in item.values():
         if isinstance(field.data, torch.Tensor) and not getattr(field.field, "keep_on_cpu", False):
             field.data = field.data.to(config.device_config.device)
@@ -97,8 +93,6 @@ def items_of(config: Any, load: Load) -> list[Item]:
 
 
 def _measure(config: Any, ranks: Ranks, calls: Sequence[list[Item]]) -> Figures:
-    from vllm.multimodal import utils
-
     device, on_gpu = torch.empty(0, device=config.device_config.device).device, torch.cuda.is_available()
     gc.collect()
     before, start = torch.cuda.memory_allocated() if on_gpu else 0, time.perf_counter()
@@ -107,10 +101,7 @@ def _measure(config: Any, ranks: Ranks, calls: Sequence[list[Item]]) -> Figures:
         model = model_level.get_model(config)
         sharer = sharer_of(model)
 
-        def encode(items: list[Item]) -> list[torch.Tensor]:
-            batches = getattr(utils, BATCH)(items, device=device)
-            return [output for *_, inputs in batches for output in model.embed_multimodal(**inputs)]
-
+        encode = partial(sample.encode, model, device=device)
         with torch.inference_mode():
             for items in calls:  # as vLLM's profiling run
                 sharer.rehearse(items, encode, device) if sharer else encode(items)

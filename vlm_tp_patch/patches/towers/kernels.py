@@ -17,7 +17,7 @@ from torch import nn
 
 from ...encoder.fast.stacks.stack import Stack
 from ...encoder.fast.widths import Mlp
-from ...encoder.ranks.protocol import cause
+from ...encoder.ranks.protocol import at_start_up, cause
 from ...encoder.swaps import swapped
 from ...encoder.tower import tower_of
 from ...hooks.edits import Edits
@@ -25,8 +25,9 @@ from ...hooks.modules import source_path
 from ...hooks.patch import NotNeeded
 from ...hooks.registry import registry
 from ...observe.journal import TowerJournal
-from ...observe.records import NO_PADDING
-from ..compat import gaps
+from ...observe.records import NO_GRAPHS, NO_PADDING
+from ..compat import gaps, sample
+from ..compat.communicator import VllmRanks
 from ..compat.fused_ops import FusedOps
 from ..compat.introspection import arguments, lookup
 from ..compat.layers import holds_quantized, is_plain_linear
@@ -36,6 +37,8 @@ from ..runtime import room
 
 PATCH, ATTRIBUTE = "fast-kernels", "_vlm_tp_kernels"
 ENCODE = ("embed_multimodal", "get_multimodal_embeddings")  # its earlier name
+SAMPLE_SIZE = 1792, 1792  # as many patches as the largest graph takes
+FEWEST_BYTES = 2**27  # to spare, for a sample to be worth its memory
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
@@ -90,6 +93,8 @@ class Kernels:
 
     def capture(self, spare: int) -> int:
         """Graphs for the stacks that have run. Returns the bytes that they hold."""
+        if self._fused is None and self.engine.allows_graphs and spare >= FEWEST_BYTES:
+            self._encode_a_sample()
         taken = 0
         for stack in self.stacks:
             with self.in_force():
@@ -97,6 +102,23 @@ class Kernels:
             with self.in_force():
                 stack.note()
         return taken
+
+    def _encode_a_sample(self) -> None:
+        """Some model runners leave the encoder out of their profiling run. Two images show which axis counts them."""
+        from PIL import Image
+
+        if not (sample.is_possible() and self.engine.multimodal.get_limit_per_prompt("image")):
+            return
+        device = next(self.model.parameters()).device
+
+        def prepare() -> Any:
+            return sample.item_of(self.engine.get("model_config"), Image.new("RGB", SAMPLE_SIZE, "grey"))
+
+        try:
+            item, _ = at_start_up(VllmRanks(self.engine), prepare, what="preparing a sample image")
+            sample.encode(self.model, [item, item], device)
+        except Exception as error:
+            self.journal.fell_back(f"it {NO_GRAPHS}", f"a sample image raised {cause(error)}")
 
     def _survey(self) -> FusedOps:
         """In the first call, when the weights are loaded and LoRA has replaced its layers."""
@@ -134,4 +156,4 @@ def _is_stack(blocks: nn.ModuleList) -> bool:
     """A quantized layer may scale by all of its rows, and a LoRA layer goes by the step's requests."""
     inner = list(blocks.modules())
     is_plain = not any(holds_quantized(layer) or "LoRA" in type(layer).__name__ for layer in inner)
-    return len(blocks) > 1 and is_plain and any(map(is_plain_linear, inner))
+    return len(blocks) > 1 and is_plain and sum(map(is_plain_linear, inner)) > 2 * len(blocks)  # more than an MLP's

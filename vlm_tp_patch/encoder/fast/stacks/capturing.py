@@ -16,22 +16,18 @@ from ...analysis import probe, randomness
 from ...analysis.probe import Reads, Unfit
 from ...attend import noise
 from ..capture import no_waiting
-from .form import STEP, Form, Rows
+from .form import Form, Passed, Rows
 from .replay import Gaps, Replay
 
 TRIAL_TOKENS = 307  # a prime, so that no window divides it
 TOLERANCE = 0.01  # another size gets other kernels; a read of the padding shows as NaN
-MOST_TIME = 0.85  # of the eager blocks'. Both are timed without the work in the gaps, which hides launches too
+MOST_TIME = 0.95  # of the eager block's
 REPEATS = 8
 
 
-def _mixed(function: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """In a trial's gap, where there are no peers and no bounds for attention."""
-    return torch.stack([x * (number + 1) / 4 for number, x in enumerate(trees.tensors((args, kwargs)))]).sum(0)
-
-
-def _unchanged(function: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return trees.tensors((args, kwargs))[0].contiguous()
+def _without_peers(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Attention runs. An all-reduce, which takes one tensor, leaves it as it is."""
+    return args[0] if len(args) == 1 and not kwargs else function(*args, **kwargs)
 
 
 class Capture:
@@ -74,26 +70,26 @@ class Capture:
             replay = self._record(block, form, size, pool)
         for static in self._static.values():
             static.fill_(torch.nan)
-        for got, want in zip(trees.tensors(replay(values, count, _mixed)), trees.tensors(wanted)):
+        for got, want in zip(trees.tensors(replay(values, count, _without_peers)), trees.tensors(wanted)):
             if not (want.isfinite().all() and probe.same(got.float(), want.float(), TOLERANCE)):
                 raise Unfit("a block's tokens affect each other outside its attention")
         return replay
 
     def _is_faster(self, size: int) -> bool:
         """At the smallest call that this size would serve."""
-        count = size - STEP + 1 if self._form.is_packed else size
+        count = max((own for own in self._form.sizes if own < size), default=0) + 1
         values = self._values(self._form, count)
         self._rehearse(self._first, self._form, self._values(self._form, size))
         with self._on_own_stream():
             replay = self._record(self._first, self._form, size, torch.cuda.graph_pool_handle())
-        with self.gaps(_unchanged, self._form.is_packed):
+        with self.gaps(_without_peers, self._form.is_packed):
             eager = _seconds(lambda: self._form.call(_forward(self._first), values))
-        return _seconds(lambda: replay(values, count, _unchanged)) <= MOST_TIME * eager
+        return _seconds(lambda: replay(values, count, _without_peers)) <= MOST_TIME * eager
 
     def _rehearse(self, block: nn.Module, form: Form, values: Sequence[Any]) -> Any:
         """Eagerly, to load kernels and fill caches, and to refuse what a replay would not repeat."""
         random = randomness.RandomState(self.device)
-        with self.gaps(_mixed, form.is_packed):
+        with self.gaps(_without_peers, form.is_packed):
             output = form.call(_forward(block), values)
             with no_waiting(), self.reads:
                 form.call(_forward(block), [x.clone() if torch.is_tensor(x) else x for x in values])
@@ -112,7 +108,12 @@ class Capture:
         return held.view(-1)[: torch.Size(rows.shape(size)).numel()].view(rows.shape(size))
 
     def _values(self, form: Form, count: int) -> list[Any]:
-        return [noise(own.shape(count), own.dtype, self.device) if type(own) is Rows else own for own in form.values]
+        def example(own: Any) -> Any:
+            if isinstance(own, Rows):
+                return noise(own.shape(count), own.dtype, self.device)
+            return own.example(count) if isinstance(own, Passed) else own
+
+        return list(map(example, form.values))
 
     @contextmanager
     def _on_own_stream(self) -> Iterator[None]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ... import trees
+from ...analysis.probe import Unfit
 
-MOST_TOKENS, STEP = 8192, 512
+PACKED_SIZES = (*range(512, 8192, 512), *range(8192, 16384 + 1, 1024))  # in tokens
+MOST_IMAGES = 16
 
 
 class Rows(NamedTuple):
@@ -34,8 +37,19 @@ class Rows(NamedTuple):
 class Passed:
     """Stands for an argument that a block may only hand on to attention. Any other use of it raises."""
 
-    def __init__(self, index: int) -> None:
-        self.index = index
+    def __init__(self, index: int, value: Any, rows: int) -> None:
+        is_integer = isinstance(value, torch.Tensor) and not value.is_floating_point() and value.dim() < 2
+        self.index, self._rows, self._seen = index, rows, value if is_integer else None
+
+    def example(self, count: int) -> torch.Tensor:
+        """The segments' bounds or their greatest length, as first seen, for the first `count` rows."""
+        seen = self._seen
+        if seen is not None and seen.numel() == 1:
+            return seen.clamp(max=count)
+        if seen is None or seen[0] != 0 or seen[-1] != self._rows:
+            raise Unfit("a block takes more than tokens and the bounds of their segments")
+        repeated = torch.cat([seen[:-1] + start for start in range(0, count, self._rows)])
+        return torch.cat([repeated[repeated < count], seen.new_tensor([count])])
 
 
 class Form(NamedTuple):
@@ -54,20 +68,22 @@ class Form(NamedTuple):
             counts[False] = len(x)
 
         def described(count: int) -> tuple[Any, ...]:
-            return tuple(v if trees.is_constant(v) else Rows.of(v, count) or Passed(i) for i, v in enumerate(values))
+            return tuple(
+                v if trees.is_constant(v) else Rows.of(v, count) or Passed(i, v, count) for i, v in enumerate(values)
+            )
 
         return [cls(keys, described(count), is_packed) for is_packed, count in counts.items()]
 
     @property
-    def sizes(self) -> range:
-        return range(STEP, MOST_TOKENS + 1, STEP) if self.is_packed else range(1, self._most_images + 1)
-
-    @property
-    def _most_images(self) -> int:
-        return min(MOST_TOKENS // self.values[0].after[0], MOST_TOKENS // STEP)
+    def sizes(self) -> Sequence[int]:
+        if self.is_packed:
+            return PACKED_SIZES
+        return range(1, min(MOST_IMAGES, PACKED_SIZES[-1] // self.values[0].after[0]) + 1)
 
     def size_for(self, count: int) -> int:
-        return -(-count // STEP) * STEP if self.is_packed else count
+        """0 if there is none."""
+        sizes = self.sizes
+        return sizes[bisect.bisect_left(sizes, count)] if sizes and 0 < count <= sizes[-1] else 0
 
     def count_in(self, values: Sequence[Any], keys: tuple[str, ...]) -> int:
         """The rows of a call, or 0 if it has another form."""

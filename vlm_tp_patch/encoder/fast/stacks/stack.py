@@ -21,7 +21,7 @@ from .capturing import Capture
 from .form import Form
 from .replay import Gaps, Replay
 
-GRAPH_BYTES = 2**16  # what the driver keeps for one, outside torch's count
+GRAPH_BYTES = 2**17  # what the driver keeps for one, outside torch's count
 _is_paused: ContextVar[bool] = ContextVar("paused", default=False)
 
 
