@@ -9,9 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from quantized import FORMATS, GPTQ, dequantize, quantize
 
 from vlm_tp_patch.encoder.analysis.probe import Unfit
 from vlm_tp_patch.patches.fixes.padding import trial
+from vlm_tp_patch.patches.fixes.padding.groups import INPUTS, OUTPUTS, Groups
 from vlm_tp_patch.patches.fixes.padding.plan import Counts, Padding
 
 SMALL = {"hidden_size": 48, "intermediate_size": 50, "num_attention_heads": 6, "num_key_value_heads": 3}
@@ -39,6 +41,65 @@ def test_any_counts_fit_any_size_and_give_the_same_output():
         torch.testing.assert_close(got, attention(x, qkv, output, *before[:2]))
         halves = padding.pad(up, "mm", 0).unflatten(0, (2, -1))
         assert torch.equal(halves[:, : before.mlp_width].flatten(0, 1), up) and not halves[:, before.mlp_width :].any()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
+    chance, padded_heads = random.Random(0), 0
+    torch.manual_seed(0)
+    for count, size in itertools.product(range(1, 13), range(2, 9)):
+        group, bits, kv_heads = chance.choice([32, 64, 128]), chance.choice([4, 8]), chance.choice([1, 2, 3, size])
+        scheme = {**FORMATS[name], "group_size": group, "bits": 4 if name == "awq" else bits}
+        if "weight_block_size" in scheme:
+            scheme["weight_block_size"] = [group, group]
+        groups = Groups.of(scheme, "auto_gptq")
+        kv_heads = size if groups.is_reordered else kv_heads
+        before = Counts(kv_heads * chance.randint(1, 3), kv_heads, count * group)
+        padding = Padding.of(before, 128, size, groups)
+        after, padded_heads = padding.after, padded_heads + padding.pads_heads
+        assert not padding.obstacle() or (groups.is_reordered and after.mlp_width > 32 * group)
+        assert not (after.misfit(size) or after.cut_heads(size, 128, groups) or after.cut_mlp(size, groups))
+        assert (after.mlp_width == before.mlp_width) == (count * group % (size * groups.step) == 0)
+
+        for parts, axis in ("mm", OUTPUTS), ("m", INPUTS), ("qkv", OUTPUTS), ("q", INPUTS):
+            stored = quantize(torch.randn(padding.length(before, parts), group).movedim(0, axis), scheme)
+            padded = {own: padding.pad_stored(own, tensor, parts, axis) for own, tensor in stored.items()}
+            assert torch.equal(dequantize(padded, scheme), padding.pad(dequantize(stored, scheme), parts, axis))
+            if "g_idx" in padded:  # Machete and Exllama sort by it, and then take every group for a whole one
+                assert set(padded["g_idx"].bincount().tolist()) == {group}
+    assert padded_heads > 20 or groups.is_reordered
+
+
+@pytest.mark.parametrize(
+    "name, before, head_dim, size, reason",
+    [
+        ("awq", Counts(9, 3, 1536), 64, 2, "a head is not a whole number"),
+        ("fp8-block", Counts(2, 2, 400), 128, 2, "MLP is not a whole number"),
+        ("gptq-act-order", Counts(3, 1, 512), 128, 2, "over the heads"),
+        ("gptq-act-order", Counts(64, 8, 29568), 128, 8, "too few inputs"),
+        ("gptq-act-order", Counts(64, 8, 29568), 128, 4, None),
+        ("gptq", Counts(64, 8, 29568), 128, 8, None),
+    ],
+)
+def test_which_groups_allow_padding(name, before, head_dim, size, reason):
+    obstacle = Padding.of(before, head_dim, size, Groups.of(FORMATS[name], "gptq_marlin")).obstacle()
+    assert reason in obstacle if reason else obstacle is None
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"group_size": -1},
+        {"bits": 3},
+        {"checkpoint_format": "marlin"},
+        {"dynamic": {"+:.*down_proj": {"group_size": 32}}},
+        {"quant_method": "awq", "version": "gemv"},
+        {"quant_method": "fp8"},
+        {"quant_method": "compressed-tensors"},
+    ],
+)
+def test_other_formats_are_not_taken_for_known_ones(changes):
+    assert Groups.of(GPTQ, "gptq") and Groups.of({**GPTQ, **changes}, "gptq") is None
 
 
 def check(config, size=4):

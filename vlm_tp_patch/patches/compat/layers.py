@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .introspection import lookup
+
 
 def is_skipped(module: torch.nn.Module) -> bool:
     """Whether vLLM has put a placeholder here: no images are allowed, or another pipeline stage encodes them."""
@@ -41,6 +43,12 @@ def is_linear(layer: torch.nn.Module) -> bool:
 def is_plain_linear(layer: torch.nn.Module) -> bool:
     """Whether its `weight` and `bias` are all there is to it."""
     return is_linear(layer) and not holds_quantized(layer) and layer._parameters.keys() <= {"weight", "bias"}
+
+
+def cuts_a_group(layer: torch.nn.Module) -> bool:
+    """Some of GPTQ's kernels let such a layer be built, and then fail or take the wrong scales."""
+    group, inputs = lookup(layer, "quant_method.quant_config.group_size"), lookup(layer, "input_size_per_partition")
+    return bool(group and group > 0 and inputs and inputs != lookup(layer, "input_size") and inputs % group)
 
 
 def is_timm_model(module: torch.nn.Module) -> bool:

@@ -1,9 +1,13 @@
-"""Where a release builds a model, and how it says which."""
+"""Where a release builds a model, how it says which, and how it reaches the weights."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
+
+import torch
 
 from ...hooks.edits import need
 
@@ -22,3 +26,24 @@ class ModelBuilding:
     def model_class(self, given: dict[str, Any]) -> Any:
         model_config = given.get("model_config") or self.config(given).model_config
         return given.get("model_class") or self._resolve(model_config)[0]
+
+
+def set_weight_loader(param: Any, loader: Callable[..., Any]) -> None:
+    """vLLM's own parameter classes keep it behind a property, which in older releases can't be set."""
+    setattr(param, "_weight_loader" if hasattr(param, "_weight_loader") else "weight_loader", loader)
+
+
+def stored_names(model_config: Any) -> list[str]:
+    """Of a checkpoint's tensors, from the files' headers, here or on the hub. Empty if they can't be read."""
+    from safetensors import safe_open
+    from vllm.transformers_utils import config as files
+
+    folder = Path(model_config.model)
+    read_headers = getattr(files, "get_safetensors_params_metadata", None)
+    names = list(read_headers(model_config.model, revision=model_config.revision)) if read_headers else []
+    for file in () if names else folder.glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            names += tensors.keys()
+    for file in () if names else folder.glob("pytorch_model*.bin"):
+        names += torch.load(file, map_location="meta", weights_only=True)
+    return names

@@ -14,8 +14,9 @@ from torch import nn
 
 from ....encoder import trees
 from ....hooks.edits import Edits, need
-from ...compat.loading import ModelBuilding
-from .decide import padded, padding_of
+from ...compat.layers import cuts_a_group
+from ...compat.loading import ModelBuilding, set_weight_loader
+from .decide import REFUSAL, padded, padding_of
 from .plan import PROJECTIONS, Counts, Padding
 
 
@@ -29,7 +30,10 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         model_config = given.get("model_config") or seam.config(given).model_config
         padding = padding_of(model_config)
         if padding is None or Counts.of(model_config.hf_text_config) == padding.after:  # or a part of the model
-            return original(*args, **kwargs)
+            model = original(*args, **kwargs)
+            if hasattr(model_config, REFUSAL) and any(map(cuts_a_group, model.modules())):
+                raise ValueError(getattr(model_config, REFUSAL))
+            return model
         model_config = padded(model_config)
         if "model_config" in given:
             given["model_config"] = model_config
@@ -48,9 +52,14 @@ def _pad_on_loading(model: nn.Module, padding: Padding) -> None:
     for name, layer in model.named_modules():
         parts, axis = PROJECTIONS.get(name.rpartition(".")[2], ("", 0))
         if parts and _has_padded_size(layer, padding, parts, axis):
-            params: list[Any] = list(layer.parameters(recurse=False))
-            for param in (param for param in params if axis < param.dim()):
-                param.weight_loader = _padding_loader(param.weight_loader, padding, parts, axis)
+            params: dict[str, Any] = dict(layer.named_parameters(recurse=False))
+            for tensor, param in params.items():
+                try:
+                    run = padding.groups.run(tensor, axis)
+                except KeyError:
+                    raise ValueError(f"vlm_tp_patch can't pad {name}.{tensor} for TP={padding.size}") from None
+                if run:
+                    set_weight_loader(param, _padding_loader(param.weight_loader, padding, tensor, parts, axis))
 
 
 def _has_padded_size(layer: Any, padding: Padding, parts: str, axis: int) -> bool:
@@ -61,15 +70,15 @@ def _has_padded_size(layer: Any, padding: Padding, parts: str, axis: int) -> boo
     return bool(getattr(layer, ("output_size", "input_size")[axis], None) == padding.length(padding.after, parts))
 
 
-def _padding_loader(load: Callable[..., Any], padding: Padding, parts: str, axis: int) -> Callable[..., Any]:
+def _padding_loader(
+    load: Callable[..., Any], padding: Padding, tensor: str, parts: str, axis: int
+) -> Callable[..., Any]:
     """A tower's layer may have the same name and size by chance. Its weights fit as they come."""
 
     @functools.wraps(load)
     def load_padded(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         (shard,) = (*args, *kwargs.values()) or (None,)
         own = parts if shard is None else shard if isinstance(shard, str) else "m" * len(trees.leaves(shard))
-        if loaded_weight.shape[axis] != padding.length(padding.after, own):
-            loaded_weight = padding.pad(loaded_weight, own, axis)
-        return load(param, loaded_weight, *args, **kwargs)
+        return load(param, padding.pad_stored(tensor, loaded_weight, own, axis), *args, **kwargs)
 
     return load_padded

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -14,14 +15,15 @@ from ....hooks.patch import APPLIED, PENDING
 from ....hooks.registry import registry
 from ...compat import weight_paths
 from ...compat.introspection import lookup
+from ...compat.loading import stored_names
 from . import trial
-from .plan import Counts, Padding
+from .groups import QUANTIZED_TENSORS, Groups
+from .plan import PLAIN, Counts, Padding
 
 PATCH, BUILDING = "head-padding", "head-padding-build"
-PLAN = "vlm_tp_patch_padding"  # an attribute of vLLM's ModelConfig
+PLAN, REFUSAL = "vlm_tp_patch_padding", "vlm_tp_patch_refusal"  # attributes of vLLM's ModelConfig
 LISTED_SIZES = range(1, 17)
 NEED_STOCKS_SHAPES = {
-    "model_config.quantization": "it is quantized",
     "lora_config": "LoRA adapters would not fit",
     "speculative_config": "a draft model may not fit",
     "kv_transfer_config": "the KV cache is sent to other engines",
@@ -74,25 +76,62 @@ def _decide(config: Any) -> None:
     if model is None or lookup(padding_of(model), "size") == size:  # vLLM checks a configuration more than once
         return
     vars(model).pop(PLAN, None)
-    counts = Counts.of(model.hf_text_config)
-    misfit = counts and counts.misfit(size)
-    if counts is None or not misfit:
+    vars(model).pop(REFUSAL, None)
+    counts, groups = Counts.of(model.hf_text_config), _groups(model)
+    if counts is None or size == 1:
         return
-    padding = Padding.of(counts, model.get_head_size(), size)
+    misfit = _misfit(model, counts, groups or PLAIN)
+    if not misfit(size):
+        return
+    padding = Padding.of(counts, model.get_head_size(), size, groups or PLAIN)
     try:
+        if groups is None:
+            raise Unfit("it is quantized, and not in groups of one size by AWQ, GPTQ or block FP8")
+        if obstacle := padding.obstacle():
+            raise Unfit(obstacle)
+        if misfit(size, padding.after):
+            raise Unfit("its quantization's groups lie across the ranks' heads")
         _check_engine(config, counts)
         trial.check(model.hf_text_config, padding)
     except Unfit as reason:
-        sizes = ", ".join(str(n) for n in LISTED_SIZES if not counts.misfit(n))
+        sizes = ", ".join(str(n) for n in LISTED_SIZES if not misfit(n))
         text = (
-            f"TP={size} does not divide the language model's {misfit}, and vlm_tp_patch can't pad it, because "
+            f"TP={size} does not divide the language model's {misfit(size)}, and vlm_tp_patch can't pad it, because "
             f"{reason}. These TP sizes fit its counts: {sizes}."
         )
         if counts.heads % size:
             raise ValueError(text) from None
+        setattr(model, REFUSAL, text)
         return registry.note(PATCH, text)  # only stock knows if it shards what the other counts stand for
     setattr(model, PLAN, padding)
     registry.note(PATCH, padding.describe())
+
+
+def _groups(model: Any) -> Groups | None:
+    if not model.quantization:
+        return PLAIN
+    stored = lookup(model, "hf_config.quantization_config", "hf_text_config.quantization_config")
+    return Groups.of(stored, model.quantization) if isinstance(stored, dict) else None
+
+
+def _misfit(model: Any, before: Counts, groups: Groups) -> Callable[..., str | None]:
+    """What stops stock at a TP size. The checkpoint is only looked at if that would cut a group."""
+    names = functools.cache(lambda: stored_names(model))
+
+    def is_quantized(layer: str) -> bool:
+        endings = tuple(f".{layer}.{tensor}" for tensor in QUANTIZED_TENSORS)
+        return not names() or any(name.endswith(endings) for name in names())
+
+    def misfit(size: int, counts: Counts = before) -> str | None:
+        if counts.misfit(size) or groups == PLAIN:
+            return counts.misfit(size)
+        cuts = {
+            "o_proj": counts.cut_heads(size, model.get_head_size(), groups),
+            "down_proj": counts.cut_mlp(size, groups),
+        }
+        return next((cut for layer, cut in cuts.items() if cut and is_quantized(layer)), None)
+
+    return misfit
 
 
 def _check_engine(config: Any, counts: Counts) -> None:

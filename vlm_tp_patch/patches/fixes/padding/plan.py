@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, Optional
 
 import torch
 
+from .groups import TILE, Groups
+
 ALIGNMENT = 8  # of a rank's MLP columns, for tensor cores
+# With activation order, Marlin holds the scales of 32 groups for each 512 of a rank's inputs, sorted by their group.
+HELD_GROUPS, FEWEST_OF_A_GROUP = 32, 20  # on a rank, on average: 512 / 32, and a margin for chance
+PLAIN = Groups()
 Sources = list[Optional[int]]  # for each padded row, the checkpoint's row; None for zeros
 
 
@@ -30,6 +36,20 @@ class Counts(NamedTuple):
             return f"{self.kv_heads} KV heads"
         return f"MLP width of {self.mlp_width}" if self.mlp_width % size else None
 
+    def cut_heads(self, size: int, head_dim: int, groups: Groups) -> str | None:
+        """What stops stock if attention is quantized, though the counts fit."""
+        queries, keys = self.heads // size * head_dim, max(1, self.kv_heads // size) * head_dim
+        if size > 1 and (queries % groups.step or queries % groups.outputs):
+            return f"{self.heads} query heads of width {head_dim} into multiples of {groups.step}"
+        if size > 1 and keys % groups.outputs:
+            return f"{self.kv_heads} KV heads of width {head_dim} into multiples of {groups.outputs}"
+        return None
+
+    def cut_mlp(self, size: int, groups: Groups) -> str | None:
+        step = math.lcm(groups.step, groups.outputs)
+        is_cut = size > 1 and self.mlp_width % (size * step)
+        return f"MLP width of {self.mlp_width} into multiples of {step}" if is_cut else None
+
 
 class Padding(NamedTuple):
     """Each KV head appears `repeats` times, and each copy serves a part of its query heads. The rest is zeros."""
@@ -39,20 +59,40 @@ class Padding(NamedTuple):
     before: Counts
     after: Counts
     repeats: int
+    groups: Groups = PLAIN
 
     @classmethod
-    def of(cls, before: Counts, head_dim: int, size: int) -> Padding:
+    def of(cls, before: Counts, head_dim: int, size: int, groups: Groups = PLAIN) -> Padding:
         """With the smallest KV cache, and then the fewest query heads."""
-        width = before.mlp_width if before.mlp_width % size == 0 else _round_up(before.mlp_width, size * ALIGNMENT)
+        step = math.lcm(groups.unit, TILE) if groups.method else ALIGNMENT
+        width = _round_up(before.mlp_width, size * step) if before.cut_mlp(size, groups) else before.mlp_width
         if not before._replace(mlp_width=size).misfit(size):
-            return cls(size, head_dim, before, before._replace(mlp_width=width), 1)
+            return cls(size, head_dim, before, before._replace(mlp_width=width), 1, groups)
         group, options = before.heads // before.kv_heads, []
         for repeats in range(1, group + 1):
             kv_heads = _round_up(before.kv_heads * repeats, size)
-            options.append(
-                cls(size, head_dim, before, Counts(kv_heads * -(-group // repeats), kv_heads, width), repeats)
-            )
+            after = Counts(kv_heads * -(-group // repeats), kv_heads, width)
+            options.append(cls(size, head_dim, before, after, repeats, groups))
         return min(options, key=lambda option: (option.after.kv_heads, option.after.heads))
+
+    @property
+    def pads_heads(self) -> bool:
+        return self.after[:2] != self.before[:2]
+
+    def obstacle(self) -> str | None:
+        """Why the quantization's groups do not allow it."""
+        groups, old, new = self.groups, self.before.mlp_width, self.after.mlp_width
+        if self.pads_heads and self.head_dim % groups.unit:
+            return f"a head is not a whole number of its quantization's groups of {groups.unit}"
+        if self.pads_heads and groups.is_reordered:
+            return "activation order spreads its quantization's groups over the heads"
+        if new != old and old % groups.unit:
+            return f"its MLP is not a whole number of its quantization's groups of {groups.unit}"
+        if new != old and groups.is_reordered and new // groups.inputs > HELD_GROUPS:
+            fewest_inputs = old % (new // self.size) or new // self.size
+            if fewest_inputs < FEWEST_OF_A_GROUP * old // groups.inputs:
+                return "activation order would leave a rank too few inputs of each group for Marlin"
+        return None
 
     @property
     def kv_sources(self) -> Sources:
@@ -75,23 +115,39 @@ class Padding(NamedTuple):
         keys = counts.kv_heads * self.head_dim
         return sum({"q": counts.heads * self.head_dim, "k": keys, "v": keys, "m": counts.mlp_width}[p] for p in parts)
 
-    def pad(self, weight: torch.Tensor, parts: str, axis: int) -> torch.Tensor:
-        columns: Sources = [n if n < self.before.mlp_width else None for n in range(self.after.mlp_width)]
-        layouts = {"q": self.query_sources, "k": self.kv_sources, "v": self.kv_sources, "m": columns}
-        lengths = [self.length(self.before, part) for part in parts]
+    def pad(self, weight: torch.Tensor, parts: str, axis: int, features: int = 1) -> torch.Tensor:
+        """An entry along `axis` stands for that many `features`: they are packed in it, or share it as their scale."""
+        lengths = [self.length(self.before, part) // features for part in parts]
         if weight.shape[axis] != sum(lengths):
             raise ValueError(f"a weight of shape {tuple(weight.shape)} should be {sum(lengths)} long, by the config")
+        bits = weight.view(torch.uint8) if weight.element_size() == 1 else weight  # torch can't index every FP8 type
         padded = []
-        for part, own in zip(parts, weight.movedim(axis, 0).split(lengths)):
-            blocks = own.unflatten(0, (-1, 1 if part == "m" else self.head_dim))
-            with_zeros = torch.cat([blocks, torch.zeros_like(blocks[:1])])
-            padded.append(with_zeros[[-1 if source is None else source for source in layouts[part]]].flatten(0, 1))
-        return torch.cat(padded).movedim(0, axis)
+        for part, own in zip(parts, bits.movedim(axis, 0).split(lengths)):
+            if part == "m":
+                padded += [own, own.new_zeros(self.after.mlp_width // features - len(own), *own.shape[1:])]
+            elif not self.pads_heads:
+                padded.append(own)
+            else:
+                heads = own.unflatten(0, (-1, self.head_dim // features))
+                with_zeros = torch.cat([heads, torch.zeros_like(heads[:1])])
+                sources = self.query_sources if part == "q" else self.kv_sources
+                padded.append(with_zeros[[-1 if source is None else source for source in sources]].flatten(0, 1))
+        return torch.cat(padded).view(weight.dtype).movedim(0, axis)
+
+    def pad_stored(self, name: str, tensor: torch.Tensor, parts: str, axis: int) -> torch.Tensor:
+        """One of a layer's tensors, by its name in the checkpoint. One that has the padded size stays as it is."""
+        run, length = self.groups.run(name, axis), self.length(self.after, parts)
+        if run is None or tensor.shape[run.dim] == -(-length // run.features):
+            return tensor
+        if name != "g_idx":
+            return self.pad(tensor, parts, *run)
+        in_order = torch.arange(length, dtype=tensor.dtype, device=tensor.device) // self.groups.inputs
+        return torch.cat([tensor, in_order[len(tensor) :]]) if self.groups.is_reordered else in_order
 
     def write_into(self, config: Any) -> None:
         """`config` is a copy of the text config."""
         config.intermediate_size = self.after.mlp_width
-        if self.after[:2] != self.before[:2]:
+        if self.pads_heads:
             config.head_dim, config.num_key_value_heads = self.head_dim, self.after.kv_heads
             config.num_attention_heads = _HeadCount(self.after.heads, config.hidden_size, self.head_dim)
 
