@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -26,7 +27,7 @@ from ..compat.communicator import VllmRanks
 from ..compat.layers import is_quantized, is_skipped
 from ..compat.options import Engine
 from ..runtime import layout
-from . import build, fused_checkpoints
+from . import build, fused_checkpoints, quantized_towers
 
 PATCH = "transformers-towers"
 PREFIX = "model."  # of the Hugging Face model's names, in vLLM's
@@ -49,7 +50,10 @@ def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kw
     stays_stock = build.steps_aside(PATCH, engine, lambda: _obstacle(model, engine, hidden))
     planned = None if stays_stock else plan(PATCH, engine, model, names)
     if planned is None:
-        return original(backend, *args, **kwargs)
+        result, whole = quantized_towers.build(PATCH, engine, model, hidden, lambda: original(backend, *args, **kwargs))
+        if whole and hasattr(backend, "embed_multimodal"):
+            _share_in_embed_multimodal(backend, whole.tower, whole.share_images)
+        return result
     with _hiding(model, hidden):
         result = original(backend, *args, **kwargs)
     towers = planned.apply()
@@ -58,7 +62,7 @@ def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kw
         releases.use_vllm_convolutions(model.get_submodule(name))
         materialize(model.get_submodule(name))
     if towers and hasattr(backend, "embed_multimodal"):
-        _share_in_embed_multimodal(backend, towers[0])
+        _share_in_embed_multimodal(backend, towers[0], partial(share_images, towers[0]))
     return result
 
 
@@ -126,7 +130,7 @@ def share_images(tower: Tower, costs: Sequence[int], encode: Callable[[list[int]
     return tower.runner.share(costs, encode) if tower.runner.has_run and tower.runner.spreads(costs) else None
 
 
-def _share_in_embed_multimodal(backend: Any, tower: Tower) -> None:
+def _share_in_embed_multimodal(backend: Any, tower: Tower, share: Callable[..., Any]) -> None:
     stock = backend.embed_multimodal
 
     def embed_multimodal(**inputs: Any) -> Any:
@@ -137,7 +141,7 @@ def _share_in_embed_multimodal(backend: Any, tower: Tower) -> None:
         def encode(chosen: list[int]) -> Any:
             return stock(**{**inputs, **{name: take(inputs[name], rows, chosen) for name, rows in images.rows.items()}})
 
-        shared = share_images(tower, images.costs, encode)
+        shared = share(images.costs, encode)
         return stock(**inputs) if shared is None else shared
 
     backend.embed_multimodal = embed_multimodal
