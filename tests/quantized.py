@@ -105,14 +105,15 @@ def save_decoder(folder, scheme, heads=2, kv_heads=2, width=384, head_dim=128, k
     return {"model": str(folder), "dtype": "float16", "max_model_len": 128, "max_num_seqs": 4}
 
 
-def save_fp8_llava(folder, heads=3):
-    """The engine's arguments. Heads are 64 wide in both parts: some releases fuse a tower's by the text's width."""
+def save_llava(folder, scheme=FP8, heads=3, head_dim=64):
+    """The engine's arguments. The counts are the tower's, which some releases take to have the text's 64-wide heads."""
     torch.manual_seed(0)
     transformers_models.llava(folder, heads)
     config = hf.AutoConfig.from_pretrained(folder)
-    config.vision_config.hidden_size, config.vision_config.intermediate_size = 64 * heads, 256
+    config.vision_config.hidden_size, config.vision_config.intermediate_size = head_dim * heads, 256
+    config.vision_feature_layer = [-2]  # a list gives the projector a contiguous input, which FP8 kernels need
     roughen(hf.LlavaForConditionalGeneration(config)).save_pretrained(folder)
-    _quantize_files(folder, FP8, r"(_proj|fc\d|linear_\d)$")
+    _quantize_files(folder, scheme, r"(_proj|fc\d|linear_\d)$")
     limits = {"max_model_len": 256, "max_num_seqs": 8, "limit_mm_per_prompt": {"image": 2}}
     return {"model": str(folder), "dtype": "float16", "model_impl": "transformers", **limits}
 

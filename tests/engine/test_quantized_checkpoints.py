@@ -1,9 +1,11 @@
 """Quantized models start at TP sizes that would cut their groups or their tower. Plain torch stands in for kernels."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
-from quantized import FORMATS, FP8, dequantize, save_decoder, save_fp8_llava, use_plain_kernels
+from quantized import FORMATS, FP8, dequantize, save_decoder, save_llava, use_plain_kernels
 from safetensors.torch import load_file
 from support import OFF, towers_of
 from transformers import AutoConfig
@@ -145,7 +147,7 @@ def test_what_cannot_be_padded_is_refused_before_weights_load(tmp_path):
 
 
 def test_an_fp8_tower_with_three_heads_stays_whole_and_shares_images(tmp_path):
-    args, prompts = process.call(save_fp8_llava, tmp_path, env=OFF).value, CASES["llava-3-heads"].prompts()
+    args, prompts = process.call(save_llava, tmp_path, env=OFF).value, CASES["llava-3-heads"].prompts()
     finished = generate(args, 2, prompts)
     compare_logprobs(generate(args, 1, prompts, OFF).value, finished.value, tolerance=0.02)
     assert {plan.mode for plan in towers_of(finished)} == {"data"}
@@ -154,13 +156,22 @@ def test_an_fp8_tower_with_three_heads_stays_whole_and_shares_images(tmp_path):
         process.call(on_ranks, 2, _load, args, env=OFF, timeout=120)
 
 
-def _shards(args):
+def _shards(models):
+    """Over how many ranks each model's tower has its attention."""
     use_plain_kernels()
-    with model_level.loaded(args) as model:
-        return {layer.tp_size for name, layer in model.named_modules() if "vision" in name and "qkv_proj" in name}
+    found = []
+    for args in models:
+        with model_level.loaded(args) as model:
+            layers = [layer for name, layer in model.named_modules() if re.search(r"vision.*(qkv|out)_proj$", name)]
+            found.append({layer.tp_size for layer in layers})
+    return found
 
 
-def test_an_fp8_tower_that_stock_can_shard_is_left_to_it(tmp_path):
-    args = process.call(save_fp8_llava, tmp_path, 2, env=OFF).value
-    finished = process.call(on_ranks, 2, _shards, args, timeout=120)
-    assert finished.value == [{2}, {2}] and not towers_of(finished)
+def _save_towers(folder):
+    return [save_llava(folder / "fits", FP8, 2), save_llava(folder / "cut", FORMATS["gptq"], 6)]
+
+
+def test_a_tower_is_whole_only_if_stock_cannot_shard_it(tmp_path):
+    """Stock builds the second without an error, though a rank has a group and a half."""
+    models = process.call(_save_towers, tmp_path, env=OFF).value
+    assert process.call(on_ranks, 2, _shards, models, timeout=120).value == [[{2}, {1}]] * 2

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from quantized import FORMATS, save_decoder, save_fp8_llava
+from quantized import FORMATS, save_decoder, save_llava
 from support import OFF
 from test_nccl import _engine, in_the_engine, over_nccl
 from torch.utils.cpp_extension import CUDA_HOME
@@ -88,5 +88,5 @@ def test_block_fp8_on_deepgemm(tmp_path):
 
 def test_an_fp8_tower_with_three_heads(tmp_path):
     prompts = CASES["llava-3-heads"].prompts()
-    for _, calls, _, failure in check(save_fp8_llava(tmp_path), prompts, TOLERANCES["fp8"], "3 is not divisible by 2"):
+    for _, calls, _, failure in check(save_llava(tmp_path), prompts, TOLERANCES["fp8"], "3 is not divisible by 2"):
         assert any(own < items for _, items, own in calls) and "by zero" in failure

@@ -125,8 +125,6 @@ class Padding(NamedTuple):
         for part, own in zip(parts, bits.movedim(axis, 0).split(lengths)):
             if part == "m":
                 padded += [own, own.new_zeros(self.after.mlp_width // features - len(own), *own.shape[1:])]
-            elif not self.pads_heads:
-                padded.append(own)
             else:
                 heads = own.unflatten(0, (-1, self.head_dim // features))
                 with_zeros = torch.cat([heads, torch.zeros_like(heads[:1])])
