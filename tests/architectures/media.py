@@ -1,0 +1,76 @@
+"""The calls that an encoder gets: images, videos and clips, prepared by vLLM's own processor for the model."""
+
+from __future__ import annotations
+
+import traceback
+
+import numpy as np
+from sweep.subjects import one_line
+
+from vlm_tp_patch.harness.images import photograph
+
+
+def _video(width: int, height: int, count: int, seed: int):
+    frames = np.stack([np.asarray(photograph(width, height, 100 * seed + frame)) for frame in range(count)])
+    facts = {"fps": 2.0, "duration": count / 2, "total_num_frames": count, "frames_indices": list(range(count))}
+    return frames, {**facts, "video_backend": "opencv", "do_sample_frames": False}
+
+
+def _chunk(width: int, height: int, seed: int):
+    return {"type": "image", "image": photograph(width, height, seed), "uuid": None}
+
+
+def _clip(seconds: float, seed: int):
+    return np.random.default_rng(seed).normal(0, 0.1, int(16000 * seconds)).astype(np.float32)
+
+
+IMAGES = [(224, 160), (150, 260), (224, 160), (200, 200)], [(8, 8), (500, 30), (640, 480)]
+# For each modality: what makes an item, four ordinary sizes, and odd ones.
+MEDIA = {
+    "image": (photograph, *IMAGES),
+    "video": (_video, [(96, 64, 4), (64, 96, 4), (96, 64, 4), (64, 64, 6)], [(64, 64, 2), (64, 128, 5)]),
+    "vision_chunk": (_chunk, *IMAGES),
+    "audio": (_clip, [(2,), (1.3,), (1.5,), (1.7,)], [(0.2,), (31,)]),
+}
+
+
+def calls(model_config, is_heavy: bool) -> tuple[dict[str, list], dict[str, str]]:
+    """The items of each call, by its name, and the modalities that could not be prepared, with the reason."""
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+
+    processor = MULTIMODAL_REGISTRY.create_processor(model_config)
+    found, left_out, mixed, count = {}, {}, [], 2 if is_heavy else None
+    for modality in processor.info.supported_mm_limits:
+        try:
+            make, ordinary, odd = MEDIA[modality]
+            items = [_item(processor, modality, make(*size, seed)) for seed, size in enumerate(ordinary[:count])]
+        except Exception as error:
+            traceback.print_exc()
+            left_out[modality] = one_line(error)
+            continue
+        found[f"several {modality}s"], found[f"one {modality}"] = items, items[1:2]
+        if not is_heavy:
+            accepted = _accepted(processor, modality, [make(*size, 9) for size in odd])
+            found[f"odd {modality}s"] = [items[0], *accepted, items[0]]
+        mixed.append(items[:3])
+    if len(mixed) > 1:
+        found["all kinds mixed"] = [item for group in zip(*mixed) for item in group][:-1]
+    return found, left_out
+
+
+def _accepted(processor, modality: str, media: list):
+    """A server turns the others away before they reach the encoder."""
+    for medium in media:
+        try:
+            yield _item(processor, modality, medium)
+        except Exception as error:
+            print(f"an odd {modality} is refused: {one_line(error)}")
+
+
+def _item(processor, modality: str, medium) -> tuple:
+    """As in a request of its own. Its place in a prompt is not worked out: the encoder never sees that."""
+    from vllm.multimodal.inputs import MultiModalKwargsItems
+
+    tensors = processor._apply_hf_processor_main(processor.info.parse_mm_data({modality: [medium]}), {})
+    (item,) = MultiModalKwargsItems.from_hf_inputs(tensors, processor._get_mm_fields_config(tensors, {}))[modality]
+    return modality, item
