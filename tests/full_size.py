@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 import transformers as hf
-from qwen import PLACEHOLDER, TOKEN_IDS, qwen_tokenizer
+from qwen import PLACEHOLDER
 
 from vlm_tp_patch.harness.checkpoints.common import CHAT_TEMPLATE, tokenizer
+from vlm_tp_patch.harness.checkpoints.own_models import QWEN_TOKEN_IDS, qwen_tokenizer
 from vlm_tp_patch.harness.checkpoints.timm_models import deepseek_vl2
 
 IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 3}
@@ -34,7 +35,7 @@ def qwen2_5_vl_7b(folder):
     save(
         folder,
         "Qwen2_5_VL",
-        hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **TOKEN_IDS),
+        hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **QWEN_TOKEN_IDS),
         processor,
         PLACEHOLDER,
     )
@@ -45,7 +46,7 @@ def qwen3_vl_4b(folder):
     text = decoder(2560, 9728, 36, 32, 8, head_dim=128, vocab_size=151936, rope_parameters=rope)
     vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "out_hidden_size": 2560}
     config = hf.Qwen3VLConfig(
-        text_config=text, vision_config={**vision, "deepstack_visual_indexes": [5, 11, 17]}, **TOKEN_IDS
+        text_config=text, vision_config={**vision, "deepstack_visual_indexes": [5, 11, 17]}, **QWEN_TOKEN_IDS
     )
     pixels = hf.Qwen2VLImageProcessor(size={"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}, patch_size=16)
     save(

@@ -7,6 +7,7 @@ from qwen import save_qwen2_5_vl, save_qwen3_vl
 from support import OFF, engine_args
 
 from vlm_tp_patch.harness import environment, process
+from vlm_tp_patch.harness.checkpoints.own_models import as_published
 
 
 @functools.cache
@@ -15,19 +16,6 @@ def qwen(heads):
     process.call(save_qwen3_vl, folder, heads, env=OFF)
     limits = {"limit_mm_per_prompt": {"image": 3, "video": 2}}
     return {"model": str(folder), "dtype": "float32", "max_model_len": 512, "max_num_seqs": 4, **limits}
-
-
-def as_published(folder):
-    """vLLM's own classes need the names that transformers 4 gave, and Gemma's needs its tokens for new lines."""
-    from safetensors.torch import load_file, save_file
-    from transformers import AutoTokenizer
-
-    weights = load_file(folder / "model.safetensors")
-    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): x.clone() for name, x in weights.items()}
-    save_file(renamed, folder / "model.safetensors")
-    words = AutoTokenizer.from_pretrained(folder)
-    words.add_tokens(["\n" * count for count in range(1, 5)])
-    words.save_pretrained(folder)
 
 
 @functools.cache

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 from sweep.arithmetic import Arithmetic
+from sweep.compare import difference
 from sweep.subjects import one_line
 
+from vlm_tp_patch.encoder import trees
 from vlm_tp_patch.harness import model_level
 from vlm_tp_patch.observe import journal
 
@@ -37,31 +40,50 @@ class Rows(Arithmetic):
         return result
 
 
-def encode(engine_args: dict, calls: dict, is_reference: bool = False) -> Encoded:
-    """The reference goes on after a call that fails. On several ranks, the peers would be out of step by then."""
+def encode(engine_args: dict, calls: dict, is_patched: bool = False) -> Encoded:
+    """One rank goes on after a call that fails. Several would be out of step by then."""
     from vllm.v1.worker.gpu.mm.encoder_cache import EncoderCache
     from vllm.v1.worker.gpu.mm.encoder_runner import EncoderRunner
 
     done = Encoded({}, {}, [], weights.SHAPES)
     journal.readers["architectures"] = done.records.append
     with model_level.loaded({**engine_args, "load_format": weights.FORMAT}) as model:
-        cache = EncoderCache()
-        runner = EncoderRunner(model, 64, 64, cache, torch.float32, torch.device("cpu"))
-        if not is_reference:  # vLLM's profiling run
-            runner.execute_mm_encoder(next(iter(calls.values()))[:2])
+        runner = EncoderRunner(model, 64, 64, EncoderCache(), torch.float32, torch.device("cpu"))
+        if is_patched:
+            runner.execute_mm_encoder(_for_profiling(calls))
         for name, items in calls.items():
-            cache.mm_features[name] = [
-                SimpleNamespace(modality=modality, data=data, identifier=f"{name} {number}")
-                for number, (modality, data) in enumerate(items)
-            ]
             try:
                 with Rows() as counted:
-                    _, scheduled = runner.prepare_mm_inputs({name: list(range(len(items)))})
-                    done.outputs[name] = runner.execute_mm_encoder(scheduled)
-                done.rows[name] = counted.rows
+                    done.outputs[name] = _step(runner, items)
             except Exception as error:
-                if not is_reference:
+                if torch.distributed.get_world_size() > 1:
                     raise
                 traceback.print_exc()
                 done.outputs[name] = one_line(error)
+                continue
+            if is_patched and name.startswith("several"):  # the first call of a kind may include a trial
+                with Rows() as counted:
+                    repeat = _step(runner, items)
+                if problem := difference(repeat, done.outputs[name], f"the repeat of {name}"):
+                    raise AssertionError(problem)
+            done.rows[name] = counted.rows
     return done
+
+
+def _for_profiling(calls: dict) -> list:
+    """As in vLLM: copies of each modality's largest item, enough that no later call is larger."""
+    copies = 2 * math.ceil(max(len(items) for name, items in calls.items() if "mixed" not in name) / 2)
+    by_size = sorted((item for items in calls.values() for item in items), key=lambda item: _values(item[1]))
+    return [item for item in dict(by_size).items() for _ in range(copies)]
+
+
+def _values(item) -> int:
+    return sum(tensor.numel() for field in item.values() for tensor in trees.tensors(field.data))
+
+
+def _step(runner, items: list) -> list:
+    runner.encoder_cache.mm_features["request"] = [
+        SimpleNamespace(modality=modality, data=data, identifier=str(number))
+        for number, (modality, data) in enumerate(items)
+    ]
+    return runner.execute_mm_encoder(runner.prepare_mm_inputs({"request": list(range(len(items)))})[1])

@@ -4,33 +4,23 @@ from __future__ import annotations
 
 import traceback
 
-import numpy as np
 from sweep.subjects import one_line
 
 from vlm_tp_patch.harness.images import photograph
-
-
-def _video(width: int, height: int, count: int, seed: int):
-    frames = np.stack([np.asarray(photograph(width, height, 100 * seed + frame)) for frame in range(count)])
-    facts = {"fps": 2.0, "duration": count / 2, "total_num_frames": count, "frames_indices": list(range(count))}
-    return frames, {**facts, "video_backend": "opencv", "do_sample_frames": False}
+from vlm_tp_patch.harness.media import sound, video
 
 
 def _chunk(width: int, height: int, seed: int):
     return {"type": "image", "image": photograph(width, height, seed), "uuid": None}
 
 
-def _clip(seconds: float, seed: int):
-    return np.random.default_rng(seed).normal(0, 0.1, int(16000 * seconds)).astype(np.float32)
-
-
 IMAGES = [(224, 160), (150, 260), (224, 160), (200, 200)], [(8, 8), (500, 30), (640, 480)]
 # For each modality: what makes an item, four ordinary sizes, and odd ones.
 MEDIA = {
     "image": (photograph, *IMAGES),
-    "video": (_video, [(96, 64, 4), (64, 96, 4), (96, 64, 4), (64, 64, 6)], [(64, 64, 2), (64, 128, 5)]),
+    "video": (video, [(96, 64, 4), (64, 96, 4), (96, 64, 4), (64, 64, 6)], [(64, 64, 2), (64, 128, 5)]),
     "vision_chunk": (_chunk, *IMAGES),
-    "audio": (_clip, [(2,), (1.3,), (1.5,), (1.7,)], [(0.2,), (31,)]),
+    "audio": (sound, [(2,), (1.3,), (1.5,), (1.7,)], [(0.2,), (31,)]),
 }
 
 

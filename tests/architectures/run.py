@@ -56,7 +56,7 @@ def _run(name: str, mode: str, time_limit: int) -> Result:
         return Result(name, NOT_TRIED, f"its small version could not be made: {one_line(error)}")
     gc.freeze()  # or each rank's collector would walk, and so copy, all that it inherits
 
-    alone = _on_ranks(1, time_limit, encode.encode, args, calls, True)
+    alone = _on_ranks(1, time_limit, encode.encode, args, calls)
     if isinstance(alone, str):
         return Result(name, NOT_TRIED, f"stock fails on one CPU rank: {alone}")
     weights.SHAPES.update(alone[0].shapes)
@@ -69,11 +69,11 @@ def _run(name: str, mode: str, time_limit: int) -> Result:
     os.environ.update(VLM_TP_PATCH="1", VLM_TP_PATCH_MODE=mode)
     vlm_tp_patch.install()
     fixed_rates.fix("free")
-    patched = _on_ranks(2, time_limit, encode.encode, args, calls)
+    patched = _on_ranks(2, time_limit, encode.encode, args, calls, True)
     result = judge(name, alone[0], stock, patched, left_out)
     if result.verdict == WRONG and not isinstance(patched, str):
         vlm_tp_patch.uninstall()
-        regrouped = _on_ranks(1, time_limit, encode.encode, args, _parts_of(calls), True)
+        regrouped = _on_ranks(1, time_limit, encode.encode, args, _parts_of(calls))
         if not isinstance(regrouped, str):
             return judge(name, alone[0], stock, patched, left_out, regrouped[0].outputs)
     return result

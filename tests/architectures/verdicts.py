@@ -45,9 +45,11 @@ def judge(
     }
     if not shares:
         return Result(name, NOT_TRIED, "; ".join(remarks))
-    whole = [modality for modality, share in shares.items() if share > MOST_SHARE]
-    remarks[:0] = [f"every {modality} runs on both ranks: {_why(patched[0].records, modality)}" for modality in whole]
-    return Result(name, SHARED if len(whole) < len(shares) else LEFT_ALONE, "; ".join(remarks), shares)
+    whole: dict[str, list[str]] = {}  # a reason -> the modalities that it keeps from being shared
+    for modality in (modality for modality, share in shares.items() if share > MOST_SHARE):
+        whole.setdefault(_why(patched[0].records, modality), []).append(modality)
+    remarks[:0] = [f"no {' or '.join(modalities)} is shared, because {why}" for why, modalities in whole.items()]
+    return Result(name, SHARED if min(shares.values()) <= MOST_SHARE else LEFT_ALONE, "; ".join(remarks), shares)
 
 
 def _fault(ranks: list | str, reference) -> str | None:

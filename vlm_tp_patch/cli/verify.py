@@ -37,7 +37,8 @@ def _trials(args: argparse.Namespace) -> tuple[list[Callable[[], verify.Trial]],
             raise ValueError(f"there is no case {name!r}. Valid: {', '.join(CASES)}")
         if CASES[name].obstacle():
             raise ValueError(f"case {name} does not apply: {CASES[name].obstacle()}")
-    obstacles = {name: CASES[name].obstacle() for name in args.case or CASES}
+    names = args.case or [name for name, case in CASES.items() if not case.is_vllms_own]
+    obstacles = {name: CASES[name].obstacle() for name in names}
     cases = [CASES[name] for name, why in obstacles.items() if not why]
     if (args.mode or args.require_split) and not any(case.has_tower for case in cases):
         raise ValueError("--mode and --require-split need a case that has a vision tower")
@@ -49,10 +50,14 @@ def _trials(args: argparse.Namespace) -> tuple[list[Callable[[], verify.Trial]],
 def _list(as_json: bool) -> int:
     obstacles = {name: case.obstacle() for name, case in CASES.items()}
     if as_json:
-        cases = [{"name": name, "applies": not why, "reason": why or ""} for name, why in obstacles.items()]
+        cases = [
+            {"name": name, "applies": not why, "reason": why or "", "by_default": not CASES[name].is_vllms_own}
+            for name, why in obstacles.items()
+        ]
         print(json.dumps({"cases": cases}, indent=2))
     else:
-        print(table(("case", "here"), [(name, why or "applies") for name, why in obstacles.items()]))
+        applies = {name: "applies" + ", if --case names it" * case.is_vllms_own for name, case in CASES.items()}
+        print(table(("case", "here"), [(name, why or applies[name]) for name, why in obstacles.items()]))
     return OK
 
 

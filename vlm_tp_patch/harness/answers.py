@@ -12,10 +12,20 @@ TOP = 5
 
 @dataclass
 class Prompt:
-    """`text` holds the model's placeholder for each of `images`, which are PIL images or file paths."""
+    """`text` holds the model's placeholder for each of `images`, which are PIL images or file paths.
+
+    Only vLLM takes `videos`, each (frames, metadata), and `audios`, each (samples, sampling rate).
+    """
 
     text: str
     images: Sequence[Any] = ()
+    videos: Sequence[Any] = ()
+    audios: Sequence[Any] = ()
+
+    def media(self) -> dict[str, Sequence[Any]]:
+        """By vLLM's name for each modality that it has."""
+        everything = {"image": self.images, "video": self.videos, "audio": self.audios}
+        return {modality: items for modality, items in everything.items() if items is not None and len(items)}
 
 
 @dataclass

@@ -14,8 +14,12 @@ from ..hooks.registry import registry
 from . import environment, process
 from .answers import Prompt
 from .images import pattern
+from .media import sound, video
 
 TOWER_MODES = ("data", "weights")
+OWN_TOWER_MODES = ("data", "auto")
+QWEN_IMAGE, QWEN_VIDEO = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
+QWEN_AUDIO = "<|audio_bos|><|AUDIO|><|audio_eos|>"
 KV_CACHE_MB = "64"  # on the stand-in: 8 sequences of 2048 tokens, at 4 KB each
 SMALL_SIGLIP = {"embed_dim": 48, "depth": 3, "num_heads": 3, "mlp_ratio": 2.25}
 
@@ -37,7 +41,12 @@ class Case:
 
     @property
     def has_tower(self) -> bool:
-        return self.modes == TOWER_MODES
+        return "data" in self.modes
+
+    @property
+    def is_vllms_own(self) -> bool:
+        """These run only when they are named."""
+        return self.patches[0] == "own-towers"
 
     @property
     def on_backend(self) -> bool:
@@ -55,6 +64,8 @@ class Case:
     def obstacle(self) -> str | None:
         """Why it does not apply to the installed packages."""
         patch, release = registry.patches[self.patches[0]], environment.release()
+        if self.is_vllms_own and release < self.since:
+            return f"it needs vLLM {'.'.join(map(str, self.since))}"
         if target_of(patch) is None or release < self.since:
             return patch.absent
         if self.timm and source_path("timm") is None:
@@ -89,6 +100,9 @@ class Case:
                         "disable_logprobs_during_spec_decoding": False}  # fmt: skip
             engine = {"method": "medusa"} if release >= (0, 10) else {"disable_logprobs": False}  # V1 or V0
             return {**args, "speculative_config": {"model": draft, "num_speculative_tokens": 3, **engine}}
+        if self.is_vllms_own:
+            limits = {modality: len(items) for prompt in self.prompts() for modality, items in prompt.media().items()}
+            return {**args, "max_num_seqs": 2, "limit_mm_per_prompt": {"video": 0, **limits}, "model_impl": "vllm"}
         if release >= (0, 5, 5):
             video = {"video": 0} if release >= (0, 12) and self.on_backend else {}
             args["limit_mm_per_prompt"] = {"image": max(len(p.images) for p in self.prompts()), **video}
@@ -96,6 +110,8 @@ class Case:
 
     def prompts(self) -> list[Prompt]:
         """Text alone, one image, and several of different sizes; they run as one mixed batch."""
+        if self.is_vllms_own:
+            return _own_prompts(self.family)
         if self.family == "medusa":
             return [Prompt("Once upon a time"), Prompt("1, 2, 3,")]
         if self.family == "chameleon":
@@ -109,6 +125,30 @@ class Case:
             Prompt("<image>What is this?", [tall]),
             Prompt("Compare <image> with <image>.", [small, pattern(500, 480, 4)]),
         ]
+
+
+def _own_prompts(family: str) -> list[Prompt]:
+    """They run two at a time, the largest first: the default mode shares no call larger than one that it has seen."""
+    if family == "qwen2_audio":
+        lengths = [(3, 2, 3), (2, 3, 2), (1,), (2, 1, 1.5)]
+        return [
+            Prompt(QWEN_AUDIO * len(own) + "Who speaks?", audios=[sound(s, 3 * at + n) for n, s in enumerate(own)])
+            for at, own in enumerate(lengths)
+        ]
+    wide, tall, small = (224, 140), (140, 224), (60, 45)
+    placeholder, sizes = (
+        QWEN_IMAGE if "qwen" in family else "<image>",
+        [(wide, tall, wide), (tall, wide, tall), (wide,), (small, tall, small)],
+    )
+    prompts = [
+        Prompt(placeholder * len(own) + "What is this?", [pattern(*size, 3 * at + n) for n, size in enumerate(own)])
+        for at, own in enumerate(sizes)
+    ]
+    if family == "qwen3_vl":
+        for at, prompt in enumerate(prompts):
+            prompt.text += QWEN_VIDEO * 2
+            prompt.videos = [video(96, 64, 6 if at < 2 else 4, at), video(64, 96, 4, 10 + at)]
+    return prompts
 
 
 def _build(builder: str, folder: Path, options: dict[str, Any]) -> None:
@@ -136,6 +176,10 @@ def _backend(name: str, builder: str, **options: Any) -> Case:
     return Case(name, patches, f"transformers_models:{builder}", options, TOWER_MODES)
 
 
+def _own(name: str, builder: str) -> Case:
+    return Case(name, ("own-towers",), f"own_models:{builder}", {}, OWN_TOWER_MODES, "stock TP=1", since=(0, 35))
+
+
 def _chameleon(name: str, *patches: str, **options: Any) -> Case:
     return Case(name, ("chameleon-norm-loader", "chameleon-logits", *patches), "chameleon_medusa:chameleon", options)
 
@@ -161,5 +205,10 @@ CASES = {
         _chameleon("chameleon-dtype", "chameleon-image-dtype", dtype="bfloat16"),
         _medusa("medusa"),
         _medusa("medusa-token-map", "medusa-token-map", "medusa-head-size", token_map=True),
+        _own("own-qwen2.5-vl", "qwen2_5_vl"),
+        _own("own-qwen3-vl", "qwen3_vl"),
+        _own("own-gemma3", "gemma3"),
+        _own("own-internvl", "internvl"),
+        _own("own-qwen2-audio", "qwen2_audio"),
     )
 }

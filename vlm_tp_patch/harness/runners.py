@@ -48,6 +48,8 @@ class HfRunner:
         return [self._answer(prompt, max_tokens) for prompt in prompts]
 
     def _answer(self, prompt: Prompt, max_tokens: int) -> Answer:
+        if prompt.media().keys() - {"image"}:
+            raise ValueError("HfRunner takes no videos or audios")
         pictures = {"images": [images.load(i) for i in prompt.images], **self.processor_kwargs} if prompt.images else {}
         # Like vLLM, give plain text to the tokenizer: Chameleon's processor would add a token to it.
         prepare = self.processor if pictures else getattr(self.processor, "tokenizer", self.processor)
@@ -137,9 +139,10 @@ def ask(llm: Any, prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer
 
     requests: list[dict[str, Any]] = []
     for prompt in prompts:
-        pictures = [images.load(image) for image in prompt.images]
-        data = {"multi_modal_data": {"image": pictures if len(pictures) > 1 else pictures[0]}} if pictures else {}
-        requests.append({"prompt": prompt.text, **data})
+        data = {modality: list(items) for modality, items in prompt.media().items()}
+        if pictures := [images.load(image) for image in prompt.images]:
+            data["image"] = pictures if len(pictures) > 1 else pictures[0]
+        requests.append({"prompt": prompt.text, **({"multi_modal_data": data} if data else {})})
     sampling = SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=TOP)
     outputs = [request.outputs[0] for request in llm.generate(requests, sampling, use_tqdm=False)]
     return [

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 import wrapt
@@ -11,7 +13,15 @@ def _write(record: Any) -> None:
     path = os.environ.get("VLM_TP_HARNESS_RECORDS")
     if path:
         with open(path, "ab", buffering=0) as file:  # one write, so that ranks don't interleave
-            file.write(pickle.dumps(record))
+            file.write(pickle.dumps(record) + _share(record))
+
+
+def _share(record: Any) -> bytes:
+    """A record does not say whose it is. After a call whose items were shared, this does."""
+    distributed = sys.modules.get("torch.distributed")
+    if getattr(record, "split", None) != "items" or not (distributed and distributed.is_initialized()):
+        return b""
+    return pickle.dumps(SimpleNamespace(rank=distributed.get_rank(), items=record.own_items))
 
 
 wrapt.register_post_import_hook(lambda module: module.readers.update(harness=_write), "vlm_tp_patch.observe.journal")

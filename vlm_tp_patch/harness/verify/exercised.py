@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 from ...observe.records import NONE, STOCK, CallRecord, GaveUp, TowerPlan
@@ -19,12 +20,19 @@ class Exercised:
     why_undivided: str = ""  # empty if a call was divided
     skipped_patches: dict[str, str] = field(default_factory=dict)  # name -> why
     engine_arguments: dict[str, Any] = field(default_factory=dict)
+    videos: int = 0
+    audios: int = 0
+    items_by_rank: list[int] = field(default_factory=list)  # those that each encoded in the calls divided by items
 
     def facts(self) -> dict[str, str]:
         divided = [f"{count} by {split}" for split, count in self.calls.items() if split not in (NONE, STOCK)]
+        sometimes = {"videos sent": self.videos, "audios sent": self.audios}
+        shares = {"items on each rank": ", ".join(map(str, self.items_by_rank))} if self.items_by_rank else {}
         return {
             "images sent": str(self.images),
+            **{name: str(count) for name, count in sometimes.items() if count},
             "calls divided": ", ".join(divided) or f"none. No tower was divided, because {self.why_undivided}",
+            **shares,
             "calls run whole": str(self.calls.get(NONE, 0)),
             "patches skipped": ", ".join(f"{name} ({why})" for name, why in self.skipped_patches.items()) or "none",
             "engine arguments": " ".join(f"{name}={value}" for name, value in self.engine_arguments.items()),
@@ -45,7 +53,10 @@ def read(records: Sequence[Any], asked: Exercised, tp: int) -> Exercised:
         why = "no patch split a tower of this model; `vlm-tp-patch plan` says why"
     else:
         why = "; ".join(dict.fromkeys(call.reason for call in calls)) or "no call reached a split tower"
-    return Exercised(asked.images, counts, why, {**asked.skipped_patches, **given_up}, asked.engine_arguments)
+    shares = [record for record in records[start:] if isinstance(record, SimpleNamespace)]  # from record_file.py
+    by_rank = [sum(own.items for own in shares if own.rank == rank) for rank in sorted({own.rank for own in shares})]
+    skipped = {**asked.skipped_patches, **given_up}
+    return replace(asked, calls=counts, why_undivided=why, skipped_patches=skipped, items_by_rank=by_rank)
 
 
 def share_of_weights(records: Sequence[Any]) -> float | None:

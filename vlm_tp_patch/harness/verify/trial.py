@@ -80,6 +80,9 @@ class Trial:
     is_users: bool = False  # nothing says that the shim can make this model work
     images: int = 0
     engine_args: Mapping[str, Any] = field(default_factory=dict)
+    videos: int = 0
+    audios: int = 0
+    stocks_modes: tuple[str, ...] = ()  # those in which the shim leaves its tower alone
 
     @property
     def on_gpu(self) -> bool:
@@ -126,7 +129,8 @@ class Trial:
         self._excuse_crashes(runs, stock, list(subjects.values()))
         done = {mode: self._exercised(runs.patched.get(mode, runs.stock)) for mode in subjects}
         for mode, outcome in subjects.items():
-            if patched and self.must_split and outcome.verdict == RIGHT and outcome.weights_per_rank is None:
+            must_split = patched and self.must_split and mode not in self.stocks_modes
+            if must_split and outcome.verdict == RIGHT and outcome.weights_per_rank is None:
                 outcome.verdict, outcome.detail = WRONG, "the answers agree, but the tower was not split"
             if self.require_split and outcome.verdict == RIGHT and done[mode].why_undivided:
                 outcome.verdict, outcome.detail = UNDIVIDED, f"no tower was divided, because {done[mode].why_undivided}"
@@ -156,12 +160,13 @@ class Trial:
         obstacles = {
             f"{settings.SWITCH}=0": not registry.settings.enabled,
             "the run did not finish": isinstance(run, process.RunFailed),
-            "no image was sent": not self.images,
+            "no image was sent": not (self.images or self.videos or self.audios),
             "there is one rank": self.tp == 1,
         }
         why = next((text for text, holds in obstacles.items() if holds), "")
         skipped = dict.fromkeys(registry.settings.skip, f"named in {settings.SKIP}")
-        asked = Exercised(self.images, {}, why, skipped, {**self.engine_args, "tensor_parallel_size": self.tp})
+        engine_args = {**self.engine_args, "tensor_parallel_size": self.tp}
+        asked = Exercised(self.images, {}, why, skipped, engine_args, self.videos, self.audios)
         return exercised.read(getattr(run, "records", ()), asked, self.tp)
 
     def _call(self, job: tuple[Any, ...], env: Mapping[str, str], timeout: float) -> Run:
@@ -219,6 +224,9 @@ def trial_of(
         require_split=require_split and case.has_tower,
         images=sum(len(prompt.images) for prompt in prompts) if case.in_engine else len(model_level.SLICES),
         engine_args=args,
+        videos=sum(len(prompt.videos) for prompt in prompts),
+        audios=sum(len(prompt.audios) for prompt in prompts),
+        stocks_modes=("weights",) if case.is_vllms_own else (),
     )
 
 

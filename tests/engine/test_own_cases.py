@@ -1,0 +1,19 @@
+"""`vlm-tp-patch verify` on vLLM's own towers: stock's tokens, with the items shared."""
+
+import json
+
+import pytest
+from support import COMMAND, run
+
+from vlm_tp_patch.harness.cases import CASES
+
+
+@pytest.mark.parametrize("case", [name for name, case in CASES.items() if case.is_vllms_own])
+def test_each_rank_encodes_its_share(case):
+    done = run(COMMAND, "verify", "--json", "--case", case, "--mode", "data", "--require-split")
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    [row] = json.loads(done.stdout)["rows"]
+    assert (row["stock"]["verdict"], row["patched"]["verdict"]) == ("right", "right")
+    exercised = row["exercised"]
+    shares, sent = exercised["items_by_rank"], sum(exercised[kind] for kind in ("images", "videos", "audios"))
+    assert len(shares) == 2 and sum(shares) == sent and max(shares) <= 0.7 * sent, exercised
