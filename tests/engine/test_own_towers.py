@@ -1,6 +1,7 @@
 """vLLM's own towers: whole on each rank, with their items shared, in data mode or where TP does not divide them."""
 
 import functools
+import inspect
 
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from qwen import PLACEHOLDER
 from support import OFF, call, engine_args
 
 from vlm_tp_patch.harness import Answer, RunFailed, compare_logprobs, environment, model_level, process, runners
+from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.observe.records import CallRecord
-from vlm_tp_patch.patches.runtime import layout
+from vlm_tp_patch.patches.runtime import layout, room
 
 DATA, SMALL_CACHE = {"VLM_TP_PATCH_MODE": "data"}, {"VLM_TP_HARNESS_KV_MB": "64"}
 VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
@@ -33,6 +35,9 @@ class Counting:
     def counted(self):
         total, self.tokens = sum(self.tokens), []
         return total
+
+    def spare(self, available):
+        return room.spare_bytes(self, available, False)
 
 
 def _serve(args, requests):
@@ -84,6 +89,28 @@ def test_qwen3_vl_shares_images_and_videos_where_that_pays(env):
     ]
     _, parts = beside_stock(qwen(2), [*first, *requests], env)
     assert parts[len(first) :] == [[0.5, 0.5], [1, 1], [1, 1], [0.5, 0.5]]
+
+
+def test_the_tiles_of_one_image_are_shared():
+    """The first two requests show the tower's work and hold its tiles against stock's."""
+    requests = [("<image>What is this?", {"image": [pattern(224, 224, seed)]}) for seed in range(3)]
+    requests[0] = "<image><image>", {"image": [pattern(224, 224, seed) for seed in (3, 4)]}
+    _, parts = beside_stock(CASES["own-internvl"].engine_args(), requests, {})
+    assert parts[-1] == [3 / 5, 2 / 5]
+
+
+def _spare_bytes(args):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    source = inspect.getsource(Worker.determine_available_memory)
+    assert f"self.{room.AT_TIMES} =" in source and (f"self.{room.HELD} =" in source or environment.release() < (0, 35))
+    llm = runners.start_engine({**args, "worker_extension_cls": f"{__name__}.Counting"})
+    return [llm.collective_rpc("spare", args=(available,))[0] for available in (10**12, 10**5)]
+
+
+@pytest.mark.vllm("newest", "0.26")
+def test_a_worker_spares_a_tenth_of_its_kv_cache_unless_the_longest_request_needs_it():
+    assert process.call(_spare_bytes, qwen(2), env=SMALL_CACHE).value == [10**11, 0]
 
 
 def test_an_encoder_that_needs_the_language_models_embedding_runs_on_every_rank():

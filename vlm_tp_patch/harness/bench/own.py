@@ -23,8 +23,7 @@ from ...patches.compat import sample
 from ...patches.compat.communicator import VllmRanks
 from ...patches.compat.encoder_runner import Item
 from ...patches.runtime import data_flag, room
-from ...patches.towers.own.choosing import ChoosingSharer
-from ...patches.towers.own.sharing import sharer_of
+from ...patches.towers.own.sharing import Sharer, sharer_of
 from ...patches.towers.own.whole import SPLIT_BY_ANOTHER_PATCH
 from .. import images, model_level, runners
 from .projection import ProjectedRanks
@@ -106,8 +105,6 @@ def _measure(config: Any, ranks: Ranks, calls: Sequence[list[Item]]) -> Figures:
             for items in calls:  # as vLLM's profiling run
                 sharer.rehearse(items, encode, device) if sharer else encode(items)
             held = sum(take(sys.maxsize) for take in room.claims_of(model).values()) if on_gpu else 0
-            if isinstance(ranks, ProjectedRanks) and isinstance(sharer, ChoosingSharer):
-                sharer.tried.add("image")  # without peers, neither way gives the real features
             weights = sum(param.nbytes for param in model.parameters() if not param.is_meta)
             common = {"setup_s": time.perf_counter() - start, "weights_mb": weights / 1e6, "kv_cache_mb": held / 1e6}
             run = (lambda items: sharer.step(items, encode, device)) if sharer else encode
@@ -148,4 +145,5 @@ def _as_first_of(ranks: Ranks, config: Any) -> Iterator[None]:
             edits.set(VllmRanks, "gather_into", lambda _, rows, own: ranks.gather_into(rows, own))
             edits.set(VllmRanks, "clock", lambda _: ranks.clock())
             edits.set(VllmRanks, "meet", lambda *_: None)
+            edits.set(Sharer, "hold_against_stock", lambda *_: None)  # without peers, neither way gives real features
         yield

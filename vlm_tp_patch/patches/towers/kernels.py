@@ -65,7 +65,7 @@ def apply(loader: ModuleType, edits: Edits) -> None:
                 return stock(*args, **kwargs)
 
         setattr(model, method, encode)
-        room.claim(edits, model, kernels.capture)
+        room.claim(edits, model, kernels.capture, room.HELD)
         return model
 
     edits.wrap(loader, seam.function, initialize)

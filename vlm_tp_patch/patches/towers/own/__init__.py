@@ -121,7 +121,7 @@ def _let_choose(
         return
     sharer = ChoosingSharer(ranks, wholes)
     sharing.begin(model, sharer, edits)
-    room.claim(edits, model, sharer.take_room)
+    room.claim(edits, model, sharer.take_room, room.AT_TIMES)
 
 
 def _obstacle_to_sharing(engine: Engine) -> str | None:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ....encoder.analysis import probe
 from ....encoder.fast.stacks.stack import paused
 from ....encoder.ranks.group import OutOfStep, Ranks
 from ....encoder.ranks.protocol import Indivisible, cause, together
@@ -22,12 +21,9 @@ from ....observe.records import RUNS_AS_STOCK, STOCK, TOO_SLOW, TowerPlan
 from ...compat.encoder_runner import Encode, Item
 from ...compat.solitude import as_the_only_rank
 from ...runtime.data_flag import OWN_TOWERS
-from .sharing import ROOM, Sharer, busiest, cost_of
+from .batch import Batch, busiest, cost_of
+from .sharing import ROOM, Sharer
 from .work import Work, observing
-
-# Two right ways of summing differ by a few hundredths after a deep tower in half precision, and a wrong weight by 1.
-TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-3}
-HALF_PRECISION_TOLERANCE = 0.15
 
 
 class Whole(NamedTuple):
@@ -48,13 +44,13 @@ class ChoosingSharer(Sharer):
             plans.append(
                 TowerPlan(OWN_TOWERS, name, "auto", ranks.size, own, own + sharded * (ranks.size - 1), (), {}, 0)
             )
-        super().__init__(ranks, [plan for plan in plans if plan.whole_bytes])
+        self._towers = {name: whole.tower for name, whole in wholes.items()}
+        super().__init__(ranks, self._towers, [plan for plan in plans if plan.whole_bytes])
         self.wholes = wholes
         self.lacks_room = "vLLM has not profiled the engine's memory"
         self._output_bytes = 0
         self._rates: rates.Rates | None = None
         self._work: dict[str, Work] = {}
-        self.tried: set[str] = set()  # the modalities whose shared features have been held against stock's
 
     def take_room(self, spare: int) -> int:
         needed = borrowed.bytes_needed(self._shards(self.wholes), self.ranks.size) + ROOM * self._output_bytes
@@ -73,49 +69,39 @@ class ChoosingSharer(Sharer):
         cost = sum(map(cost_of, items))
         if modality in self._work or not cost or not all(map(cost_of, items)):
             return super()._unshared(modality, items, encode, device)
-        with paused(), observing({name: whole.tower for name, whole in self.wholes.items()}, cost) as seen:
+        with paused(), observing(self._towers, cost) as seen:
             outputs = super()._unshared(modality, items, encode, device)
         self._work[modality] = together(self.ranks, seen, lambda own: own)[1][0]
         self._rates = self._rates or rates.measure(self.ranks, device, outputs[0].dtype)
         return outputs
 
-    def _why_not(self, modality: str, costs: list[int], shares: list[list[int]], device: torch.device) -> str:
-        if self.lacks_room and device.type != "cpu":
-            return self.lacks_room
-        if modality not in self._work or self._rates is None:
-            return "it is the first of its kind"
-        if busiest(costs, shares) * self.ranks.size > self._largest[modality]:
-            return "a whole tower might need more memory for it than stock's has needed so far"
-        work = self._work[modality]
-        weights = self.ranks.size * sum(shard.tensor.nbytes for shard in self._shards(work.towers))
-        return "" if work.gains(costs, shares, weights, self._rates) else TOO_SLOW
+    def _witnesses(self, costs: list[int]) -> list[int]:
+        """The smallest item shows whether the weights were put together rightly."""
+        return sorted(filter(costs.__getitem__, range(len(costs))), key=costs.__getitem__)[:1]
 
-    def _share(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
+    def _why_not(self, batch: Batch, shares: list[list[int]]) -> str:
+        if self.lacks_room and batch.device.type != "cpu":
+            return self.lacks_room
+        if batch.modality not in self._work or self._rates is None:
+            return "it is the first of its kind"
+        if busiest(batch.costs, shares) * self.ranks.size > self._largest[batch.modality]:
+            return "a whole tower might need more memory for it than stock's has needed so far"
+        work = self._work[batch.modality]
+        weights = self.ranks.size * sum(shard.tensor.nbytes for shard in self._shards(work.towers))
+        return "" if work.gains(batch.costs, shares, weights, self._rates) else TOO_SLOW
+
+    def _share(self, batch: Batch) -> list[torch.Tensor]:
         try:
-            names = self._work[modality].towers
+            names = self._work[batch.modality].towers
             swaps = borrowed.borrow(self.ranks, self._shards(names))
             for tower, settings, _ in map(self.wholes.__getitem__, names):
                 swaps += [*settings, (vars(tower), "forward", as_the_only_rank()(tower.forward))]
             with swapped(swaps), paused() if self._shards(names) else nullcontext():
-                outputs = super()._share(modality, items, encode, device)
-            del swaps
+                return super()._share(batch)
         except (Indivisible, OutOfStep):
             raise
         except Exception as error:
             raise Indivisible(f"sharing it raised {cause(error)}".partition("\n")[0]) from None
-        if modality not in self.tried:
-            self._try(items, outputs, encode)
-            self.tried.add(modality)
-        return outputs
-
-    def _try(self, items: list[Item], outputs: list[torch.Tensor], encode: Encode) -> None:
-        """The first shared call is held against stock's way, on its smallest item."""
-        number = min((n for n in range(len(items)) if cost_of(items[n])), key=lambda n: cost_of(items[n]))
-        (wanted,), got = encode([items[number]]), outputs[number]
-        tolerance = TOLERANCES.get(wanted.dtype, HALF_PRECISION_TOLERANCE)
-        verdicts = together(self.ranks, lambda: probe.same(got.float(), wanted.float(), tolerance), bool)[1]
-        if not all(verdicts):
-            raise Indivisible("a whole tower on a share of the items gave other features than stock's way")
 
     def _shards(self, names: Iterable[str]) -> list[borrowed.Shard]:
         return [shard for name in names for shard in self.wholes[name].shards]

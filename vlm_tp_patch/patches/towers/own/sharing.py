@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ....encoder import stopwatch, trees
+from ....encoder import stopwatch
 from ....encoder.analysis.items import deal
 from ....encoder.ranks.group import OutOfStep, Ranks
-from ....encoder.ranks.protocol import Indivisible
+from ....encoder.ranks.protocol import Indivisible, together
 from ....encoder.splits.items import share_by_contract
 from ....hooks.edits import Edits
 from ....observe import journal
@@ -19,6 +19,8 @@ from ....observe.records import ITEMS, NO_ITEM, NONE, ONE_ITEM, RUNS_WHOLE, TOO_
 from ...compat import encoder_runner
 from ...compat.encoder_runner import Encode, Item
 from ...runtime.data_flag import OWN_TOWERS
+from .batch import Batch, busiest, cost_of
+from .tiles import Tiles
 
 ATTRIBUTE = "_vlm_tp_sharer"
 MOST_LOAD = 0.8  # the busiest rank's part of a call, above which the messages may cost more than they save
@@ -42,18 +44,18 @@ class Sharer:
 
     UNSHARED, CONSEQUENCE = NONE, RUNS_WHOLE
 
-    def __init__(self, ranks: Ranks, plans: Sequence[TowerPlan]) -> None:
-        self.ranks, self.plans = ranks, plans
+    def __init__(self, ranks: Ranks, towers: Mapping[str, nn.Module], plans: Sequence[TowerPlan]) -> None:
+        self.ranks, self.plans, self._tiles = ranks, plans, Tiles(towers, self._shared)
         self.journal = journal.TowerJournal(OWN_TOWERS, "the encoder")
         self._largest: dict[str, int] = {}  # the cost of a modality's largest call that was not shared
-        self._refused: dict[str, str] = {}  # a modality -> why its items can't be shared
+        self._refused: dict[str, str] = {}  # a kind of batch -> why it can't be shared
+        self._tried: set[str] = set()  # the kinds whose shared features have been held against stock's
 
     @classmethod
     def of_whole(cls, ranks: Ranks, towers: Mapping[str, nn.Module]) -> Sharer:
         sizes = {name: sum(param.nbytes for param in tower.parameters()) for name, tower in towers.items()}
-        return cls(
-            ranks, [TowerPlan(OWN_TOWERS, n, "data", ranks.size, b, b, (), {}, 0) for n, b in sizes.items() if b]
-        )
+        plans = [TowerPlan(OWN_TOWERS, name, "data", ranks.size, b, b, (), {}, 0) for name, b in sizes.items() if b]
+        return cls(ranks, towers, plans)
 
     def rehearse(self, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         """vLLM's calls at start-up are not shared: any later call may not be, and kernels are tuned on every rank."""
@@ -80,34 +82,58 @@ class Sharer:
         return [outputs[number] for number in range(len(items))]
 
     def _run(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
-        costs = list(map(cost_of, items))
-        shares = deal(costs, self.ranks.size)
-        if sum(map(bool, costs)) < 2:
-            reason = ONE_ITEM if any(costs) else NO_ITEM
-        else:
-            reason = self._refused.get(modality) or self._why_not(modality, costs, shares, device)
-        if not reason:
-            try:
-                outputs = self._share(modality, items, encode, device)
-            except Indivisible as refusal:
-                reason = self._refused[modality] = str(refusal)
-                self.journal.fell_back(f"every {modality} {self.CONSEQUENCE}", reason)
-            else:
-                self.journal.ran(modality, ITEMS, len(items), len(shares[self.ranks.rank]))
-                return outputs
-        self.journal.ran(modality, self.UNSHARED, len(items), len(items), reason)
-        return self._unshared(modality, items, encode, device)
+        def encode_some(numbers: list[int]) -> list[torch.Tensor]:
+            return encode([items[number] for number in numbers])
 
-    def _why_not(self, modality: str, costs: list[int], shares: list[list[int]], device: torch.device) -> str:
-        if busiest(costs, shares) > MOST_LOAD * sum(costs):
+        costs = list(map(cost_of, items))
+        shared = self._shared(Batch(modality, modality, costs, encode_some, device, self._witnesses(costs)))
+        if not isinstance(shared, str):
+            return shared
+        with self._tiles.offered(modality) as shared_tiles:
+            outputs = self._unshared(modality, items, encode, device)
+        if not shared_tiles:
+            self.journal.ran(modality, self.UNSHARED, len(items), len(items), shared)
+        return outputs
+
+    def _shared(self, batch: Batch) -> list[torch.Tensor] | str:
+        """Or why not."""
+        if sum(map(bool, batch.costs)) < 2:
+            return ONE_ITEM if any(batch.costs) else NO_ITEM
+        shares = deal(batch.costs, self.ranks.size)
+        if reason := self._refused.get(batch.kind) or self._why_not(batch, shares):
+            return reason
+        try:
+            outputs = self._share(batch)
+            if batch.witnesses and batch.kind not in self._tried:
+                self.hold_against_stock(batch, outputs)
+        except Indivisible as refusal:
+            self._refused[batch.kind] = str(refusal)
+            self.journal.fell_back(f"every {batch.kind} {self.CONSEQUENCE}", str(refusal))
+            return str(refusal)
+        self.journal.ran(batch.modality, ITEMS, len(batch.costs), len(shares[self.ranks.rank]))
+        return outputs
+
+    def _witnesses(self, costs: list[int]) -> list[int]:
+        """vLLM's contract vouches for items, and the towers are the same either way."""
+        return []
+
+    def _why_not(self, batch: Batch, shares: list[list[int]]) -> str:
+        load, total = busiest(batch.costs, shares), sum(batch.costs)
+        if load > MOST_LOAD * total:
             return TOO_SLOW
-        if busiest(costs, shares) * self.ranks.size > MOST_PADDED * max(sum(costs), self._largest.get(modality, 0)):
+        if load * self.ranks.size > MOST_PADDED * max(total, self._largest.get(batch.modality, 0)):
             return "its all-gather would take more memory than vLLM has set aside"
         return ""
 
-    def _share(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
-        costs = list(map(cost_of, items))
-        return share_by_contract(self.ranks, costs, lambda mine: encode([items[n] for n in mine]), device, copies=True)
+    def _share(self, batch: Batch) -> list[torch.Tensor]:
+        """Only items go into the encoder's cache, where each needs memory of its own."""
+        return share_by_contract(self.ranks, batch.costs, batch.encode, batch.device, batch.kind == batch.modality)
+
+    def hold_against_stock(self, batch: Batch, outputs: list[torch.Tensor]) -> None:
+        wanted = batch.encode(batch.witnesses)
+        if not all(together(self.ranks, lambda: batch.agrees(outputs, wanted), bool)[1]):
+            raise Indivisible("a whole tower on a rank's share gave other features than stock's way")
+        self._tried.add(batch.kind)
 
     def _unshared(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         self._largest[modality] = max(self._largest.get(modality, 0), sum(map(cost_of, items)))
@@ -115,15 +141,3 @@ class Sharer:
 
     def _set_aside(self, outputs: Sequence[torch.Tensor], device: torch.device) -> None:
         torch.empty(ROOM * sum(x.nbytes for x in outputs), dtype=torch.uint8, device=device)  # for vLLM's peak
-
-
-def busiest(costs: Sequence[int], shares: Sequence[Sequence[int]]) -> int:
-    return max(sum(costs[number] for number in share) for share in shares)
-
-
-def cost_of(item: Item) -> int:
-    """The values in its input, unless the client has sent its features."""
-    fields = item[1]
-    if any(name.endswith("_embeds") for name in fields):
-        return 0
-    return sum(tensor.numel() for field in fields.values() for tensor in trees.tensors(field.data))

@@ -1,0 +1,82 @@
+"""The tiles of one item in a tower of vLLM's kind, and weights that are borrowed for one call."""
+
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from towers import ranks
+
+from vlm_tp_patch.encoder.ranks.group import TorchRanks
+from vlm_tp_patch.encoder.splits import borrowed
+from vlm_tp_patch.encoder.swaps import swapped
+from vlm_tp_patch.observe import journal, records
+from vlm_tp_patch.patches.towers.own.sharing import Sharer
+
+ENDINGS = {
+    "independent": lambda y, mask: y * mask,
+    "faintly mixed": lambda y, mask: y + 1e-6 * y.mean(0),
+    "numbered": lambda y, mask: y + torch.arange(len(y))[:, None],
+    "counted": lambda y, mask: y * len(y),
+    "a pair": lambda y, mask: (y, y),
+    "five or none": lambda y, mask: y.view(5, -1),
+}
+
+
+class Tower(nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.layer, self.ending, self.tiles = nn.Linear(48, 8), ending, []
+
+    def forward(self, pixels, mask):
+        self.tiles.append(len(pixels))
+        return self.ending(self.layer(pixels.flatten(1)), mask)
+
+
+@torch.no_grad()
+def _one_item_of_five_tiles():
+    found, published = {}, []
+    journal.readers["test"] = published.append
+    for name, ending in ENDINGS.items():
+        torch.manual_seed(0)
+        tower, pixels, mask = Tower(ending), torch.randn(5, 3, 4, 4), torch.randn(5, 1)
+        sharer, item = Sharer.of_whole(TorchRanks(), {"eyes": tower}), ("image", {"x": SimpleNamespace(data=pixels)})
+        wanted = tower(pixels, mask=mask)
+        for _ in range(2):
+            tower.tiles.clear()
+            (got,) = sharer.step([item], lambda _: [tower(pixels, mask=mask)], pixels.device)  # noqa: B023
+            torch.testing.assert_close(got, wanted)
+        found[name] = tower.tiles, *(own.reason for own in published if isinstance(own, records.Fallback))
+        published.clear()
+    return found
+
+
+def test_tiles_are_shared_only_if_each_stands_alone():
+    for rank, found in enumerate(ranks(2, _one_item_of_five_tiles)):
+        assert found.pop("independent") == ([3 - rank],)
+        assert {name: tiles for name, (tiles, _) in found.items()} == dict.fromkeys(list(ENDINGS)[1:], [5])
+        reasons = ["other tiles", "its place", "other features", "a row for each tile", "raised RuntimeError"]
+        assert all(part in reason for part, (_, reason) in zip(reasons, found.values())), found
+
+
+def _borrowed():
+    """As vLLM cuts them: q, k and v of unequal widths along the outputs, and a projection along its inputs."""
+    torch.manual_seed(0)
+    borrowed.MOST_BYTES, rank, size = 2 * 24 * 5 * 4, dist.get_rank(), dist.get_world_size()
+    wholes = [{"qkv": torch.randn(24, 5), "bias": torch.randn(24), "out": torch.randn(5, 12)} for _ in range(3)]
+
+    def of_each(whole):
+        return torch.cat([run.chunk(size)[rank] for run in whole.split([12, 6, 6])])
+
+    tables = [
+        {"qkv": of_each(w["qkv"]), "bias": of_each(w["bias"]), "out": w["out"].chunk(size, 1)[rank]} for w in wholes
+    ]
+    cuts = {"qkv": (0, (4, 2, 2)), "bias": (0, (4, 2, 2)), "out": (1, (4,))}
+    shards = [borrowed.Shard(table, key, *cut) for table in tables for key, cut in cuts.items()]
+    with swapped(borrowed.borrow(TorchRanks(), shards)):
+        torch.testing.assert_close(tables, wholes, rtol=0, atol=0)
+    return [tuple(own.shape) for own in tables[0].values()]
+
+
+def test_borrowed_weights_are_the_whole_ones_and_go_back():
+    assert ranks(3, _borrowed) == [[(8, 5), (8,), (5, 4)]] * 3
