@@ -80,6 +80,8 @@ class Engine:
             return "VLLM_BATCH_INVARIANT needs vLLM's own kernels"
         if self.get("lora_config.enable_tower_connector_lora"):
             return "LoRA adapters may change the tower"
+        if lookup(self.multimodal, "mm_encoder_attn_dtype"):
+            return "FP8 attention takes its scales from every call, and a trial's would spoil them"
         if self.get("offload_config.uva.cpu_offload_gb") or self.get("offload_config.prefetch.offload_group_size"):
             return "weights are offloaded to the CPU"
         return None

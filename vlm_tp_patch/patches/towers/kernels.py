@@ -93,12 +93,17 @@ class Kernels:
 
     def capture(self, spare: int) -> int:
         """Graphs for the stacks that have run. Returns the bytes that they hold."""
+        from vllm.distributed import get_pp_group
+
+        if not (get_pp_group().is_first_rank and torch.cuda.is_available()):
+            return 0
         if self._fused is None and self.engine.allows_graphs and spare >= FEWEST_BYTES:
             self._encode_a_sample()
         taken = 0
         for stack in self.stacks:
             with self.in_force():
                 taken += stack.capture(spare - taken)
+            stack.keep(set.intersection(*VllmRanks(self.engine).exchange(stack.sizes)))
             with self.in_force():
                 stack.note()
         return taken

@@ -107,14 +107,14 @@ class WholeTower:
         size = sum(param.nbytes for param in model.parameters())
         plan = TowerPlan(patch, name, "data", ranks.size, size, size, (), {}, 0)
         runner = Runner(model, plan, ranks, journal.TowerJournal(patch, name), Options(patch, "data", graphed_items=0))
-        self.tower, self._is_profiled = Tower(plan, runner), False
+        self.tower, self._largest = Tower(plan, runner), 0
         vars(model)["_vlm_tp_tower"] = self.tower  # for `tower_of`
         journal.publish(plan)
 
     def share_images(self, costs: Sequence[int], encode: Callable[[list[int]], Any]) -> list[torch.Tensor] | None:
-        """On None every rank encodes them all. So it does in the first call, in which vLLM measures the memory."""
+        """On None every rank encodes them all. So it does in a call larger than any before, as when vLLM profiles."""
         runner, size = self.tower.runner, self.tower.plan.ranks
-        was_profiled, self._is_profiled = self._is_profiled, True
+        was_profiled, self._largest = sum(costs) <= self._largest, max(sum(costs), self._largest)
         if was_profiled and len(costs) > 1 and spread_evenly(costs, size, min(MOST_LOAD * size, MOST_PADDED)):
             return runner.share(costs, encode)
         runner.journal.ran("encoder", NONE, len(costs), len(costs), TOO_SLOW if len(costs) > 1 else ONE_ITEM)

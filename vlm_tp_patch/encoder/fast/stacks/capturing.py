@@ -49,10 +49,8 @@ class Capture:
             largest = next(filter(self._is_faster, reversed(self._form.sizes)), 0)
             self._static.clear()
             replays: dict[nn.Module, dict[int, Replay]] = {block: {} for block in self.forms if largest}
-            pool, self._stream = (
-                torch.cuda.graph_pool_handle(),
-                torch.cuda.Stream(),
-            )  # for cuBLAS's workspace to be in it
+            pool = torch.cuda.graph_pool_handle()
+            self._stream = torch.cuda.Stream(self.device)  # a new one, so that cuBLAS's workspace lies in that pool
             for size in reversed(self._form.sizes):  # the smaller ones fit in the largest's memory
                 if size <= largest:
                     self._rehearse(self._first, self._form, self._values(self._form, size))

@@ -43,6 +43,7 @@ class Stack:
         self.replays: dict[nn.Module, dict[int, Replay]] = {}
         self._candidates: dict[nn.Module, list[Form]] | None = {}  # from the calls so far; None after `capture`
         self._gaps: Gaps | None = None
+        self._sizes: set[int] = set()
         self._forms: dict[nn.Module, Form] = {}
         self._watch = Watch(blocks)
         self._reads: list[torch.Tensor] = []
@@ -60,6 +61,9 @@ class Stack:
         """Inside the swaps, once the tower has run. Returns the bytes that its graphs hold, at most `spare`."""
         candidates, self._candidates = self._candidates, None
         if not candidates:
+            return 0
+        if spare <= 0:
+            self._drop("the KV cache can spare 0 bytes")
             return 0
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
@@ -93,6 +97,14 @@ class Stack:
         if reason:
             raise Unfit(reason.partition("\n")[0])
 
+    @property
+    def sizes(self) -> set[int]:
+        return {size for own in self.replays.values() for size in own}
+
+    def keep(self, sizes: set[int]) -> None:
+        """Those that all ranks have. A graph rounds otherwise than eager code, and the ranks' features must agree."""
+        self._sizes = sizes
+
     def note(self) -> None:
         """Inside the swaps that later calls get."""
         self._watch.note()
@@ -104,9 +116,9 @@ class Stack:
                 self._candidates[block], self._gaps = Form.candidates(values, keys), self.find_gaps()
         elif block in self.replays and not _is_paused.get():
             count = self._forms[block].count_in(values, keys)
-            replay = self.replays[block].get(self._forms[block].size_for(count))
-            if replay is not None and self._graphs_hold():
-                return replay(values, count)
+            size = self._forms[block].size_for(count)
+            if size in self._sizes and self._graphs_hold():
+                return self.replays[block][size](values, count)
         return type(block).forward(block, *args, **kwargs)
 
     def _graphs_hold(self) -> bool:

@@ -127,6 +127,4 @@ def _let_choose(
 def _obstacle_to_sharing(engine: Engine) -> str | None:
     if engine.get("lora_config"):
         return "it has not been tried with LoRA"
-    if engine.get("model_config.multimodal_config.mm_encoder_attn_dtype"):
-        return "the scales of FP8 attention would drift apart among the ranks"
     return encoder_runner.obstacle()

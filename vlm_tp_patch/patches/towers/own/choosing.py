@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ....encoder.analysis.items import deal
 from ....encoder.fast.stacks.stack import paused
 from ....encoder.ranks.group import OutOfStep, Ranks
 from ....encoder.ranks.protocol import Indivisible, cause, together
@@ -76,8 +77,9 @@ class ChoosingSharer(Sharer):
         return outputs
 
     def _witnesses(self, costs: list[int]) -> list[int]:
-        """The smallest item shows whether the weights were put together rightly."""
-        return sorted(filter(costs.__getitem__, range(len(costs))), key=costs.__getitem__)[:1]
+        """Each rank's smallest item shows whether its tower was put together rightly."""
+        shares = ([number for number in share if costs[number]] for share in deal(costs, self.ranks.size))
+        return [min(share, key=costs.__getitem__) for share in shares if share]
 
     def _why_not(self, batch: Batch, shares: list[list[int]]) -> str:
         if self.lacks_room and batch.device.type != "cpu":

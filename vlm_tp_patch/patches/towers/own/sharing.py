@@ -49,7 +49,7 @@ class Sharer:
         self.journal = journal.TowerJournal(OWN_TOWERS, "the encoder")
         self._largest: dict[str, int] = {}  # the cost of a modality's largest call that was not shared
         self._refused: dict[str, str] = {}  # a kind of batch -> why it can't be shared
-        self._tried: set[str] = set()  # the kinds whose shared features have been held against stock's
+        self._tried: set[tuple[str, int]] = set()  # the kinds and ranks whose features have been held against stock's
 
     @classmethod
     def of_whole(cls, ranks: Ranks, towers: Mapping[str, nn.Module]) -> Sharer:
@@ -104,8 +104,10 @@ class Sharer:
             return reason
         try:
             outputs = self._share(batch)
-            if batch.witnesses and batch.kind not in self._tried:
+            busy = {(batch.kind, rank) for rank, share in enumerate(shares) if share}
+            if batch.witnesses and not busy <= self._tried:
                 self.hold_against_stock(batch, outputs)
+                self._tried |= busy
         except Indivisible as refusal:
             self._refused[batch.kind] = str(refusal)
             self.journal.fell_back(f"every {batch.kind} {self.CONSEQUENCE}", str(refusal))
@@ -133,7 +135,6 @@ class Sharer:
         wanted = batch.encode(batch.witnesses)
         if not all(together(self.ranks, lambda: batch.agrees(outputs, wanted), bool)[1]):
             raise Indivisible("a whole tower on a rank's share gave other features than stock's way")
-        self._tried.add(batch.kind)
 
     def _unshared(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         self._largest[modality] = max(self._largest.get(modality, 0), sum(map(cost_of, items)))
