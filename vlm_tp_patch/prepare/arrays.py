@@ -20,12 +20,13 @@ LONG_RUN = 256  # bytes in a row, from which numpy copies at the speed of memory
 MOST_CHANNELS = 4
 
 
-def empty(shape: Sequence[int], dtype: Any, zeroed: bool = False) -> np.ndarray:
+def empty(shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None, zeroed: bool = False) -> np.ndarray:
     """numpy asks for huge pages and torch does not. First touching small pages costs more than most steps do."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = (np.zeros if zeroed else np.empty)(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
+    in_bytes = strides and [stride * np.dtype(dtype).itemsize for stride in strides]
+    return np.ndarray(shape, dtype, memory, start, in_bytes)
 
 
 def in_parts(threads: Threads, parts: int, work: Callable[..., Any], out: np.ndarray, *sources: np.ndarray) -> None:
@@ -37,8 +38,21 @@ def in_parts(threads: Threads, parts: int, work: Callable[..., Any], out: np.nda
     threads.divide(out.shape[axis], parts, lambda part: work(*(array[(*before, part)] for array in (out, *sources))))
 
 
-def parts_for(threads: Threads, size: int, part_size: int = PART_BYTES) -> int:
-    return max(1, min(threads.count, size // part_size))
+def parts_for(threads: Threads, size: int, part_size: int = 0) -> int:
+    return max(1, min(threads.count, size // (part_size or PART_BYTES)))
+
+
+def spread(values: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """One value for each channel, shaped as `like`. With the channels last, a loop over only those would be slow."""
+    whole = np.broadcast_to(values, like.shape)
+    innermost = sorted((axis for axis in range(like.ndim) if like.shape[axis] > 1), key=like.strides.__getitem__)[:2]
+    kept = innermost if like.shape[innermost[0]] <= MOST_CHANNELS else []
+    row = tuple(slice(None if axis in kept or whole.strides[axis] else 1) for axis in range(like.ndim))
+    filled = np.empty_like(like[row])
+    filled[...] = whole[row]
+    whole = np.broadcast_to(filled, like.shape)
+    whole.flags.writeable = True  # or torch warns
+    return whole
 
 
 def copy(out: np.ndarray, source: np.ndarray) -> None:

@@ -108,3 +108,19 @@ def _cut(image: Image.Image, corner: Size, size: Size) -> Image.Image:
     strip = Image.new(image.mode, size, None)
     strip.paste(image, (-corner[0], -corner[1]))
     return strip
+
+
+def without_a_copy(turn: Callable[[Image.Image], Image.Image], image: Image.Image) -> Image.Image:
+    """`turn(image)` for an image that nothing else holds. Where EXIF asks for no turn, Pillow would copy its pixels."""
+
+    def hand_over() -> Image.Image:
+        image.load()
+        return type(image).copy(image) if image.readonly else image._new(image.im)
+
+    if not (_is_plain(image) and image.format == "JPEG" and hasattr(image, "_new")):
+        return turn(image)
+    vars(image)["copy"] = hand_over
+    try:
+        return turn(image)
+    finally:
+        del vars(image)["copy"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,12 +16,13 @@ from PIL import Image
 
 from ..observe import journal
 from ..observe.records import LEFT_AS_STOCK, Fallback, Prepared
-from . import pillow, transforms, trials
+from . import pillow, tables, transforms, trials
 from .mode import STEPS, InParts
 from .threads import Threads
 
 OWNER = "image-preparation"
 LEAST_PIXELS = 1 << 18  # in a request. With fewer, looking at each call costs more than it gains
+TORCHVISION = "torchvision.transforms"  # transformers has imported it, if it is installed
 Function = Callable[..., Any]
 
 
@@ -38,6 +40,7 @@ class Shortcuts:
             for name, step in numpy_steps.items()
             if _noted(name, _passes(partial(trials.numpy_step, threads, name, step)))
         }
+        self.looks_up = TORCHVISION in sys.modules and _noted("ToTensor", _passes(partial(trials.table, threads)))
         self._torch_steps: dict[Function, Function] | None = None
 
     def torch_steps(self) -> dict[Function, Function]:
@@ -87,6 +90,8 @@ class Preparer:
         """Have `wrap(holder, name, wrapper)` put the wrappers in place. Each takes the original first."""
         wrap(Image.Image, "resize", self._resize)
         wrap(Image.Image, "__array_interface__", self._export)
+        if TORCHVISION in sys.modules:
+            wrap(sys.modules[TORCHVISION].Compose, "__call__", self._compose)
         for name in self._numpy_steps:
             wrap(numpy_home, name, partial(self._numpy_step, name))
 
@@ -136,6 +141,17 @@ class Preparer:
         return (
             pillow.export(lent.threads, image) if lent and lent.exports and pillow.can_export(image) else stock(image)
         )
+
+    def _compose(self, stock: Function, chain: Any, *args: Any, **kwargs: Any) -> Any:
+        lent, kinds = self._lent.shortcuts, sys.modules[TORCHVISION]
+        if not (lent and lent.looks_up and len(args) == 1 and not kwargs and type(chain.transforms) is list):
+            return stock(chain, *args, **kwargs)
+        last = chain.transforms[-2:]
+        if list(map(type, last)) != [kinds.ToTensor, kinds.Normalize] or tables.has_hooks(last[1]):
+            return stock(chain, *args)
+        image = stock(kinds.Compose(chain.transforms[:-2]), *args)
+        result = tables.look_up(lent.threads, last, image) if tables.can_look_up(image) else None
+        return stock(kinds.Compose(last), image) if result is None else result
 
     def _numpy_step(self, name: str, stock: Function, *args: Any, **kwargs: Any) -> Any:
         lent = self._lent.shortcuts

@@ -7,17 +7,18 @@ layout, or None for a call that is left to torch.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from . import arrays
+from .layouts import is_dense, miniature, strides_like
 from .threads import Threads
 
 LEAST = 1 << 18  # elements, for a copy that reorders them
-LEAST_BYTES = 16 << 20  # of floats, for the other steps: below it, they find both their pages and their values warm
+LEAST_BYTES = 2 << 20  # of floats, for the other steps
 LEAST_PIXELS, PART_PIXELS = 1 << 20, 1 << 17  # for a resize
 FILTERS = ("bilinear", "bicubic", "lanczos")
 # numpy has no bfloat16, so those values travel as integers.
@@ -40,6 +41,11 @@ def _array(x: Tensor) -> np.ndarray:
 
 def _tensor(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array).view(torch.bfloat16) if array.dtype == np.int16 else torch.from_numpy(array)
+
+
+def _empty_like(result: Tensor, shape: Sequence[int]) -> np.ndarray:
+    """`result` is a miniature of it."""
+    return arrays.empty(shape, CARRIERS[result.dtype], strides_like(result, shape))
 
 
 def _by_kernel(threads: Threads, kernel: Callable[..., Any], out: np.ndarray, *sources: np.ndarray) -> None:
@@ -68,9 +74,9 @@ def reshape(threads: Threads, x: Tensor, *shape: Any) -> Tensor | None:
 def cast(threads: Threads, x: Tensor, dtype: Any) -> Tensor | None:
     if not (isinstance(dtype, torch.dtype) and dtype in CARRIERS and dtype.is_floating_point and is_large(x)):
         return None
-    if dtype == x.dtype or 4 * x.numel() < LEAST_BYTES or not x.is_contiguous():
+    if dtype == x.dtype or 4 * x.numel() < LEAST_BYTES or not is_dense(x):
         return None
-    out = arrays.empty(x.shape, CARRIERS[dtype])
+    out = arrays.empty(x.shape, CARRIERS[dtype], x.stride())
     _by_kernel(threads, Tensor.copy_, out, _array(x))
     return _tensor(out)
 
@@ -79,20 +85,20 @@ def arithmetic(kernel: Callable[..., Tensor], in_place: bool) -> Callable[..., T
     """For a kernel that rounds each value once, so that it does not matter where its vectors begin."""
 
     def run(threads: Threads, x: Tensor, other: Any) -> Tensor | None:
-        if not (is_large(x) and x.dtype == torch.float32 and 4 * x.numel() >= LEAST_BYTES and x.is_contiguous()):
+        if not (is_large(x) and x.dtype == torch.float32 and 4 * x.numel() >= LEAST_BYTES and is_dense(x)):
             return None
         if in_place and x.is_inference() != torch.is_inference_mode_enabled():
             return None
-        values = _array(x)
-        out = values if in_place else arrays.empty(x.shape, np.float32)
-        if type(other) in (int, float):
-            _by_kernel(threads, lambda own, part: kernel(part, other, out=own), out, values)
-        elif _is_for_each_channel(other, x):
-            spread = np.broadcast_to(_array(other).copy(), x.shape)
-            spread.flags.writeable = True  # or torch warns
-            _by_kernel(threads, lambda own, part, by: kernel(part, by, out=own), out, values, spread)
-        else:
+        is_number = type(other) in (int, float)
+        if not (is_number or _is_for_each_channel(other, x)):
             return None
+        values = _array(x)
+        out = values if in_place else _empty_like(kernel(miniature(x), other), x.shape)
+        if is_number:
+            _by_kernel(threads, lambda own, part: kernel(part, other, out=own), out, values)
+        else:
+            spread = arrays.spread(_array(other), values)
+            _by_kernel(threads, lambda own, part, by: kernel(part, by, out=own), out, values, spread)
         if in_place and not x.is_inference():
             torch.autograd.graph.increment_version(x)  # so that autograd still notices the change
         return x if in_place else _tensor(out)
@@ -108,21 +114,25 @@ def _is_for_each_channel(other: Any, x: Tensor) -> bool:
 
 
 def cat(threads: Threads, tensors: Any, dim: int = 0) -> Tensor | None:
-    return _join(threads, tensors, dim, lambda array: array)
+    return _join(threads, tensors, dim, torch.cat, lambda array: array)
 
 
 def stack(threads: Threads, tensors: Any, dim: int = 0) -> Tensor | None:
-    return _join(threads, tensors, dim, lambda array: array[None])
+    return _join(threads, tensors, dim, torch.stack, lambda array: array[None])
 
 
-def _join(threads: Threads, tensors: Any, dim: int, as_rows: Callable[[np.ndarray], np.ndarray]) -> Tensor | None:
+def _join(
+    threads: Threads, tensors: Any, dim: int, stock: Callable[..., Tensor], as_rows: Callable[..., Any]
+) -> Tensor | None:
     if dim != 0 or not isinstance(tensors, (list, tuple)) or not tensors or not is_large(tensors[0]):
         return None
     first = tensors[0]
     if not all(is_plain(x) and x.dtype == first.dtype for x in tensors):
         return None
-    if any(0 < stride <= first.stride(-1) for stride in first.stride()[:-1]):
-        return None  # with channels last, torch's result may have them last too
+    if any(0 < stride <= first.stride(-1) for stride in first.stride()[:-1]):  # the result may have its channels last
+        is_alike = is_dense(first) and all((x.shape, x.stride()) == (first.shape, first.stride()) for x in tensors)
+        if not (is_alike and stock([miniature(first)] * 2).is_contiguous()):
+            return None
     sources = [as_rows(_array(x)) for x in tensors]
     if any(rows.ndim == 0 or rows.shape[1:] != sources[0].shape[1:] for rows in sources):
         return None
@@ -163,7 +173,7 @@ def interpolate(threads: Threads, x: Tensor, size: Any = None, **options: Any) -
     if options.get("align_corners") or min(height, width, *size) < 32 or tuple(size) == (height, width):
         return None
     pixels = count * max(height * width, size[0] * size[1])
-    if pixels < LEAST_PIXELS or not x.is_contiguous():
+    if pixels < LEAST_PIXELS or not is_dense(x):
         return None
 
     def resize(out: np.ndarray, source: np.ndarray) -> None:
@@ -176,7 +186,8 @@ def interpolate(threads: Threads, x: Tensor, size: Any = None, **options: Any) -
         strips = max(arrays.parts_for(threads, pixels, PART_PIXELS), pixels // (8 * PART_PIXELS))
         threads.divide(out.shape[across], strips, lambda part: resize(out[(*before, part)], source[(*before, part)]))
 
-    source, out = x.numpy(), arrays.empty((count, 3, *size), np.uint8)
+    source = x.numpy()
+    out = _empty_like(torch.nn.functional.interpolate(miniature(x), (2, 2), **options), (count, 3, *size))
     if count >= 2 * threads.count:  # frames of a video
         threads.divide(count, count, lambda frame: resize(out[frame], source[frame]))
     elif height == size[0] or width == size[1]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from . import pillow, tensors, transforms
+from . import pillow, tables, tensors, transforms
 from .mode import STEPS, InParts
 from .threads import Threads
 
@@ -53,6 +53,14 @@ def numpy_step(threads: Threads, name: str, stock: transforms.Step) -> bool:
     return True
 
 
+def table(threads: Threads) -> bool:
+    from torchvision.transforms import Normalize, ToTensor
+
+    image, steps = Image.fromarray(_noise(211, 199, 3)), (ToTensor(), Normalize(MEAN, STD))
+    ours, theirs = tables.look_up(threads, steps, image), steps[1](steps[0](image))
+    return ours is not None and ours.stride() == theirs.stride() and torch.equal(ours, theirs)
+
+
 def torch_steps(threads: Threads, name: str) -> bool:
     for step in {"copies": _copies, "arithmetic": _arithmetic, "torch's resize": _resizes}[name]():
         with InParts(threads, STEPS[name]) as mode:
@@ -68,14 +76,15 @@ def _copies() -> list[Callable[[], torch.Tensor]]:
     image = torch.from_numpy(_noise(602, 588, 3)).permute(2, 0, 1)
     planes = image.contiguous()
     patches = planes.view(3, 43, 14, 42, 14).permute(1, 3, 0, 2, 4)
-    return [lambda: image.contiguous(), lambda: patches.reshape(-1, 3 * 14 * 14), lambda: torch.stack([planes] * 16)]
+    return [lambda: image.contiguous(), lambda: patches.reshape(-1, 3 * 14 * 14), lambda: torch.stack([image] * 3)]
 
 
 def _arithmetic() -> list[Callable[[], torch.Tensor]]:
     mean, std = (torch.tensor(values, dtype=torch.float32, device="cpu").view(3, 1, 1) for values in (MEAN, STD))
-    image = torch.from_numpy(_noise(3, 1201, 1187))
+    image, interleaved = torch.from_numpy(_noise(3, 601, 587)), torch.from_numpy(_noise(601, 587, 3)).permute(2, 0, 1)
     return [
         lambda: image.float().div_(255).sub_(mean).div_(std),
+        lambda: interleaved[None].float().sub(mean).div_(std),
         lambda: image.float().mul_(1 / 255).to(torch.bfloat16),
     ]
 
@@ -87,6 +96,5 @@ def _resizes() -> list[Callable[[], torch.Tensor]]:
         resize(image[..., :8, :8], (4, 4), mode="lanczos", antialias=True)
     except (ValueError, NotImplementedError):  # an older torch, whose error a request gets too
         filters.remove("lanczos")
-    return [
-        partial(resize, image, size, mode=mode, antialias=True) for mode in filters for size in ((50, 1019), (1033, 67))
-    ]
+    calls = (image, (50, 1019)), (image.contiguous(memory_format=torch.channels_last), (1033, 67))
+    return [partial(resize, *call, mode=mode, antialias=True) for mode in filters for call in calls]

@@ -37,6 +37,12 @@ def pixel_seams(module: ModuleType) -> list[tuple[Any, str]]:
     return [(holder, method) for holder, method in seams if holder and method in vars(holder)]
 
 
+def decoding_seams() -> list[tuple[Any, str]]:
+    """Where the server's loader turns the file that it has just opened upright, and then drops it."""
+    home, name = sys.modules.get("vllm.multimodal.media.image"), "normalize_image"
+    return [(home, name)] if hasattr(home, name) else []
+
+
 def pixels(*arguments: Any) -> int:
     """Of the images and videos among the arguments of a seam."""
     by_kind = (getattr(argument, "mm_data_items", argument) for argument in arguments)

@@ -12,7 +12,7 @@ from transformers import image_transforms
 
 from ...hooks.edits import Edits, need
 from ...hooks.registry import registry
-from ...prepare import cores
+from ...prepare import cores, pillow
 from ...prepare.preparer import Preparer
 from ..compat import processing
 
@@ -43,6 +43,11 @@ def apply(module: ModuleType, edits: Edits) -> None:
         with preparer.preparing(processing.pixels(*args, *kwargs.values()), chosen or count(), insist=bool(chosen)):
             return original(*args, **kwargs)
 
+    def turn(original: Callable[..., Any], image: Any) -> Any:
+        return original(image) if registry.settings.threads == 1 else pillow.without_a_copy(original, image)
+
+    for holder, method in processing.decoding_seams():
+        edits.wrap(holder, method, turn)
     for holder, method in processing.seams(module):
         edits.wrap(holder, method, prepare)
     for holder, method in processing.pixel_seams(module):
