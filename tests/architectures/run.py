@@ -12,6 +12,7 @@ from itertools import combinations
 from pathlib import Path
 
 import fixed_rates
+import wrapt
 from sweep.subjects import NotTried, one_line
 
 import vlm_tp_patch
@@ -23,6 +24,11 @@ from .verdicts import NOT_TRIED, WRONG, Result, judge
 
 TIME_LIMIT = 90  # seconds for each of the three runs
 ENV = {"VLM_TP_PATCH": "0", "HF_HUB_OFFLINE": "1"}
+# The families in widest use, by how their names begin. They come first, in a run and in the table.
+MOST_USED = (
+    *("Qwen", "Gemma", "InternVL", "Llava", "Llama4", "Mistral3", "Pixtral", "Whisper", "MiniCPM", "Glm", "Kimi"),
+    *("Deepseek", "Phi", "Idefics3", "SmolVLM", "PaddleOCR", "DotsOCR", "Voxtral", "Molmo", "PaliGemma"),
+)
 
 
 def names() -> list[str]:
@@ -32,7 +38,10 @@ def names() -> list[str]:
 def _names() -> list[str]:
     from vllm.model_executor.models.registry import _MULTIMODAL_MODELS
 
-    return sorted(_MULTIMODAL_MODELS, key=str.lower)
+    def place(name: str) -> tuple[int, str]:
+        return [*map(name.startswith, MOST_USED), True].index(True), name.lower()
+
+    return sorted(_MULTIMODAL_MODELS, key=place)
 
 
 def run(name: str, mode: str = "auto", time_limit: int = TIME_LIMIT) -> Result:
@@ -68,7 +77,7 @@ def _run(name: str, mode: str, time_limit: int) -> Result:
 
     os.environ.update(VLM_TP_PATCH="1", VLM_TP_PATCH_MODE=mode)
     vlm_tp_patch.install()
-    fixed_rates.fix("free")
+    share_whatever_it_costs()
     patched = _on_ranks(2, time_limit, encode.encode, args, calls, True)
     result = judge(name, alone[0], stock, patched, left_out)
     if result.verdict == WRONG and not isinstance(patched, str):
@@ -77,6 +86,12 @@ def _run(name: str, mode: str, time_limit: int) -> Result:
         if not isinstance(regrouped, str):
             return judge(name, alone[0], stock, patched, left_out, regrouped[0].outputs)
     return result
+
+
+def share_whatever_it_costs() -> None:
+    """From now on, in this process and its forks. No rates would do that for every tower and every call."""
+    fixed_rates.fix("free")
+    wrapt.wrap_function_wrapper("vlm_tp_patch.patches.towers.own.work", "Work.gains", lambda *_: True)
 
 
 def _parts_of(calls: dict) -> dict:
