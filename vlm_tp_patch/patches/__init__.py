@@ -72,7 +72,7 @@ PATCHES = (
         f"{_HERE}.towers.own:apply",
         fault="vLLM's own towers gain little from more GPUs, and don't start if TP does not divide their heads.",
         remedy="shares out a step's items among whole towers, where that is faster or stock's way has failed",
-        needed_if="vLLM has an encoder runner",
+        needed_if="vLLM has the V1 engine",
     ),
     Patch(
         "fast-kernels",

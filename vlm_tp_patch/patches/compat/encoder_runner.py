@@ -7,11 +7,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from ...encoder.swaps import swapped
+from ...encoder.swaps import Swap, swapped
 from ...hooks.edits import Edits
 from ...hooks.modules import source_path
 
@@ -23,6 +24,7 @@ PREPARE, ENCODE = "prepare_mm_inputs", "execute_mm_encoder"
 ON_GPU, ON_CPU = "vllm.v1.worker.gpu.mm.encoder_runner", "vllm.v1.worker.cpu.encoder_runner"
 EARLIER_RUNNER = "vllm.v1.worker.gpu_model_runner"  # it encodes by itself
 BATCH, EARLIER_ENCODE, EARLIER_PROFILE = "group_and_batch_mm_kwargs", "_execute_mm_encoder", "profile_run"
+EARLIEST_GROUP, EARLIEST_INPUTS = "group_mm_inputs_by_modality", "MultiModalKwargs"  # up to 0.10.0
 ROUTED = "_vlm_tp_routed"
 
 
@@ -39,6 +41,8 @@ def _classes() -> list[Any]:
 
 
 def obstacle() -> str | None:
+    if not getattr(import_module("vllm.envs"), "VLLM_USE_V1", True):
+        return "the V0 engine encodes them inside the model's forward pass"
     for kind in _classes():
         if not (hasattr(kind, PREPARE) and hasattr(kind, ENCODE)):
             return f"this vLLM has no EncoderRunner with {PREPARE} and {ENCODE}"
@@ -46,9 +50,15 @@ def obstacle() -> str | None:
             return f"this vLLM's {ENCODE} takes other arguments"
     if source_path(EARLIER_RUNNER):
         module = import_module(EARLIER_RUNNER)
-        if not (hasattr(module, BATCH) and {EARLIER_ENCODE, EARLIER_PROFILE} <= set(vars(module.GPUModelRunner))):
+        batches = hasattr(module, BATCH) if source_path(ON_GPU) else _is_earliest(module)
+        if not (batches and {EARLIER_ENCODE, EARLIER_PROFILE} <= set(vars(module.GPUModelRunner))):
             return "this vLLM's model runner has no encoder call that items could be shared at"
     return None
+
+
+def _is_earliest(module: Any) -> bool:
+    """Whether its runner groups the items, and then has their class batch each group."""
+    return hasattr(module, EARLIEST_GROUP) and hasattr(getattr(module, EARLIEST_INPUTS, None), "as_kwargs")
 
 
 def route(edits: Edits, find: Find) -> None:
@@ -87,18 +97,46 @@ def _earlier(find: Find, is_step: bool, original: Callable[..., Any], runner: An
     if is_step and not (*args, *kwargs.values())[0].scheduled_encoder_inputs or find(runner.model) is None:
         return original(runner, *args, **kwargs)
     module, model = import_module(EARLIER_RUNNER), runner.get_model()
-    batch, embed, sharer = getattr(module, BATCH), model.embed_multimodal, find(model)
+    run = find(model).step if is_step else find(model).rehearse
+    postponing = _postponing_earliest if _is_earliest(module) else _postponing
+    with swapped(postponing(module, model, run, runner.device)):
+        return original(runner, *args, **kwargs)
+
+
+def _postponing(module: Any, model: Any, run: Callable[..., Any], device: torch.device) -> list[Swap]:
+    batch, embed = getattr(module, BATCH), model.embed_multimodal
 
     def postpone(items: list[Item], **options: Any) -> Iterator[tuple[str, int, dict[str, Any]]]:
-        for modality, run in itertools.groupby(items, key=lambda item: item[0]):
-            own = list(run)
+        for modality, group in itertools.groupby(items, key=lambda item: item[0]):
+            own = list(group)
             yield modality, len(own), {"items": own, "options": options}
 
     def embed_items(items: list[Item], options: dict[str, Any]) -> list[torch.Tensor]:
         def encode(some: list[Item]) -> list[torch.Tensor]:
             return [output for *_, inputs in batch(some, **options) for output in embed(**inputs)]
 
-        return list((sharer.step if is_step else sharer.rehearse)(items, encode, runner.device))
+        return list(run(items, encode, device))
 
-    with swapped([(vars(module), BATCH, postpone), (vars(model), "embed_multimodal", embed_items)]):
-        return original(runner, *args, **kwargs)
+    return [(vars(module), BATCH, postpone), (vars(model), "embed_multimodal", embed_items)]
+
+
+def _postponing_earliest(module: Any, model: Any, run: Callable[..., Any], device: torch.device) -> list[Swap]:
+    """The runner moves all that a batch holds to the device. So the batch is empty, and its items wait here."""
+    stock, embed, waiting = getattr(module, EARLIEST_INPUTS), model.get_multimodal_embeddings, []
+
+    def postpone(group: list[Any], **options: Any) -> dict[str, Any]:
+        waiting.append((group, options))
+        return {}
+
+    def embed_items() -> list[torch.Tensor]:
+        group, options = waiting.pop()
+
+        def encode(some: list[Item]) -> list[torch.Tensor]:
+            batch = stock.batch([{name: field.data for name, field in own.items()} for _, own in some], **options)
+            return list(embed(**stock.as_kwargs(batch, device=device)))
+
+        fields = [{name: SimpleNamespace(data=data) for name, data in own.items()} for own in group]
+        return list(run([(" and ".join(group[0].modalities) or "input", own) for own in fields], encode, device))
+
+    inputs = SimpleNamespace(batch=postpone, as_kwargs=stock.as_kwargs)
+    return [(vars(module), EARLIEST_INPUTS, inputs), (vars(model), "get_multimodal_embeddings", embed_items)]

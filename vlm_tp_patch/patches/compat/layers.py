@@ -45,6 +45,12 @@ def is_plain_linear(layer: torch.nn.Module) -> bool:
     return is_linear(layer) and not holds_quantized(layer) and layer._parameters.keys() <= {"weight", "bias"}
 
 
+def is_plain_parallel_embedding(layer: torch.nn.Module) -> bool:
+    """Whether the ranks' rows, one after another, are its table and then padding."""
+    is_sharded = type(layer).__name__ == "VocabParallelEmbedding" and lookup(layer, "tp_size") > 1
+    return is_sharded and lookup(layer, "num_added_embeddings") == 0 and not holds_quantized(layer)
+
+
 def cuts_a_group(layer: torch.nn.Module) -> bool:
     """Some of GPTQ's kernels let such a layer be built, and then fail or take the wrong scales."""
     group, inputs = lookup(layer, "quant_method.quant_config.group_size"), lookup(layer, "input_size_per_partition")

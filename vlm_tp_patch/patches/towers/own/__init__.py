@@ -20,7 +20,7 @@ from ....hooks.edits import Edits
 from ....hooks.modules import MODELS, source_path
 from ....hooks.patch import UNSUPPORTED, NotNeeded
 from ....hooks.registry import registry
-from ...compat import encoder_runner
+from ...compat import encoder_runner, unmarked
 from ...compat.communicator import VllmRanks
 from ...compat.introspection import arguments
 from ...compat.layers import has_parallel_layers, is_skipped
@@ -33,14 +33,16 @@ from .choosing import ChoosingSharer, Whole
 from .marks import MARK
 from .whole import SPLIT_BY_ANOTHER_PATCH, Builder
 
+Twins = dict[nn.Module, nn.Module]  # a tower -> the same, built for one rank
 _is_building: ContextVar[bool] = ContextVar("a model may build its parts by the same function", default=False)
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
     """It waits for no other module, so that it comes to lie inside load-check, which reports on the model."""
     seam = ModelBuilding(loader)
-    if source_path(encoder_runner.ON_GPU) is None:
-        raise NotNeeded("this vLLM has no encoder runner, so its own towers run as stock")
+    has_marks = source_path(encoder_runner.ON_GPU) is not None  # they came with the encoder runner
+    if not has_marks and source_path(encoder_runner.EARLIER_RUNNER) is None:
+        raise NotNeeded("this vLLM has no V1 engine, so its own towers run as stock")
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = arguments(original, *args, **kwargs)
@@ -49,11 +51,13 @@ def apply(loader: ModuleType, edits: Edits) -> None:
             return original(*args, **kwargs)
         is_asked = data_flag.asks_for_own_towers(engine) and not data_flag.tower_patch(seam.model_class(given).__name__)
         interface = getattr(import_module(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
-        if not hasattr(interface, MARK):
+        if has_marks and not hasattr(interface, MARK):
             registry.give_up(PATCH, UNSUPPORTED, f"SupportsMultiModal has no {MARK}")
             return original(*args, **kwargs)
         token = _is_building.set(True)
         try:
+            if not has_marks:
+                return _build_unmarked(lambda: original(*args, **kwargs), engine, edits)
             return _build(lambda: original(*args, **kwargs), interface, engine, is_asked, edits)
         finally:
             _is_building.reset(token)
@@ -84,7 +88,21 @@ def _build(construct: Callable[[], nn.Module], interface: Any, engine: Engine, i
     if builder.towers and not obstacle:
         sharing.begin(model, sharing.Sharer.of_whole(ranks, builder.towers), edits)
     if not builder.towers and engine.asked_mode == "auto" and not is_asked and not _is_anothers(model):
-        _let_choose(model, builder.marked, lambda: twin.build(construct, interface, engine), engine, edits)
+        marked = builder.marked
+        _let_choose(model, marked, lambda: dict(zip(marked, twin.build(construct, interface, engine))), engine, edits)
+    return model
+
+
+def _build_unmarked(construct: Callable[[], nn.Module], engine: Engine, edits: Edits) -> nn.Module:
+    """A tower is known only once it is built, so none can be built whole, and data mode borrows too.
+
+    Some of these models learn their image token in the encoder call. An idle rank does not miss it, because every rank
+    runs a modality's first call.
+    """
+    model = construct()
+    if engine.asked_mode != "weights" and not _is_anothers(model):
+        towers = unmarked.towers(model, engine)
+        _let_choose(model, towers, lambda: twin.build_unmarked(construct, model, towers, engine), engine, edits)
     return model
 
 
@@ -93,7 +111,7 @@ def _is_anothers(model: nn.Module) -> bool:
 
 
 def _let_choose(
-    model: nn.Module, marked: list[nn.Module], build_twins: Callable[[], list[nn.Module]], engine: Engine, edits: Edits
+    model: nn.Module, marked: list[nn.Module], build_twins: Callable[[], Twins], engine: Engine, edits: Edits
 ) -> None:
     ranks = VllmRanks(engine)
     names = {tower: name for name, tower in model.named_modules() if tower in marked and not is_skipped(tower)}
@@ -106,7 +124,7 @@ def _let_choose(
         if any(id(layer) in stateful for tower in names for layer in tower.modules()):
             return "a tower has a KV cache or experts"
         try:
-            twins = dict(zip(marked, build_twins())) if any(map(has_parallel_layers, names)) else {}
+            twins = build_twins() if any(map(has_parallel_layers, names)) else {}
             if any(has_parallel_layers(tower) and tower not in twins for tower in names):
                 return "a tower is built after the language model"
             return {name: Whole(t, *twin.compare(t, twins.get(t, t), ranks.size)) for t, name in names.items()}

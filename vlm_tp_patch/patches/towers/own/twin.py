@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ....encoder.ranks.protocol import cause
 from ....encoder.splits.borrowed import Shard
 from ....encoder.swaps import Swap
 from ....hooks.edits import Edits
-from ...compat.layers import is_plain_linear
+from ...compat.layers import has_parallel_layers, is_plain_linear, is_plain_parallel_embedding
 from ...compat.options import Engine
 from ...compat.solitude import as_the_only_rank
 from . import marks
@@ -31,17 +32,42 @@ class _NoLayers(dict[str, Any]):
 
 def build(construct: Callable[[], nn.Module], interface: Any, engine: Engine) -> list[nn.Module]:
     """The towers that come before the language model."""
-    with Edits() as edits, marks.following(interface) as towers, as_the_only_rank(), torch.device("meta"):
+    with marks.following(interface) as towers, _second_building(engine) as edits:
+        edits.wrap(interface, "_mark_language_model", _unless_it_builds_towers)
+        construct()
+    return list(towers)
+
+
+def build_unmarked(
+    construct: Callable[[], nn.Module], model: nn.Module, towers: list[nn.Module], engine: Engine
+) -> dict[nn.Module, nn.Module]:
+    """The twins of the sharded `towers` that come before the language model, known by where they are attached."""
+    sharded = set(filter(has_parallel_layers, towers))
+    places = {(type(m), name): own for m in model.modules() for name, own in m.named_children() if own in sharded}
+    twins: dict[nn.Module, nn.Module] = {}
+
+    def attach(parent: nn.Module, name: str, child: nn.Module) -> None:
+        if (type(parent), name) in places:
+            twins[places[type(parent), name]] = child
+        if len(twins) == len(sharded):
+            raise _LanguageModel
+
+    with nn.modules.module.register_module_module_registration_hook(attach), _second_building(engine):
+        construct()
+    return twins
+
+
+@contextmanager
+def _second_building(engine: Engine) -> Iterator[Edits]:
+    with Edits() as edits, as_the_only_rank(), torch.device("meta"):
         edits.set(engine.get("compilation_config"), "static_forward_context", _NoLayers())
         edits.wrap(torch, "linspace", linspace_on_cpu)
-        edits.wrap(interface, "_mark_language_model", _unless_it_builds_towers)
         try:
-            construct()
+            yield edits
         except _LanguageModel:
             pass
         except Exception as error:
             raise Unfit(f"building it for one rank raised {cause(error)}") from None
-    return list(towers)
 
 
 def _unless_it_builds_towers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +95,9 @@ def compare(tower: nn.Module, twin: nn.Module, ranks: int) -> tuple[list[Swap], 
         wholes = {**theirs[name]._parameters, **theirs[name]._buffers}
         for key, part in {**module._parameters, **module._buffers}.items():
             whole = wholes.get(key)
-            if part is not None and whole is not None and part.shape != whole.shape:
+            if key == "weight" and is_plain_parallel_embedding(module):  # padded, a part may be as long as the whole
+                shards.append(Shard(module._parameters, key, 0, (len(module.weight),)))
+            elif part is not None and whole is not None and part.shape != whole.shape:
                 shards.append(_shard(module, key, whole.shape, ranks, name))
     return settings, shards
 

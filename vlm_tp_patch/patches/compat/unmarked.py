@@ -1,0 +1,28 @@
+"""Finds the towers in a release whose models don't mark them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from .layers import is_linear
+from .options import Engine
+
+
+def towers(model: nn.Module, engine: Engine) -> list[nn.Module]:
+    """The largest parts with a linear layer that lie beside the decoder's blocks, which have the KV cache.
+
+    `get_language_model()` would not do: some models keep their tower in what it returns.
+    """
+    stateful = set(map(id, (engine.get("compilation_config.static_forward_context") or {}).values()))
+
+    def search(module: nn.Module) -> Iterator[nn.Module]:
+        if stateful.isdisjoint(map(id, module.modules())):
+            if module is not model and any(map(is_linear, module.modules())):
+                yield module
+        elif not isinstance(module, nn.ModuleList):
+            for child in module.children():
+                yield from search(child)
+
+    return list(search(model))
