@@ -50,11 +50,11 @@ def encode(engine_args: dict, calls: dict, is_patched: bool = False) -> Encoded:
     with model_level.loaded({**engine_args, "load_format": weights.FORMAT}) as model:
         runner = EncoderRunner(model, 64, 64, EncoderCache(), torch.float32, torch.device("cpu"))
         if is_patched:
-            runner.execute_mm_encoder(_for_profiling(calls))
+            runner.execute_mm_encoder(for_profiling(calls))
         for name, items in calls.items():
             try:
                 with Rows() as counted:
-                    done.outputs[name] = _step(runner, items)
+                    done.outputs[name] = step(runner, items)
             except Exception as error:
                 if torch.distributed.get_world_size() > 1:
                     raise
@@ -63,14 +63,14 @@ def encode(engine_args: dict, calls: dict, is_patched: bool = False) -> Encoded:
                 continue
             if is_patched and name.startswith("several"):  # the first call of a kind may include a trial
                 with Rows() as counted:
-                    repeat = _step(runner, items)
+                    repeat = step(runner, items)
                 if problem := difference(repeat, done.outputs[name], f"the repeat of {name}"):
                     raise AssertionError(problem)
             done.rows[name] = counted.rows
     return done
 
 
-def _for_profiling(calls: dict) -> list:
+def for_profiling(calls: dict) -> list:
     """As in vLLM: copies of each modality's largest item, enough that no later call is larger."""
     copies = 2 * math.ceil(max(len(items) for name, items in calls.items() if "mixed" not in name) / 2)
     by_size = sorted((item for items in calls.values() for item in items), key=lambda item: _values(item[1]))
@@ -81,7 +81,7 @@ def _values(item) -> int:
     return sum(tensor.numel() for field in item.values() for tensor in trees.tensors(field.data))
 
 
-def _step(runner, items: list) -> list:
+def step(runner, items: list) -> list:
     runner.encoder_cache.mm_features["request"] = [
         SimpleNamespace(modality=modality, data=data, identifier=str(number))
         for number, (modality, data) in enumerate(items)

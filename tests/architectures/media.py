@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Mapping
+from functools import partial
 
+import torch
 from sweep.subjects import one_line
 
 from vlm_tp_patch.harness.images import photograph
 from vlm_tp_patch.harness.media import sound, video
+
+from .inputs import Rows
 
 
 def _chunk(width: int, height: int, seed: int):
@@ -24,43 +29,58 @@ MEDIA = {
 }
 
 
-def calls(model_config, is_heavy: bool) -> tuple[dict[str, list], dict[str, str]]:
+def calls(model_config, is_heavy: bool = False, inputs: Mapping = {}) -> tuple[dict[str, list], dict[str, str]]:
     """The items of each call, by its name, and the modalities that could not be prepared, with the reason."""
     from vllm.multimodal import MULTIMODAL_REGISTRY
 
-    processor = MULTIMODAL_REGISTRY.create_processor(model_config)
+    processor = None if inputs else MULTIMODAL_REGISTRY.create_processor(model_config)
+    prepare = partial(_noise, inputs) if inputs else partial(_processed, processor)
     found, left_out, mixed, count = {}, {}, [], 2 if is_heavy else None
-    for modality in processor.info.supported_mm_limits:
+    for modality in inputs or processor.info.supported_mm_limits:
         try:
-            make, ordinary, odd = MEDIA[modality]
-            items = [_item(processor, modality, make(*size, seed)) for seed, size in enumerate(ordinary[:count])]
+            _, ordinary, odd = MEDIA[modality]
+            items = [prepare(modality, size, seed) for seed, size in enumerate(ordinary[:count])]
         except Exception as error:
             traceback.print_exc()
             left_out[modality] = one_line(error)
             continue
         found[f"several {modality}s"], found[f"one {modality}"] = items, items[1:2]
         if not is_heavy:
-            accepted = _accepted(processor, modality, [make(*size, 9) for size in odd])
-            found[f"odd {modality}s"] = [items[0], *accepted, items[0]]
+            found[f"odd {modality}s"] = [items[0], *_accepted(prepare, modality, odd), items[0]]
         mixed.append(items[:3])
     if len(mixed) > 1:
         found["all kinds mixed"] = [item for group in zip(*mixed) for item in group][:-1]
     return found, left_out
 
 
-def _accepted(processor, modality: str, media: list):
+def _accepted(prepare, modality: str, sizes: list):
     """A server turns the others away before they reach the encoder."""
-    for medium in media:
+    for size in sizes:
         try:
-            yield _item(processor, modality, medium)
+            yield prepare(modality, size, 9)
         except Exception as error:
             print(f"an odd {modality} is refused: {one_line(error)}")
 
 
-def _item(processor, modality: str, medium) -> tuple:
+def _noise(inputs: Mapping, modality: str, size: tuple, seed: int) -> tuple:
+    from vllm.multimodal.inputs import MultiModalFieldConfig as Field
+    from vllm.multimodal.inputs import MultiModalKwargsItems
+
+    torch.manual_seed(seed)
+    tensors, fields = {}, {}
+    for name, value in inputs[modality](*size).items():
+        if isinstance(value, Rows):
+            tensors[name], fields[name] = value.tensor, Field.flat(modality, [slice(0, len(value.tensor))])
+        else:
+            tensors[name], fields[name] = [value], Field.batched(modality)
+    return modality, MultiModalKwargsItems.from_hf_inputs(tensors, fields)[modality][0]
+
+
+def _processed(processor, modality: str, size: tuple, seed: int) -> tuple:
     """As in a request of its own. Its place in a prompt is not worked out: the encoder never sees that."""
     from vllm.multimodal.inputs import MultiModalKwargsItems
 
+    medium = MEDIA[modality][0](*size, seed)
     tensors = processor._apply_hf_processor_main(processor.info.parse_mm_data({modality: [medium]}), {})
     (item,) = MultiModalKwargsItems.from_hf_inputs(tensors, processor._get_mm_fields_config(tensors, {}))[modality]
     return modality, item

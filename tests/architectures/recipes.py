@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from . import inputs
+
 
 class Recipe(NamedTuple):
     config: dict = {}  # laid over the shrunk config
@@ -16,6 +18,7 @@ class Recipe(NamedTuple):
     files: dict = {}  # further JSON files
     engine: dict = {}
     is_heavy: bool = False  # it can't be made small, so it gets two items of each kind and no odd ones
+    inputs: dict = {}  # a modality -> its function in inputs.py, in place of a processor
     sizes_in_code: dict = {}  # "module:function" -> smaller arguments, where a config has no say
 
 
@@ -91,6 +94,35 @@ STEP_VISION.update(
 STEP_VISION.update(use_ln_pre=True, use_ln_post=False)
 KIMI_PIXELS = {"patch_size": 14, "merge_kernel_size": 2, "temporal_merge_kernel_size": 4, "fixed_output_tokens": None}
 KIMI_PIXELS.update(image_mean=[0.5] * 3, image_std=[0.5] * 3, in_patch_limit=1024, patch_limit_on_one_side=512)
+
+LLAMA = part("llama", architectures=["LlamaForCausalLM"])
+DECODER = {"hidden_size": 64, "intermediate_size": 104, "num_hidden_layers": 2, "num_attention_heads": 4}
+DECODER.update(num_key_value_heads=4, head_dim=16, vocab_size=1024, max_position_embeddings=4096, hidden_act="silu")
+DECODER.update(rms_norm_eps=1e-6, layer_norm_eps=1e-6, rope_parameters={"rope_type": "default", "rope_theta": 1e4})
+DECODER.update(tie_word_embeddings=False)
+MOLMO_TEXT = {**DECODER, "qkv_bias": True, "norm_after": False}
+MOLMO_VIT = {"image_default_input_size": (56, 56), "image_num_pos": 17, "image_emb_dim": 64, "image_mlp_dim": 104}
+MOLMO2 = {
+    "text_config": {**MOLMO_TEXT, "additional_vocab_size": 0, "rope_theta": 1e4, "rope_scaling_layers": None}
+    | {"use_qk_norm": False, "qk_norm_type": "olmo"},
+    "vit_config": {**DECODER, "image_default_input_size": [56, 56], "image_patch_size": 14, "image_num_pos": 16},
+    "adapter_config": {**DECODER, "vit_layers": [-1, -2], "pooling_attention_mask": True, "text_hidden_size": 64},
+    "image_patch_id": 9,
+}
+MINICPM = {**DECODER, "hidden_size": 256, "version": 4.5, "query_num": 4, "drop_vision_last_layer": False}
+MINICPM.update(vision_config=SIGLIP, attention_bias=False)
+EVA = {"hidden_size": 64, "intermediate_size": 104, "num_hidden_layers": 2, "num_heads": 4, "in_channels": 3}
+EVA.update(image_size=56, patch_size=14, num_positions=17, scaling_factor=8, dropout_prob=0.0)
+EVA.update(hidden_act="gelu", layer_norm_eps=1e-6)
+PHI3V = {**DECODER, "img_processor": {"image_dim_out": 1024, "num_img_tokens": 144, "layer_idx": 0}}
+PHI3V.update(embd_layer={"use_hd_transform": True, "with_learnable_separator": True, "hd_transform_order": "sub_glb"})
+VOXTRAL_AUDIO = part("whisper", downsample_factor=4, window_size=400, hop_length=160, sampling_rate=16000)
+VOXTRAL_AUDIO.update(max_source_positions=100, global_log_mel_max=None, is_encoder_decoder=False)
+
+
+def unprocessed(config: dict, model_type: str = "open", **functions) -> Recipe:
+    return Recipe(config, model_type=model_type, processor_of="", inputs=functions)
+
 
 # By architecture, without "ForConditionalGeneration".
 RECIPES = {
@@ -218,6 +250,24 @@ RECIPES = {
     ),
     "DotsOCRForCausalLM": Recipe(pixels={"temporal_patch_size": 1}, model_type="dots_ocr", processor_of="qwen2_vl"),
     "StepVL": Recipe({"text_config": QWEN3, "vision_config": STEP_VISION, "projector_bias": False}, model_type="open"),
+    "GLM4VForCausalLM": unprocessed({"vision_config": EVA, "kv_channels": 16}, "chatglm", image=inputs.glm4v),
+    "KimiVL": unprocessed({"text_config": DEEPSEEK}, "kimi_vl", image=inputs.kimi_vl),
+    "MiniCPMV": unprocessed(MINICPM, image=inputs.minicpm),
+    "MolmoForCausalLM": unprocessed(
+        {**MOLMO_TEXT, "embedding_size": 1024, "attention_layer_norm": False, "layer_norm_type": "rms"}
+        | {"weight_tying": False, "intermediate_size": 208},
+        image=inputs.molmo,
+    )._replace(sizes_in_code={f"{MODELS}.molmo:VisionBackboneConfig": {**MOLMO_VIT, "image_num_layers": 9}}),
+    "Molmo2": unprocessed(MOLMO2, image=inputs.molmo2),
+    "Phi3VForCausalLM": unprocessed(PHI3V, image=inputs.phi3v)._replace(is_heavy=True),
+    "Pixtral": unprocessed(
+        {"text_config": LLAMA, "vision_config": part("pixtral", patch_size=14, rope_theta=1e4, image_token_id=10)},
+        image=inputs.pixtral,
+    ),
+    "UltravoxModel": unprocessed(
+        {"text_config": LLAMA, "audio_config": part("whisper")}, "ultravox", audio=inputs.ultravox
+    ),
+    "Voxtral": unprocessed({"text_config": LLAMA, "audio_config": VOXTRAL_AUDIO}, audio=inputs.voxtral),
     "PaliGemma": Recipe(pixels={"image_seq_length": 256}),
 }
 

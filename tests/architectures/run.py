@@ -113,7 +113,7 @@ def _subject(name: str) -> tuple[dict, dict, dict]:
     recipe, folder = recipe_of(name), Path(tempfile.mkdtemp())
     checkpoint.write(name, recipe, ModelRegistry.models[name].load_model_cls(), folder)
     args = {"model": str(folder), "dtype": "float32", "model_impl": "vllm", "max_num_seqs": 4, **recipe.engine}
-    calls, left_out = media.calls(runners.engine_config(args).model_config, recipe.is_heavy)
+    calls, left_out = media.calls(runners.engine_config(args).model_config, recipe.is_heavy, recipe.inputs)
     if not calls:
         raise NotTried(f"no input could be prepared: {next(iter(left_out.values()), 'it names no modality')}")
     return args, calls, left_out
