@@ -24,7 +24,7 @@ from ...observe.records import ITEMS, NONE, STOCK, TOKENS, WEIGHTS, ModelBuilt, 
 from ...patches.compat.communicator import VllmRanks
 from ...patches.compat.loading import ModelBuilding
 from ...patches.towers.own.sharing import sharer_of
-from ...patches.towers.own.twin import linspace_on_cpu
+from ...patches.towers.own.twin import keep_readable
 from .. import engine_options, model_level, runners
 
 
@@ -86,7 +86,7 @@ def _on_meta(config: Any) -> Any:
     edits.set(VllmRanks, "exchange", lambda ranks, message: [message] * ranks.size)
     edits.set(VllmRanks, "meet", lambda *_: None)
     edits.set(towers, "device_memory", lambda _: sys.maxsize)  # the report says where `auto` would differ
-    edits.wrap(torch, "linspace", linspace_on_cpu)
+    keep_readable(edits)
     edits.wrap(loader, ModelBuilding(loader).function, build)
     try:
         with model_level.current(config):

@@ -61,7 +61,7 @@ def build_unmarked(
 def _second_building(engine: Engine) -> Iterator[Edits]:
     with Edits() as edits, as_the_only_rank(), torch.device("meta"):
         edits.set(engine.get("compilation_config"), "static_forward_context", _NoLayers())
-        edits.wrap(torch, "linspace", linspace_on_cpu)
+        keep_readable(edits)
         try:
             yield edits
         except _LanguageModel:
@@ -76,9 +76,15 @@ def _unless_it_builds_towers(original: Callable[..., Any], *args: Any, **kwargs:
     return original(*args, **kwargs)
 
 
-def linspace_on_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Towers read their drop-path rates from it."""
-    return original(*args, **{"device": "cpu", **kwargs})
+def keep_readable(edits: Edits) -> None:
+    """On the meta device: towers read drop-path rates from `linspace`, and work out lengths in single numbers."""
+
+    def on_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_number = len(args) == 1 and isinstance(args[0], int)
+        return original(*args, **{"device": "cpu", **kwargs} if is_number else kwargs)
+
+    edits.wrap(torch, "linspace", lambda original, *args, **kwargs: original(*args, **{"device": "cpu", **kwargs}))
+    edits.wrap(torch, "tensor", on_cpu)
 
 
 def compare(tower: nn.Module, twin: nn.Module, ranks: int) -> tuple[list[Swap], list[Shard]]:
