@@ -1,6 +1,5 @@
 """vLLM's own towers in the default mode, beside vLLM's other features: each is handled, or sharing steps aside."""
 
-import contextlib
 import functools
 import shutil
 from pathlib import Path
@@ -8,14 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from architectures import run, verdicts
+from architectures import run
 from own_models import qwen
 from quantized import FP8, save_llava, use_plain_kernels
 from safetensors.torch import load_file
 from support import OFF
 
 from vlm_tp_patch.harness import model_level, process, runners
-from vlm_tp_patch.harness.checkpoints.own_models import as_published
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.observe import journal
 from vlm_tp_patch.observe.records import ITEMS, STOCK, CallRecord

@@ -1,6 +1,7 @@
 """Each shortcut of image preparation against the library's own code, and the threads that run them."""
 
 import contextlib
+import io
 import os
 import random
 import threading
@@ -10,8 +11,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.nn.functional import interpolate
+from torchvision.transforms import Compose, Grayscale, Normalize, Resize, ToTensor
 from transformers import image_transforms
 
 from vlm_tp_patch.harness.images import photograph
@@ -185,6 +187,43 @@ LEFT = {
 def test_torchs_other_steps(guest, name, mode):
     with mode():
         assert guest.same(partial({**DIVIDED, **LEFT}[name], pixels(3, 896, 1680))) == (name in DIVIDED)
+
+
+def test_results_have_torchs_strides_for_any_order_of_axes(guest):
+    chance, divided = random.Random(0), 0
+    steps = [
+        lambda x: x.float().sub(CHANNELS).div_(CHANNELS).mul(2).to(torch.bfloat16),
+        lambda x: torch.stack([x, x]),
+        lambda x: torch.cat([x, x]),
+        lambda x: interpolate(x, (1100, 1000), mode="bicubic", antialias=True),
+    ]
+    for _ in range(60):
+        shape, order = (chance.choice([1, 1, 2]), 3, 431, 457), chance.sample(range(4), 4)
+        x = pixels(*(shape[axis] for axis in order)).permute(*np.argsort(order).tolist())
+        divided += guest.same(partial(chance.choice(steps), x))
+    assert divided >= 20
+
+
+def test_normalized_pixels_are_looked_up(guest, monkeypatch):
+    monkeypatch.setattr(guest.preparer, "on_pixels", lambda step: step())  # as in vLLM's own processors
+    image, last = photograph(400, 300), [ToTensor(), Normalize((0.4, 0.5, 0.1), (0.3, 0.27, 7))]
+    assert guest.same(partial(Compose(last), image))
+    assert guest.same(partial(Compose([Resize((200, 210)), *last]), image))
+    assert not guest.same(partial(Compose([Grayscale(), ToTensor(), Normalize(0.4, 0.3)]), image))
+    assert not guest.same(partial(Compose(last), np.array(image)))
+    last[1].register_forward_hook(lambda _, given, output: output.flip(1))
+    assert not guest.same(partial(Compose(last), image))
+
+
+@pytest.mark.parametrize(("kind", "orientation"), [("JPEG", 1), ("JPEG", 6), ("PNG", 1)])
+def test_an_upright_jpeg_is_not_copied(kind, orientation):
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = orientation
+    photograph(80, 60).save(file, kind, exif=exif)
+    wanted, opened = ImageOps.exif_transpose(Image.open(file)), Image.open(file)
+    ours = pillow.without_a_copy(ImageOps.exif_transpose, opened)
+    assert describe(ours) == describe(wanted) and type(ours) is type(wanted)
+    assert (ours.im is opened.im) == (kind == "JPEG" and orientation == 1)
 
 
 def test_views_and_steps_in_place_still_share_their_memory(guest):
