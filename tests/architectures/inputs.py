@@ -47,6 +47,7 @@ def molmo(*size) -> dict:
         "image_masks": Rows(torch.rand(crops, 16).round(decimals=1)),
         "image_input_idx": Rows(torch.randperm(4 * crops).view(crops, 4) - 1),
         "num_crops": torch.tensor(crops),
+        "img_patch_id": 9,
     }
 
 

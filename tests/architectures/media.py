@@ -71,6 +71,8 @@ def _noise(inputs: Mapping, modality: str, size: tuple, seed: int) -> tuple:
     for name, value in inputs[modality](*size).items():
         if isinstance(value, Rows):
             tensors[name], fields[name] = value.tensor, Field.flat(modality, [slice(0, len(value.tensor))])
+        elif isinstance(value, int):
+            tensors[name], fields[name] = torch.tensor(value), Field.shared(modality, 1)
         else:
             tensors[name], fields[name] = [value], Field.batched(modality)
     return modality, MultiModalKwargsItems.from_hf_inputs(tensors, fields)[modality][0]

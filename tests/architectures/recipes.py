@@ -116,6 +116,7 @@ EVA.update(image_size=56, patch_size=14, num_positions=17, scaling_factor=8, dro
 EVA.update(hidden_act="gelu", layer_norm_eps=1e-6)
 PHI3V = {**DECODER, "img_processor": {"image_dim_out": 1024, "num_img_tokens": 144, "layer_idx": 0}}
 PHI3V.update(embd_layer={"use_hd_transform": True, "with_learnable_separator": True, "hd_transform_order": "sub_glb"})
+PIXTRAL = {**DECODER, "num_channels": 3, "image_size": 224, "patch_size": 14, "rope_theta": 1e4}
 VOXTRAL_AUDIO = part("whisper", downsample_factor=4, window_size=400, hop_length=160, sampling_rate=16000)
 VOXTRAL_AUDIO.update(max_source_positions=100, global_log_mel_max=None, is_encoder_decoder=False)
 
@@ -250,8 +251,10 @@ RECIPES = {
     ),
     "DotsOCRForCausalLM": Recipe(pixels={"temporal_patch_size": 1}, model_type="dots_ocr", processor_of="qwen2_vl"),
     "StepVL": Recipe({"text_config": QWEN3, "vision_config": STEP_VISION, "projector_bias": False}, model_type="open"),
-    "GLM4VForCausalLM": unprocessed({"vision_config": EVA, "kv_channels": 16}, "chatglm", image=inputs.glm4v),
-    "KimiVL": unprocessed({"text_config": DEEPSEEK}, "kimi_vl", image=inputs.kimi_vl),
+    "GLM4VForCausalLM": unprocessed(
+        {"vision_config": EVA, "kv_channels": 16, "original_rope": True}, "chatglm", image=inputs.glm4v
+    ),
+    "KimiVL": unprocessed({"text_config": {"first_k_dense_replace": 2}}, "kimi_vl", image=inputs.kimi_vl),
     "MiniCPMV": unprocessed(MINICPM, image=inputs.minicpm),
     "MolmoForCausalLM": unprocessed(
         {**MOLMO_TEXT, "embedding_size": 1024, "attention_layer_norm": False, "layer_norm_type": "rms"}
@@ -261,7 +264,7 @@ RECIPES = {
     "Molmo2": unprocessed(MOLMO2, image=inputs.molmo2),
     "Phi3VForCausalLM": unprocessed(PHI3V, image=inputs.phi3v)._replace(is_heavy=True),
     "Pixtral": unprocessed(
-        {"text_config": LLAMA, "vision_config": part("pixtral", patch_size=14, rope_theta=1e4, image_token_id=10)},
+        {"text_config": LLAMA, "vision_config": {**PIXTRAL, "image_token_id": 10}},
         image=inputs.pixtral,
     ),
     "UltravoxModel": unprocessed(

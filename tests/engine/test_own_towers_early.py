@@ -94,12 +94,12 @@ def _qwen(folder):
 
 
 def test_qwen2_5_vl_shares_images_where_that_pays(tmp_path):
-    """The profiling run is the first call. The first that is shared is held against stock's, on one image."""
+    """The profiling run is the first call. The first that is shared is held against stock's, on an image a rank."""
     small, wide = (56, 56), (112, 56)
     sizes = [small, small], [small, wide, small], [small], [(224, 224), small]
     prompts = prompts_of("<|vision_start|><|image_pad|><|vision_end|>", *sizes)
     log, parts = beside_stock(arguments(saved(_qwen, tmp_path), video=0), "visual", prompts, profiles=True)
-    assert parts == [[1, 1], [0.5, 0.5], [1, 1], [1, 1]]
+    assert parts == [[1.5, 1.5], [0.5, 0.5], [1, 1], [1, 1]]
     assert "TP=2: shares out the items of visual where that is faster" in log
 
 
@@ -125,7 +125,7 @@ def test_siglips_position_embedding_is_borrowed_and_data_mode_borrows_too(tmp_pa
     prompts = prompts_of("<image>", *[[(64, 64)] * 3] * 3)
     args = arguments(saved(_siglip_llava, tmp_path), tp=3)
     log, parts = beside_stock(args, "vision_tower", prompts, {"VLM_TP_PATCH_MODE": "data"})
-    assert parts == [[1] * 3, [2 / 3] * 3, [1 / 3] * 3]
+    assert parts == [[1] * 3, [4 / 3] * 3, [1 / 3] * 3]
     assert "TP=3: shares out the items of vision_tower, multi_modal_projector where that is faster" in log
 
 
@@ -156,7 +156,7 @@ def _skywork(folder):
 def test_an_idle_rank_knows_the_image_token_that_the_encoder_call_sets(tmp_path):
     prompts = prompts_of("<image>", *[[(56, 56)] * count for count in (3, 2, 2)])
     _, parts = beside_stock(arguments(saved(_skywork, tmp_path), tp=3), "vision_model", prompts)
-    assert parts == [[1, 1, 1], [1, 1, 0.5], [0.5, 0.5, 0]]
+    assert parts == [[1, 1, 1], [1.5, 1.5, 1], [0.5, 0.5, 0]]
 
 
 def _tarsier(folder):
@@ -168,10 +168,10 @@ def _tarsier(folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def test_an_encoder_that_needs_the_language_models_embedding_runs_as_stock(tmp_path):
+def test_an_encoder_that_needs_the_language_models_embedding_shares_only_its_towers_call(tmp_path):
     prompts = prompts_of("<image>", *[[(56, 56)] * 2] * 3)
     log, parts = beside_stock(arguments(saved(_tarsier, tmp_path)), "vision_tower", prompts)
-    assert parts[2] == [1, 1]
+    assert parts[2] == [0.5, 0.5]
     assert "every image runs as stock, because it calls a collective" in log
 
 

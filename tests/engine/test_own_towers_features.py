@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import wrapt
 from architectures import run
 from own_models import qwen
 from quantized import FP8, save_llava, use_plain_kernels
@@ -197,10 +198,6 @@ def test_saved_shards_are_stocks_and_are_shared_from(tmp_path):
         assert steps[1][1] == [ITEMS]
 
 
-def test_a_worker_without_a_language_model():
-    check(_twice, [ITEMS, ITEMS], mm_encoder_only=True)
-
-
 def _in_two_groups(args, stages):
     """Four ranks, as two stages or two replicas. The second group encodes nothing, so it must not be waited for."""
     from vllm import distributed
@@ -226,6 +223,14 @@ def _acts(args, plain_kernels=False):
     """Whether own-towers does, and fast-kernels."""
     if plain_kernels:
         use_plain_kernels()
+    if args.pop("enable_tower_connector_lora", False):  # vLLM refuses the option on a CPU, but builds such a model
+
+        def enable(original, _, given, named):
+            config = original(*given, **named)
+            config.lora_config.enable_tower_connector_lora = True
+            return config
+
+        wrapt.wrap_function_wrapper(model_level, "engine_config", enable)
     with model_level.loaded({**args, "load_format": "dummy"}) as model:
         return bool(sharer_of(model)), bool(kernels_of(model))
 

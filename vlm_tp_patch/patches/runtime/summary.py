@@ -52,7 +52,9 @@ def of(model: nn.Module, engine: Engine, ranks: int, notes: Mapping[str, list[st
         type(model).__name__,
         ranks,
         {name: " and ".join(texts) for name, texts in deeds.items()},
-        "" if sharer or any(map(tower_of, model.modules())) else "; ".join(remarks) or _why_no_split(model),
+        ""
+        if sharer or any(map(tower_of, model.modules()))
+        else "; ".join(remarks) or _why_no_split(model, engine, ranks),
     )
 
 
@@ -64,7 +66,7 @@ def _prepares_images() -> bool:
     return registry.state(PREPARATION) in (APPLIED, PENDING) and registry.settings.threads != 1
 
 
-def _why_no_split(model: nn.Module) -> str:
+def _why_no_split(model: nn.Module, engine: Engine, ranks: int) -> str:
     if not _sees(model):
         return "the model takes no images"
     homes = {kind.__module__ for kind in type(model).__mro__}
@@ -75,4 +77,8 @@ def _why_no_split(model: nn.Module) -> str:
     towers = [lookup(model, name) for name in getattr(model, "_tower_model_names", ())]
     if towers and all(map(is_skipped, towers)):
         return "vLLM does not run this model's tower here"
-    return "vLLM implements this model's tower itself"
+    if (state := registry.state(OWN_TOWERS)) != APPLIED:
+        return f"vLLM implements this model's tower itself, and the patch {OWN_TOWERS} is {state}"
+    if engine.asked_mode != "auto":
+        return f"vLLM implements this model's tower itself, and runs it in its own {engine.asked_mode} mode"
+    return "there is one rank" if ranks == 1 else "vLLM names no part of this model as its tower"
