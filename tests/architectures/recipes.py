@@ -268,7 +268,7 @@ RECIPES = {
         image=inputs.pixtral,
     ),
     "UltravoxModel": unprocessed(
-        {"text_config": LLAMA, "audio_config": part("whisper")}, "ultravox", audio=inputs.ultravox
+        {"text_config": LLAMA, "audio_config": part("whisper"), "vocab_size": 1024}, "ultravox", audio=inputs.ultravox
     ),
     "Voxtral": unprocessed({"text_config": LLAMA, "audio_config": VOXTRAL_AUDIO}, audio=inputs.voxtral),
     "PaliGemma": Recipe(pixels={"image_seq_length": 256}),

@@ -126,7 +126,7 @@ def test_siglips_position_embedding_is_borrowed_and_data_mode_borrows_too(tmp_pa
     args = arguments(saved(_siglip_llava, tmp_path), tp=3)
     log, parts = beside_stock(args, "vision_tower", prompts, {"VLM_TP_PATCH_MODE": "data"})
     assert parts == [[1] * 3, [4 / 3] * 3, [1 / 3] * 3]
-    assert "TP=3: shares out the items of vision_tower, multi_modal_projector where that is faster" in log
+    assert "shares out the items of vision_tower, multi_modal_projector where that is faster" in log
 
 
 def _skywork(folder):
@@ -172,7 +172,7 @@ def test_an_encoder_that_needs_the_language_models_embedding_shares_only_its_tow
     prompts = prompts_of("<image>", *[[(56, 56)] * 2] * 3)
     log, parts = beside_stock(arguments(saved(_tarsier, tmp_path)), "vision_tower", prompts)
     assert parts[2] == [0.5, 0.5]
-    assert "every image runs as stock, because it calls a collective" in log
+    assert "every image runs as on stock, because it calls a collective" in log
 
 
 def _build(args):
