@@ -116,7 +116,7 @@ EVA.update(image_size=56, patch_size=14, num_positions=17, scaling_factor=8, dro
 EVA.update(hidden_act="gelu", layer_norm_eps=1e-6)
 PHI3V = {**DECODER, "img_processor": {"image_dim_out": 1024, "num_img_tokens": 144, "layer_idx": 0}}
 PHI3V.update(embd_layer={"use_hd_transform": True, "with_learnable_separator": True, "hd_transform_order": "sub_glb"})
-PIXTRAL = {**DECODER, "num_channels": 3, "image_size": 224, "patch_size": 14, "rope_theta": 1e4}
+PIXTRAL_VIT = {**DECODER, "num_channels": 3, "image_size": 224, "patch_size": 14, "rope_theta": 1e4}
 VOXTRAL_AUDIO = part("whisper", downsample_factor=4, window_size=400, hop_length=160, sampling_rate=16000)
 VOXTRAL_AUDIO.update(max_source_positions=100, global_log_mel_max=None, is_encoder_decoder=False)
 
@@ -264,7 +264,7 @@ RECIPES = {
     "Molmo2": unprocessed(MOLMO2, image=inputs.molmo2),
     "Phi3VForCausalLM": unprocessed(PHI3V, image=inputs.phi3v)._replace(is_heavy=True),
     "Pixtral": unprocessed(
-        {"text_config": LLAMA, "vision_config": {**PIXTRAL, "image_token_id": 10}},
+        {"text_config": LLAMA, "vision_config": {**PIXTRAL_VIT, "image_token_id": 10}},
         image=inputs.pixtral,
     ),
     "UltravoxModel": unprocessed(
