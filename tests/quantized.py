@@ -94,7 +94,7 @@ def _quantize_files(folder, scheme, layers):
     (folder / "config.json").write_text(json.dumps({**config, "quantization_config": scheme}))
 
 
-def save_decoder(folder, scheme, heads=2, kv_heads=2, width=384, head_dim=128, kind="Qwen2", layers="_proj$"):
+def save_decoder(folder, scheme, heads=4, kv_heads=2, width=384, head_dim=128, kind="Qwen2", layers="_proj$"):
     """The engine's arguments. By default the heads fit two ranks, and the MLP is three groups wide."""
     torch.manual_seed(0)
     counts = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "intermediate_size": width}

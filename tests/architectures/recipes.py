@@ -252,7 +252,9 @@ RECIPES = {
     "DotsOCRForCausalLM": Recipe(pixels={"temporal_patch_size": 1}, model_type="dots_ocr", processor_of="qwen2_vl"),
     "StepVL": Recipe({"text_config": QWEN3, "vision_config": STEP_VISION, "projector_bias": False}, model_type="open"),
     "GLM4VForCausalLM": unprocessed(
-        {"vision_config": EVA, "kv_channels": 16, "original_rope": True}, "chatglm", image=inputs.glm4v
+        {"vision_config": EVA, "kv_channels": 16, "original_rope": True, "tie_word_embeddings": False},
+        "chatglm",
+        image=inputs.glm4v,
     ),
     "KimiVL": unprocessed({"text_config": {"first_k_dense_replace": 2}}, "kimi_vl", image=inputs.kimi_vl),
     "MiniCPMV": unprocessed(MINICPM, image=inputs.minicpm),

@@ -34,5 +34,5 @@ def _with_swapped_outputs(*args):
 
 @pytest.mark.timeout(200)
 def test_items_in_the_wrong_order_are_found():
-    result = process.call(_with_swapped_outputs, "LlavaForConditionalGeneration", "data", 60, {}, env=run.ENV).value
+    result = process.call(_with_swapped_outputs, "LlavaForConditionalGeneration", "data", 60, env=run.ENV).value
     assert result.verdict == verdicts.WRONG and "several images.0 is off by" in result.remarks

@@ -99,6 +99,29 @@ def test_the_tiles_of_one_image_are_shared():
     assert parts[-1] == [3 / 5, 2 / 5]
 
 
+def _dealt_out_by_the_model(args):
+    """As Llama 4 and DeepSeek-V4 can. Blank tiles come first, on which a comparison with stock shows nothing."""
+    from types import SimpleNamespace as Bag
+
+    from vllm.model_executor.models.vision import run_dp_sharded_vision_model
+
+    from vlm_tp_patch.patches.compat.communicator import VllmRanks
+    from vlm_tp_patch.patches.towers.own.sharing import Sharer
+
+    with model_level.loaded({**args, "load_format": "dummy"}):
+        torch.manual_seed(0)
+        tower = torch.nn.Conv2d(3, 8, 2)
+        sharer = Sharer.of_whole(VllmRanks(), {"eyes": tower})
+        for pixels in *[torch.ones(4, 3, 4, 4)] * 3, torch.randn(4, 3, 4, 4):
+            item, encode = ("image", {"x": Bag(data=pixels)}), run_dp_sharded_vision_model
+            (got,) = sharer.step([item], lambda _: [encode(pixels, tower)], pixels.device)  # noqa: B023
+        return (got - tower(pixels)).abs().max().item()
+
+
+def test_tiles_that_the_model_deals_out_itself_are_left_to_it():
+    assert max(process.call(on_ranks, 2, _dealt_out_by_the_model, qwen(2)).value) < 1e-5
+
+
 def _spare_bytes(args):
     from vllm.v1.worker.gpu_worker import Worker
 

@@ -13,6 +13,7 @@ from torch.utils.cpp_extension import CUDA_HOME
 
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, environment, runners
 from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.harness.images import pattern
 
 pytestmark = pytest.mark.gpu
 PROMPTS = [Prompt("Once upon a time"), Prompt("1, 2, 3,"), Prompt("A longer prompt takes another kernel. " * 3)]
@@ -87,6 +88,8 @@ def test_block_fp8_on_deepgemm(tmp_path):
 
 
 def test_an_fp8_tower_with_three_heads(tmp_path):
+    """A call is shared only if it is no larger than an earlier one."""
     prompts = CASES["llava-3-heads"].prompts()
+    prompts.append(Prompt(prompts[-1].text, [pattern(60, 45, seed) for seed in (5, 6)]))
     for _, calls, _, failure in check(save_llava(tmp_path), prompts, TOLERANCES["fp8"], "3 is not divisible by 2"):
         assert any(own < items for _, items, own in calls) and "by zero" in failure

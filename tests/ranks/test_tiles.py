@@ -42,7 +42,7 @@ def _one_item_of_five_tiles():
         tower, pixels, mask = Tower(ending), torch.randn(5, 3, 4, 4), torch.randn(5, 1)
         sharer, item = Sharer.of_whole(TorchRanks(), {"eyes": tower}), ("image", {"x": SimpleNamespace(data=pixels)})
         wanted = tower(pixels, mask=mask)
-        for _ in range(2):
+        for _ in range(3):  # it is watched, tried, and then only shared
             tower.tiles.clear()
             (got,) = sharer.step([item], lambda _: [tower(pixels, mask=mask)], pixels.device)  # noqa: B023
             torch.testing.assert_close(got, wanted)
@@ -57,6 +57,32 @@ def test_tiles_are_shared_only_if_each_stands_alone():
         assert {name: tiles for name, (tiles, _) in found.items()} == dict.fromkeys(list(ENDINGS)[1:], [5])
         reasons = ["other tiles", "its place", "other features", "a row for each tile", "raised RuntimeError"]
         assert all(part in reason for part, (_, reason) in zip(reasons, found.values())), found
+
+
+# For each tower, its ending and its second argument in four calls.
+LATER = {
+    "a number for each": (lambda y, own: y * torch.tensor(own[: len(y)])[:, None], [[1] * 4] * 3 + [[1, 2, 3, 4]]),
+    "an option that mixes": (lambda y, mixes: y + mixes * y.mean(0), [False] * 3 + [True]),
+    "cut to the longest": (lambda y, own: y[:, : own.max()], [torch.full([4], 8)] * 3 + [torch.tensor([8, 8, 3, 3])]),
+    "columns first": (lambda y, _: y.view(-1, 2, 4).transpose(1, 2), [None] * 4),
+}
+
+
+@torch.no_grad()
+def _later_calls():
+    for name, (ending, seconds) in LATER.items():
+        torch.manual_seed(0)
+        tower, pixels = Tower(ending), torch.randn(4, 3, 4, 4)
+        sharer, item = Sharer.of_whole(TorchRanks(), {"eyes": tower}), ("image", {"x": SimpleNamespace(data=pixels)})
+        for second in seconds:
+            wanted = tower(pixels, second)
+            (got,) = sharer.step([item], lambda _: [tower(pixels, second)], pixels.device)  # noqa: B023
+            torch.testing.assert_close(got, wanted, check_stride=True, msg=name)
+    return tower.tiles[-1]
+
+
+def test_a_trial_vouches_for_no_other_form_of_call_and_strides_are_kept():
+    assert ranks(2, _later_calls) == [2, 2]
 
 
 def _borrowed():

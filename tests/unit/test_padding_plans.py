@@ -57,7 +57,8 @@ def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
         before = Counts(kv_heads * chance.randint(1, 3), kv_heads, count * group)
         padding = Padding.of(before, 128, size, groups)
         after, padded_heads = padding.after, padded_heads + padding.pads_heads
-        assert not padding.obstacle() or (groups.is_reordered and after.mlp_width > 32 * group)
+        suits_marlin = min(after.mlp_width, after.heads * 128) > size * group and after.mlp_width <= 32 * group
+        assert not padding.obstacle() or (groups.is_reordered and not suits_marlin)
         assert not (after.misfit(size) or after.cut_heads(size, 128, groups) or after.cut_mlp(size, groups))
         assert (after.mlp_width == before.mlp_width) == (count * group % (size * groups.step) == 0)
 
@@ -78,6 +79,8 @@ def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
         ("gptq-act-order", Counts(3, 1, 512), 128, 2, "over the heads"),
         ("gptq-act-order", Counts(64, 8, 29568), 128, 8, "too few inputs"),
         ("gptq-act-order", Counts(64, 8, 29568), 128, 4, None),
+        ("gptq-act-order", Counts(2, 2, 384), 128, 2, "as few as a group"),
+        ("gptq-act-order", Counts(8, 8, 384), 128, 4, "as few as a group"),
         ("gptq", Counts(64, 8, 29568), 128, 8, None),
     ],
 )

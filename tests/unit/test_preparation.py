@@ -211,6 +211,7 @@ def test_normalized_pixels_are_looked_up(guest, monkeypatch):
     assert guest.same(partial(Compose([Resize((200, 210)), *last]), image))
     assert not guest.same(partial(Compose([Grayscale(), ToTensor(), Normalize(0.4, 0.3)]), image))
     assert not guest.same(partial(Compose(last), np.array(image)))
+    assert not guest.same(partial(Compose([ToTensor(), Normalize(torch.rand(3, 300, 400), 0.3)]), image))
     last[1].register_forward_hook(lambda _, given, output: output.flip(1))
     assert not guest.same(partial(Compose(last), image))
 

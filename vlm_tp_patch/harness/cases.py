@@ -49,6 +49,13 @@ class Case:
         return self.patches[0] == "own-towers"
 
     @property
+    def stocks_modes(self) -> tuple[str, ...]:
+        """Those in which the shim leaves its tower alone. By version: asking would import vLLM here."""
+        if not self.is_vllms_own:
+            return ()
+        return ("weights", *self.modes) if (0, 10, 0) < environment.release() < (0, 19) else ("weights",)
+
+    @property
     def on_backend(self) -> bool:
         return self.patches[0].startswith("transformers")
 
@@ -101,8 +108,9 @@ class Case:
             engine = {"method": "medusa"} if release >= (0, 10) else {"disable_logprobs": False}  # V1 or V0
             return {**args, "speculative_config": {"model": draft, "num_speculative_tokens": 3, **engine}}
         if self.is_vllms_own:
+            video = {"video": 0} if release >= (0, 12) else {}
             limits = {modality: len(items) for prompt in self.prompts() for modality, items in prompt.media().items()}
-            return {**args, "max_num_seqs": 2, "limit_mm_per_prompt": {"video": 0, **limits}, "model_impl": "vllm"}
+            return {**args, "max_num_seqs": 2, "limit_mm_per_prompt": {**video, **limits}, "model_impl": "vllm"}
         if release >= (0, 5, 5):
             video = {"video": 0} if release >= (0, 12) and self.on_backend else {}
             args["limit_mm_per_prompt"] = {"image": max(len(p.images) for p in self.prompts()), **video}
@@ -176,8 +184,8 @@ def _backend(name: str, builder: str, **options: Any) -> Case:
     return Case(name, patches, f"transformers_models:{builder}", options, TOWER_MODES)
 
 
-def _own(name: str, builder: str) -> Case:
-    return Case(name, ("own-towers",), f"own_models:{builder}", {}, OWN_TOWER_MODES, "stock TP=1", since=(0, 35))
+def _own(name: str, builder: str, since: tuple[int, ...] = (0, 35)) -> Case:
+    return Case(name, ("own-towers",), f"own_models:{builder}", {}, OWN_TOWER_MODES, "stock TP=1", since=since)
 
 
 def _chameleon(name: str, *patches: str, **options: Any) -> Case:
@@ -205,6 +213,7 @@ CASES = {
         _chameleon("chameleon-dtype", "chameleon-image-dtype", dtype="bfloat16"),
         _medusa("medusa"),
         _medusa("medusa-token-map", "medusa-token-map", "medusa-head-size", token_map=True),
+        _own("own-llava", "llava", since=(0, 8, 5)),
         _own("own-qwen2.5-vl", "qwen2_5_vl"),
         _own("own-qwen3-vl", "qwen3_vl"),
         _own("own-gemma3", "gemma3"),

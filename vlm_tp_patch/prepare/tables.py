@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,10 @@ def can_look_up(image: Any) -> bool:
     return type(image) is Image.Image and image.mode == "RGB" and image.width * image.height >= LEAST_PIXELS
 
 
-def look_up(threads: Threads, steps: Sequence[Callable[..., Any]], image: Image.Image) -> torch.Tensor | None:
+def look_up(threads: Threads, steps: Sequence[Any], image: Image.Image) -> torch.Tensor | None:
     """The steps themselves make the table."""
+    if any(torch.as_tensor(values).dim() > 1 for values in (steps[1].mean, steps[1].std)):  # one for each pixel
+        return None
     table: Any = Image.fromarray(PLANES)
     for step in steps:
         table = step(table)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import pickle
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
@@ -54,6 +55,10 @@ class Ranks:
 
     def forbid_collectives(self) -> AbstractContextManager[None]:
         """For the host's code, run by some ranks only: its collectives raise Indivisible, where they would hang."""
+        return nullcontext()
+
+    def notice_gathers(self, notice: Callable[[], None]) -> AbstractContextManager[object]:
+        """Inside, each all-gather of the host's calls `notice`."""
         return nullcontext()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Ranks:

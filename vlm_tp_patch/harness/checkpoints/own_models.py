@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,9 @@ def qwen3_vl(folder: Path, heads: int = 2) -> None:
 def as_published(folder: Path) -> None:
     """vLLM's own classes need the names that transformers 4 gave, and Gemma's needs its tokens for new lines."""
     weights = load_file(folder / "model.safetensors")
-    renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): x.clone() for name, x in weights.items()}
+    renamed = {
+        re.sub(r"(?<=vision_tower\.)(vision_model\.)?", "vision_model.", n): x.clone() for n, x in weights.items()
+    }
     save_file(renamed, folder / "model.safetensors")
     words = hf.AutoTokenizer.from_pretrained(folder)
     words.add_tokens(["\n" * count for count in range(1, 5)])
@@ -59,6 +62,11 @@ def as_published(folder: Path) -> None:
 
 def gemma3(folder: Path) -> None:
     transformers_models.gemma3(folder)
+    as_published(folder)
+
+
+def llava(folder: Path) -> None:
+    transformers_models.llava(folder, architectures=["LlamaForCausalLM"])
     as_published(folder)
 
 

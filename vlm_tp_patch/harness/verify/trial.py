@@ -226,7 +226,7 @@ def trial_of(
         engine_args=args,
         videos=sum(len(prompt.videos) for prompt in prompts),
         audios=sum(len(prompt.audios) for prompt in prompts),
-        stocks_modes=("weights",) if case.is_vllms_own else (),
+        stocks_modes=case.stocks_modes,
     )
 
 

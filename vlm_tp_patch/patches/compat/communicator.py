@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from ...encoder.ranks import group as control
 from ...encoder.ranks.group import START_UP, Ranks
+from ...hooks.edits import Edits
 from ...observe.log import log
 from .introspection import lookup
 from .options import Engine
@@ -47,6 +49,18 @@ class VllmRanks(Ranks):
 
     def forbid_collectives(self) -> AbstractContextManager[None]:
         return collectives_forbidden()
+
+    @contextmanager
+    def notice_gathers(self, notice: Callable[[], None]) -> Iterator[None]:
+        from vllm.distributed.parallel_state import GroupCoordinator
+
+        def all_gather(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            notice()
+            return stock(*args, **kwargs)
+
+        with Edits() as edits:
+            edits.wrap(GroupCoordinator, "all_gather", all_gather)
+            yield
 
     def abandon(self, error: Exception, peers_wait: bool) -> None:
         """The peers always wait, for the language model's all-reduce if not for the tower's.

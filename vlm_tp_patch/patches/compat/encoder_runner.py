@@ -122,21 +122,27 @@ def _postponing(module: Any, model: Any, run: Callable[..., Any], device: torch.
 
 def _postponing_earliest(module: Any, model: Any, run: Callable[..., Any], device: torch.device) -> list[Swap]:
     """The runner moves all that a batch holds to the device. So the batch is empty, and its items wait here."""
-    stock, embed, waiting = getattr(module, EARLIEST_INPUTS), model.get_multimodal_embeddings, []
+    stock, embed = getattr(module, EARLIEST_INPUTS), model.get_multimodal_embeddings
+    waiting: list[Any] = []
 
     def postpone(group: list[Any], **options: Any) -> dict[str, Any]:
-        waiting.append((group, options))
+        waiting.extend([group, options])
+        return {}
+
+    def postpone_moving(_: Any, **options: Any) -> dict[str, Any]:
+        waiting.append(options)
         return {}
 
     def embed_items() -> list[torch.Tensor]:
-        group, options = waiting.pop()
+        group, options, moving = waiting
+        waiting.clear()
 
         def encode(some: list[Item]) -> list[torch.Tensor]:
             batch = stock.batch([{name: field.data for name, field in own.items()} for _, own in some], **options)
-            return list(embed(**stock.as_kwargs(batch, device=device)))
+            return list(embed(**stock.as_kwargs(batch, **moving)))
 
         fields = [{name: SimpleNamespace(data=data) for name, data in own.items()} for own in group]
         return list(run([(" and ".join(group[0].modalities) or "input", own) for own in fields], encode, device))
 
-    inputs = SimpleNamespace(batch=postpone, as_kwargs=stock.as_kwargs)
+    inputs = SimpleNamespace(batch=postpone, as_kwargs=postpone_moving)
     return [(vars(module), EARLIEST_INPUTS, inputs), (vars(model), "get_multimodal_embeddings", embed_items)]

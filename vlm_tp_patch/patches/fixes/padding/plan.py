@@ -88,6 +88,8 @@ class Padding(NamedTuple):
             return "activation order spreads its quantization's groups over the heads"
         if new != old and old % groups.unit:
             return f"its MLP is not a whole number of its quantization's groups of {groups.unit}"
+        if groups.is_reordered and min(new, self.after.heads * self.head_dim) <= self.size * groups.inputs:
+            return "with activation order, Marlin takes the wrong scales on a rank whose inputs are as few as a group"
         if new != old and groups.is_reordered and new // groups.inputs > HELD_GROUPS:
             fewest_inputs = old % (new // self.size) or new // self.size
             if fewest_inputs < FEWEST_OF_A_GROUP * old // groups.inputs:

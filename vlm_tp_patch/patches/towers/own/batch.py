@@ -27,9 +27,13 @@ class Batch(NamedTuple):
     def agrees(self, outputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> bool:
         """`wanted` are the witnesses' features."""
         return all(
-            probe.same(outputs[number].float(), own.float(), TOLERANCES.get(own.dtype, HALF_PRECISION_TOLERANCE))
+            probe.same(outputs[number].float(), own.float(), tolerance(own))
             for number, own in zip(self.witnesses, wanted)
         )
+
+
+def tolerance(features: torch.Tensor) -> float:
+    return TOLERANCES.get(features.dtype, HALF_PRECISION_TOLERANCE)
 
 
 def busiest(costs: Sequence[int], shares: Sequence[Sequence[int]]) -> int:

@@ -5,7 +5,7 @@ Whatever goes wrong in a shared call comes out on all ranks, and stock's way is 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -62,8 +62,8 @@ class ChoosingSharer(Sharer):
         self.lacks_room = ""
         return needed
 
-    def _set_aside(self, outputs: Sequence[torch.Tensor], device: torch.device) -> None:
-        self._output_bytes = max(self._output_bytes, sum(x.nbytes for x in outputs))
+    def _set_aside(self, output_bytes: int, device: torch.device) -> None:
+        self._output_bytes = max(self._output_bytes, output_bytes)
 
     def _unshared(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         """The first call of each modality shows what its items cost."""

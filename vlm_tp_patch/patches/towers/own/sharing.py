@@ -45,7 +45,7 @@ class Sharer:
     UNSHARED, CONSEQUENCE = NONE, RUNS_WHOLE
 
     def __init__(self, ranks: Ranks, towers: Mapping[str, nn.Module], plans: Sequence[TowerPlan]) -> None:
-        self.ranks, self.plans, self._tiles = ranks, plans, Tiles(towers, self._shared)
+        self.ranks, self.plans, self._tiles = ranks, plans, Tiles(ranks, towers, self._shared)
         self.journal = journal.TowerJournal(OWN_TOWERS, "the encoder")
         self._largest: dict[str, int] = {}  # the cost of a modality's largest call that was not shared
         self._refused: dict[str, str] = {}  # a kind of batch -> why it can't be shared
@@ -60,7 +60,7 @@ class Sharer:
     def rehearse(self, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         """vLLM's calls at start-up are not shared: any later call may not be, and kernels are tuned on every rank."""
         outputs = self._by_modality(self._unshared, items, encode, device)
-        self._set_aside(outputs, device)
+        self._set_aside(max(sum(x.nbytes for x in outputs), self._tiles.output_bytes), device)
         return outputs
 
     def step(self, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
@@ -75,7 +75,10 @@ class Sharer:
         try:
             for modality in dict.fromkeys(kind for kind, _ in items):
                 numbers = [number for number, (kind, _) in enumerate(items) if kind == modality]
-                outputs.update(zip(numbers, run(modality, [items[n] for n in numbers], encode, device)))
+                own = run(modality, [items[n] for n in numbers], encode, device)
+                if len(own) != len(numbers):  # vLLM would check that only after this call
+                    raise ValueError(f"the encoder returned {len(own)} tensors for {len(numbers)} items")
+                outputs.update(zip(numbers, own))
         except OutOfStep as error:
             self.ranks.abandon(error, peers_wait=True)
             raise
@@ -138,7 +141,8 @@ class Sharer:
 
     def _unshared(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         self._largest[modality] = max(self._largest.get(modality, 0), sum(map(cost_of, items)))
-        return encode(items)
+        with self._tiles.watched(modality):
+            return encode(items)
 
-    def _set_aside(self, outputs: Sequence[torch.Tensor], device: torch.device) -> None:
-        torch.empty(ROOM * sum(x.nbytes for x in outputs), dtype=torch.uint8, device=device)  # for vLLM's peak
+    def _set_aside(self, output_bytes: int, device: torch.device) -> None:
+        torch.empty(ROOM * output_bytes, dtype=torch.uint8, device=device)  # for vLLM's peak
