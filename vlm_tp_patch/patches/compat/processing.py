@@ -37,6 +37,11 @@ def pixel_seams(module: ModuleType) -> list[tuple[Any, str]]:
     return [(holder, method) for holder, method in seams if holder and method in vars(holder)]
 
 
+def has_vllms_processor(*arguments: Any) -> bool:
+    """Among those of a seam. Such a processor joins its tiles outside any of the pixel seams."""
+    return any(type(argument).__module__.startswith("vllm.transformers_utils.processors.") for argument in arguments)
+
+
 def decoding_seams() -> list[tuple[Any, str]]:
     """Where the server's loader turns the file that it has just opened upright, and then drops it."""
     home, name = sys.modules.get("vllm.multimodal.media.image"), "normalize_image"

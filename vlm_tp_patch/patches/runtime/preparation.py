@@ -41,6 +41,8 @@ def apply(module: ModuleType, edits: Edits) -> None:
     def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         chosen = registry.settings.threads
         with preparer.preparing(processing.pixels(*args, *kwargs.values()), chosen or count(), insist=bool(chosen)):
+            if processing.has_vllms_processor(*args, *kwargs.values()):
+                return preparer.on_pixels(original, *args, **kwargs)
             return original(*args, **kwargs)
 
     def turn(original: Callable[..., Any], image: Any) -> Any:
