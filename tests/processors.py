@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from support import SMOLVLM
+from support import smolvlm
 
 from vlm_tp_patch.harness import environment, runners
 
@@ -128,7 +128,7 @@ def _save(family):
     from vlm_tp_patch.harness.checkpoints import common
 
     if family == "smolvlm":
-        return SMOLVLM
+        return smolvlm()
     folder = Path(environment.scratch(), f"processor-{family}")
     if not folder.exists():
         folder.mkdir()

@@ -9,8 +9,11 @@ import torch.nn.functional as F
 import transformers as hf
 from safetensors.torch import load_file, save_file
 
+from vlm_tp_patch.harness import Prompt
+from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.checkpoints import transformers_models
 from vlm_tp_patch.harness.checkpoints.common import TEXT, roughen, tokenizer
+from vlm_tp_patch.harness.images import pattern
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
@@ -94,7 +97,7 @@ def _quantize_files(folder, scheme, layers):
     (folder / "config.json").write_text(json.dumps({**config, "quantization_config": scheme}))
 
 
-def save_decoder(folder, scheme, heads=4, kv_heads=2, width=384, head_dim=128, kind="Qwen2", layers="_proj$"):
+def save_decoder(folder, scheme, heads=2, kv_heads=2, width=384, head_dim=128, kind="Qwen2", layers="_proj$"):
     """The engine's arguments. By default the heads fit two ranks, and the MLP is three groups wide."""
     torch.manual_seed(0)
     counts = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "intermediate_size": width}
@@ -116,6 +119,12 @@ def save_llava(folder, scheme=FP8, heads=3, head_dim=64):
     _quantize_files(folder, scheme, r"(_proj|fc\d|linear_\d)$")
     limits = {"max_model_len": 256, "max_num_seqs": 8, "limit_mm_per_prompt": {"image": 2}}
     return {"model": str(folder), "dtype": "float16", "model_impl": "transformers", **limits}
+
+
+def prompts_for_llava():
+    """A call is shared only if it is no larger than an earlier one."""
+    prompts = CASES["llava-3-heads"].prompts()
+    return [*prompts, Prompt(prompts[-1].text, [pattern(60, 45, seed) for seed in (5, 6)])]
 
 
 def use_plain_kernels():

@@ -17,11 +17,18 @@ TESTS = ROOT / "tests"
 COMMAND = str(Path(sys.executable).with_name("vlm-tp-patch"))
 OFF = {"VLM_TP_PATCH": "0"}
 IS_ON = "import sys; m = sys.modules.get('vlm_tp_patch'); print('on=%s' % bool(m and m._registry.installed))"
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMALL_TILES = {"size": {"longest_edge": 1024}}  # 3 or 5 tiles for an image; its default of up to 17 takes minutes
 
 # So that the commands which tests start use the checkpoints that are already built.
 os.environ.setdefault(environment.CHECKPOINTS, str(environment.scratch() / "checkpoints"))
+
+
+@functools.cache
+def smolvlm():
+    """The real model's folder, so that every process reads one revision."""
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"])
 
 
 def variables(env=None, standin=True, path=()):
@@ -100,5 +107,5 @@ def smolvlm_case():
     cat, astronaut = Image.fromarray(data.chelsea()), Image.fromarray(data.astronaut()[:, 100:340])
     text = "<|im_start|>User:<image>What is this?<end_of_utterance>\nAssistant:"
     prompts = [Prompt(text, [photograph]) for photograph in (cat, astronaut)]
-    job = runners.generate_with_hf, SMOLVLM, {"processor_kwargs": SMALL_TILES}, prompts
+    job = runners.generate_with_hf, smolvlm(), {"processor_kwargs": SMALL_TILES}, prompts
     return prompts, process.call(*job, env=OFF).value

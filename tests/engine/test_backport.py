@@ -2,7 +2,7 @@
 
 import pytest
 import work
-from support import OFF, SMALL_TILES, SMOLVLM, call, engine_args, generate, reference, smolvlm_case
+from support import OFF, SMALL_TILES, call, engine_args, generate, reference, smolvlm, smolvlm_case
 
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, process, runners
 from vlm_tp_patch.harness.cases import CASES
@@ -16,7 +16,7 @@ CASE = "llava-onevision"
 @pytest.mark.parametrize("tp", [1, 3])
 def test_real_smolvlm_on_wide_and_tall_photographs(tp, tmp_path):
     prompts, wanted = smolvlm_case()
-    args = {"model": SMOLVLM, "model_impl": "transformers", "dtype": "float32", "tensor_parallel_size": tp}
+    args = {"model": smolvlm(), "model_impl": "transformers", "dtype": "float32", "tensor_parallel_size": tp}
     args.update(max_model_len=1024, max_num_seqs=2, limit_mm_per_prompt={"image": 1}, mm_processor_kwargs=SMALL_TILES)
     finished = process.call(work.counting, work.generate, args, prompts, env={"WORK": f"{tmp_path}/work"}, timeout=900)
     compare_logprobs(wanted, finished.value)
@@ -83,6 +83,6 @@ def _dummy_tokens(args):
 
 
 def test_profiling_gets_the_worst_case_and_token_counts_are_the_processors():
-    args = {"model": SMOLVLM, "model_impl": "transformers", "dtype": "float32", "limit_mm_per_prompt": {"image": 1}}
+    args = {"model": smolvlm(), "model_impl": "transformers", "dtype": "float32", "limit_mm_per_prompt": {"image": 1}}
     worst, real = process.call(_dummy_tokens, args).value
     assert worst >= max(real) > 1088 and min(real[:2]) > 13 * 64  # transformers predicts 10 tiles for those two

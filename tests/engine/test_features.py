@@ -8,7 +8,7 @@ import pytest
 import torch
 import work
 from safetensors.torch import save_file
-from support import OFF, SMOLVLM, call, engine_args, generate, reference, towers_of
+from support import OFF, call, engine_args, generate, reference, smolvlm, towers_of
 from sweep.compare import difference
 
 import vlm_tp_patch
@@ -94,7 +94,7 @@ def test_every_hidden_state_is_stocks():
 
 def test_stock_cannot_pad_smolvlms_vocabulary_for_three_ranks():
     """test_serve.py runs it with the shim."""
-    args = {"model": SMOLVLM, "model_impl": "transformers", "load_format": "dummy", "dtype": "float32"}
+    args = {"model": smolvlm(), "model_impl": "transformers", "load_format": "dummy", "dtype": "float32"}
     with pytest.raises(RunFailed, match="49280 is not divisible by 3"):
         process.call(on_ranks, 3, _describe, args, env=OFF)
 

@@ -5,13 +5,12 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from quantized import FORMATS, FP8, dequantize, save_decoder, save_llava, use_plain_kernels
+from quantized import FORMATS, FP8, dequantize, prompts_for_llava, save_decoder, save_llava, use_plain_kernels
 from safetensors.torch import load_file
 from support import OFF, towers_of
 from transformers import AutoConfig
 
-from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, environment, model_level, process, runners
-from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.observe.records import CallRecord
 
@@ -84,9 +83,8 @@ def _save_cases(folder):
         cases[name] = save_decoder(folder / name, scheme, **options), scheme
 
     for name, scheme in FORMATS.items():
-        if not scheme.get("desc_act") or environment.release() < (0, 35):  # which has dropped activation order
-            add(name, scheme)
         if not scheme.get("desc_act"):
+            add(name, scheme)
             add(f"{name} heads", scheme, heads=3, kv_heads=1)
     add("fused", FORMATS["gptq"], heads=3, kv_heads=3, kind="Phi3")
     add("fits", {**awq, "group_size": 64})
@@ -111,6 +109,14 @@ def test_awq_with_three_groups_gives_the_tokens_of_one_rank(tmp_path):
     assert "MLP width 384 to 512" in finished.log
     with pytest.raises(RunFailed, match="not aligned with the quantized weight shape"):
         process.call(on_ranks, 2, _load, args, env=OFF, timeout=120)
+
+
+@pytest.mark.vllm("0.9.2", "0.26")
+def test_activation_order_is_not_padded(tmp_path):
+    args = process.call(save_decoder, tmp_path, FORMATS["gptq-act-order"], env=OFF).value
+    with pytest.raises(RunFailed) as failure:
+        process.call(on_ranks, 2, _load, args, timeout=120)
+    assert "can't pad it, because its quantization has activation order" in failure.value.log
 
 
 def _load(args):
@@ -147,7 +153,7 @@ def test_what_cannot_be_padded_is_refused_before_weights_load(tmp_path):
 
 
 def test_an_fp8_tower_with_three_heads_stays_whole_and_shares_images(tmp_path):
-    args, prompts = process.call(save_llava, tmp_path, env=OFF).value, CASES["llava-3-heads"].prompts()
+    args, prompts = process.call(save_llava, tmp_path, env=OFF).value, prompts_for_llava()
     args["max_num_seqs"] = 1  # so that there is a call after the first, which runs whole
     finished = generate(args, 2, prompts)
     compare_logprobs(generate(args, 1, prompts, OFF).value, finished.value, tolerance=0.02)

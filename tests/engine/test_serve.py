@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import work
-from support import COMMAND, OFF, SMALL_TILES, SMOLVLM, call, reference, smolvlm_case, started, variables
+from support import COMMAND, OFF, SMALL_TILES, call, reference, smolvlm, smolvlm_case, started, variables
 
 from vlm_tp_patch import __version__
 from vlm_tp_patch.harness import Prompt, process, runners
@@ -126,7 +126,7 @@ def ask_smolvlm(folder, tp, *options):
     prompts, wanted = smolvlm_case()
     options += ("--max-model-len=1024", "--max-num-seqs=2", "--limit-mm-per-prompt.image=1")
     options += ("--mm-processor-kwargs", json.dumps(SMALL_TILES), "--skip-mm-profiling")
-    with serving(folder, SMOLVLM, *options, env={"VLM_TP_PATCH": "1"}, tp=tp) as server:
+    with serving(folder, smolvlm(), *options, env={"VLM_TP_PATCH": "1"}, tp=tp) as server:
         answers = [server.chat([picture(p.images[0]), {"type": "text", "text": "What is this?"}]) for p in prompts]
     assert answers == [like(answer) for answer in wanted]
     return server.work

@@ -6,14 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from quantized import FORMATS, save_decoder, save_llava
+from quantized import FORMATS, prompts_for_llava, save_decoder, save_llava
 from support import OFF
 from test_nccl import _engine, in_the_engine, over_nccl
 from torch.utils.cpp_extension import CUDA_HOME
 
-from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, environment, runners
-from vlm_tp_patch.harness.cases import CASES
-from vlm_tp_patch.harness.images import pattern
+from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, runners
 
 pytestmark = pytest.mark.gpu
 PROMPTS = [Prompt("Once upon a time"), Prompt("1, 2, 3,"), Prompt("A longer prompt takes another kernel. " * 3)]
@@ -37,8 +35,6 @@ def check(args, prompts, tolerance, stocks_error, env=None):
 
 def check_decoder(folder, name, stocks_error=None, env=None, **counts):
     scheme = FORMATS[name]
-    if scheme.get("desc_act") and environment.release() >= (0, 35):
-        pytest.skip("this vLLM has no activation order")
     check(save_decoder(folder, scheme, **counts), PROMPTS, TOLERANCES[scheme["quant_method"]], stocks_error, env)
 
 
@@ -47,7 +43,6 @@ def check_decoder(folder, name, stocks_error=None, env=None, **counts):
     [
         ("awq", "not aligned with the quantized weight shape"),
         ("gptq", "Failed to find a kernel|machete_mm"),  # Machete takes the layer, and fails in its first product
-        ("gptq-act-order", "Failed to find a kernel"),
         ("fp8-block", "not divisible by weight quantization block"),
     ],
 )
@@ -60,10 +55,6 @@ def test_three_heads_too(tmp_path, name):
     """Marlin takes Machete's place, and Triton CUTLASS's."""
     others = "MacheteLinearKernel,CutlassFp8BlockScaledMMKernel,MarlinFP8ScaledMMLinearKernel"
     check_decoder(tmp_path, name, env={"VLLM_DISABLED_KERNELS": others}, heads=3, kv_heads=1)
-
-
-def test_activation_order_with_more_groups_than_marlin_holds_at_once(tmp_path):
-    check_decoder(tmp_path, "gptq-act-order", width=67 * 128)
 
 
 def _in_bfloat16(*args):
@@ -88,8 +79,6 @@ def test_block_fp8_on_deepgemm(tmp_path):
 
 
 def test_an_fp8_tower_with_three_heads(tmp_path):
-    """A call is shared only if it is no larger than an earlier one."""
-    prompts = CASES["llava-3-heads"].prompts()
-    prompts.append(Prompt(prompts[-1].text, [pattern(60, 45, seed) for seed in (5, 6)]))
+    prompts = prompts_for_llava()
     for _, calls, _, failure in check(save_llava(tmp_path), prompts, TOLERANCES["fp8"], "3 is not divisible by 2"):
         assert any(own < items for _, items, own in calls) and "by zero" in failure

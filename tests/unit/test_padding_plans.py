@@ -43,7 +43,7 @@ def test_any_counts_fit_any_size_and_give_the_same_output():
         assert torch.equal(halves[:, : before.mlp_width].flatten(0, 1), up) and not halves[:, before.mlp_width :].any()
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["awq", "gptq", "fp8-block"])
 def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
     chance, padded_heads = random.Random(0), 0
     torch.manual_seed(0)
@@ -53,12 +53,10 @@ def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
         if "weight_block_size" in scheme:
             scheme["weight_block_size"] = [group, group]
         groups = Groups.of(scheme, "auto_gptq")
-        kv_heads = size if groups.is_reordered else kv_heads
         before = Counts(kv_heads * chance.randint(1, 3), kv_heads, count * group)
         padding = Padding.of(before, 128, size, groups)
         after, padded_heads = padding.after, padded_heads + padding.pads_heads
-        suits_marlin = min(after.mlp_width, after.heads * 128) > size * group and after.mlp_width <= 32 * group
-        assert not padding.obstacle() or (groups.is_reordered and not suits_marlin)
+        assert not padding.obstacle()
         assert not (after.misfit(size) or after.cut_heads(size, 128, groups) or after.cut_mlp(size, groups))
         assert (after.mlp_width == before.mlp_width) == (count * group % (size * groups.step) == 0)
 
@@ -68,7 +66,7 @@ def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
             assert torch.equal(dequantize(padded, scheme), padding.pad(dequantize(stored, scheme), parts, axis))
             if "g_idx" in padded:  # Machete and Exllama sort by it, and then take every group for a whole one
                 assert set(padded["g_idx"].bincount().tolist()) == {group}
-    assert padded_heads > 20 or groups.is_reordered
+    assert padded_heads > 20
 
 
 @pytest.mark.parametrize(
@@ -76,11 +74,7 @@ def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
     [
         ("awq", Counts(9, 3, 1536), 64, 2, "a head is not a whole number"),
         ("fp8-block", Counts(2, 2, 400), 128, 2, "MLP is not a whole number"),
-        ("gptq-act-order", Counts(3, 1, 512), 128, 2, "over the heads"),
-        ("gptq-act-order", Counts(64, 8, 29568), 128, 8, "too few inputs"),
-        ("gptq-act-order", Counts(64, 8, 29568), 128, 4, None),
-        ("gptq-act-order", Counts(2, 2, 384), 128, 2, "as few as a group"),
-        ("gptq-act-order", Counts(8, 8, 384), 128, 4, "as few as a group"),
+        ("gptq-act-order", Counts(64, 8, 29568), 128, 4, "activation order"),
         ("gptq", Counts(64, 8, 29568), 128, 8, None),
     ],
 )

@@ -9,6 +9,7 @@ import json
 import socket
 import subprocess
 import time
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,9 +18,11 @@ HOST = "127.0.0.1"
 
 class Client:
     def __init__(self, timeout: float = 3600) -> None:
-        with socket.create_server((HOST, 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self.timeout = timeout
+        holder = socket.socket()  # bound, but not listening: the server can have the port, and no one gets it by chance
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((HOST, 0))
+        weakref.finalize(self, holder.close)
+        self.port, self.timeout = holder.getsockname()[1], timeout
 
     @property
     def server_options(self) -> list[str]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from .threads import Threads
 
-PART_BYTES = 4 << 20  # less is still in the caller's cache, from where another core takes longer to fetch it
+PART_BYTES = 1 << 20  # less is still in the caller's cache, from where another core takes longer to fetch it
 ALIGNMENT = 64  # as torch's own
 LONG_RUN = 256  # bytes in a row, from which numpy copies at the speed of memory
 MOST_CHANNELS = 4

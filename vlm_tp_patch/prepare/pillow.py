@@ -20,7 +20,7 @@ Resize = Callable[..., Image.Image]
 MODES = ("RGB", "L")
 FILTERS = tuple(Image.Resampling[name] for name in ("BOX", "BILINEAR", "HAMMING", "BICUBIC", "LANCZOS"))
 PART_PIXELS = 1 << 16
-EXPORT_PIXELS = 1 << 22  # the allocator reuses the memory of smaller ones
+EXPORT_PIXELS = 1 << 19
 MOST_ASPECT = 32  # Pillow 12.2 has another order for much taller images
 
 

@@ -10,3 +10,6 @@ import wrapt
 _old = metadata.version("vllm").startswith("0.5.")
 for _target, _function in import_module(".v0_5" if _old else ".later", __name__).HOOKS.items():
     wrapt.register_post_import_hook(_function, f"vllm.{_target}")
+
+# On a processor with AMX, vLLM would pack weights for kernels that only its CPU build has.
+wrapt.register_post_import_hook(lambda cpu: setattr(cpu, "_is_amx_tile_supported", lambda: False), "torch.cpu")

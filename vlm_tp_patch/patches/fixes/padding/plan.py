@@ -10,8 +10,6 @@ import torch
 from .groups import TILE, Groups
 
 ALIGNMENT = 8  # of a rank's MLP columns, for tensor cores
-# With activation order, Marlin holds the scales of 32 groups for each 512 of a rank's inputs, sorted by their group.
-HELD_GROUPS, FEWEST_OF_A_GROUP = 32, 20  # on a rank, on average: 512 / 32, and a margin for chance
 PLAIN = Groups()
 Sources = list[Optional[int]]  # for each padded row, the checkpoint's row; None for zeros
 
@@ -82,18 +80,12 @@ class Padding(NamedTuple):
     def obstacle(self) -> str | None:
         """Why the quantization's groups do not allow it."""
         groups, old, new = self.groups, self.before.mlp_width, self.after.mlp_width
+        if groups.is_reordered:  # Marlin has given wrong tokens for such a model
+            return "its quantization has activation order (desc_act)"
         if self.pads_heads and self.head_dim % groups.unit:
             return f"a head is not a whole number of its quantization's groups of {groups.unit}"
-        if self.pads_heads and groups.is_reordered:
-            return "activation order spreads its quantization's groups over the heads"
         if new != old and old % groups.unit:
             return f"its MLP is not a whole number of its quantization's groups of {groups.unit}"
-        if groups.is_reordered and min(new, self.after.heads * self.head_dim) <= self.size * groups.inputs:
-            return "with activation order, Marlin takes the wrong scales on a rank whose inputs are as few as a group"
-        if new != old and groups.is_reordered and new // groups.inputs > HELD_GROUPS:
-            fewest_inputs = old % (new // self.size) or new // self.size
-            if fewest_inputs < FEWEST_OF_A_GROUP * old // groups.inputs:
-                return "activation order would leave a rank too few inputs of each group for Marlin"
         return None
 
     @property
@@ -141,8 +133,7 @@ class Padding(NamedTuple):
             return tensor
         if name != "g_idx":
             return self.pad(tensor, parts, *run)
-        in_order = torch.arange(length, dtype=tensor.dtype, device=tensor.device) // self.groups.inputs
-        return torch.cat([tensor, in_order[len(tensor) :]]) if self.groups.is_reordered else in_order
+        return torch.arange(length, dtype=tensor.dtype, device=tensor.device) // self.groups.inputs
 
     def write_into(self, config: Any) -> None:
         """`config` is a copy of the text config."""
