@@ -52,7 +52,8 @@ def as_published(folder: Path) -> None:
     """vLLM's own classes need the names that transformers 4 gave, and Gemma's needs its tokens for new lines."""
     weights = load_file(folder / "model.safetensors")
     renamed = {
-        re.sub(r"(?<=vision_tower\.)(vision_model\.)?", "vision_model.", n): x.clone() for n, x in weights.items()
+        re.sub(r"(?<=vision_tower\.)(vision_model\.)?", "vision_model.", name.removeprefix("model.")): x.clone()
+        for name, x in weights.items()
     }
     save_file(renamed, folder / "model.safetensors")
     words = hf.AutoTokenizer.from_pretrained(folder)

@@ -25,6 +25,7 @@ ON_GPU, ON_CPU = "vllm.v1.worker.gpu.mm.encoder_runner", "vllm.v1.worker.cpu.enc
 EARLIER_RUNNER = "vllm.v1.worker.gpu_model_runner"  # it encodes by itself
 BATCH, EARLIER_ENCODE, EARLIER_PROFILE = "group_and_batch_mm_kwargs", "_execute_mm_encoder", "profile_run"
 EARLIEST_GROUP, EARLIEST_INPUTS = "group_mm_inputs_by_modality", "MultiModalKwargs"  # up to 0.10.0
+EARLIEST_ON_CPU = "vllm.v1.worker.cpu_model_runner"  # from 0.9.1
 ROUTED = "_vlm_tp_routed"
 
 
@@ -57,8 +58,9 @@ def obstacle() -> str | None:
 
 
 def _is_earliest(module: Any) -> bool:
-    """Whether its runner groups the items, and then has their class batch each group."""
-    return hasattr(module, EARLIEST_GROUP) and hasattr(getattr(module, EARLIEST_INPUTS, None), "as_kwargs")
+    """Whether its runner groups the items, and then has their class batch each group, in a release that was tried."""
+    batches = hasattr(module, EARLIEST_GROUP) and hasattr(getattr(module, EARLIEST_INPUTS, None), "as_kwargs")
+    return batches and source_path(EARLIEST_ON_CPU) is not None
 
 
 def route(edits: Edits, find: Find) -> None:
