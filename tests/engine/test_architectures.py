@@ -17,6 +17,10 @@ def test_the_command_finds_images_videos_and_clips_shared():
     assert "image 5" in internvl and whisper == "Whisper: shared; audio 50%"
 
 
+def test_a_model_that_marks_its_tower_before_it_is_a_module():
+    assert run.run("GLM4VForCausalLM").verdict == verdicts.SHARED
+
+
 def test_stocks_own_way_does_not_count_as_shared():
     result = run.run("LlavaForConditionalGeneration", "weights")
     assert (result.verdict, result.shares) == (verdicts.LEFT_ALONE, {"image": 1})

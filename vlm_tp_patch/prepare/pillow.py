@@ -20,7 +20,7 @@ Resize = Callable[..., Image.Image]
 MODES = ("RGB", "L")
 FILTERS = tuple(Image.Resampling[name] for name in ("BOX", "BILINEAR", "HAMMING", "BICUBIC", "LANCZOS"))
 PART_PIXELS = 1 << 16
-EXPORT_PIXELS = 1 << 19
+EXPORT_PIXELS, EXPORT_PIXELS_FOR_TWO = 1 << 19, 1 << 22  # two threads gain only where the allocator gives new pages
 MOST_ASPECT = 32  # Pillow 12.2 has another order for much taller images
 
 
@@ -81,8 +81,9 @@ def _one_pass(threads: Threads, stock: Resize, image: Image.Image, axis: int, ne
     return out
 
 
-def can_export(image: Image.Image) -> bool:
-    return _is_plain(image) and image.mode == "RGB" and image.width * image.height >= EXPORT_PIXELS
+def can_export(threads: Threads, image: Image.Image) -> bool:
+    least = EXPORT_PIXELS if threads.count > 2 else EXPORT_PIXELS_FOR_TWO
+    return _is_plain(image) and image.mode == "RGB" and image.width * image.height >= least
 
 
 def export(threads: Threads, image: Image.Image) -> dict[str, Any]:

@@ -138,9 +138,9 @@ class Preparer:
 
     def _export(self, stock: Function, image: Image.Image) -> Any:
         lent = self._lent.shortcuts
-        return (
-            pillow.export(lent.threads, image) if lent and lent.exports and pillow.can_export(image) else stock(image)
-        )
+        if lent and lent.exports and pillow.can_export(lent.threads, image):
+            return pillow.export(lent.threads, image)
+        return stock(image)
 
     def _compose(self, stock: Function, chain: Any, *args: Any, **kwargs: Any) -> Any:
         lent, kinds = self._lent.shortcuts, sys.modules[TORCHVISION]

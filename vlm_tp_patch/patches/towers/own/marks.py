@@ -40,7 +40,7 @@ def following(interface: Any, around: Around = lambda *_: nullcontext()) -> Iter
         with original(model, *args, **kwargs), Edits() as edits, nullcontext() if targets else around(number, model):
             for target in targets if isinstance(targets, tuple) else (targets,):
                 edits.wrap(target, "__init__", construct)
-            before = set(model.children())
+            before = set() if targets else set(model.children())  # with targets, it may not be a module yet
             yield
         if not targets:
             towers.update((own, number) for own in model.children() if own not in before)
