@@ -1,4 +1,4 @@
-"""Draw docs/performance.png: `vlm-tp-patch bench --json | python scripts/chart.py`. Needs matplotlib."""
+"""Draw docs/performance.png from files that `vlm-tp-patch bench --requests --json` wrote. Needs matplotlib."""
 
 import json
 import sys
@@ -6,21 +6,23 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-result = json.load(sys.stdin)
-counts = list(dict.fromkeys(row["tiles"] for row in result["rows"]))
-figure, panels = plt.subplots(1, len(counts), figsize=(9, 3.8), squeeze=False, layout="constrained")
-for panel, tiles in zip(panels[0], counts):
-    auto, weights = ([r for r in result["rows"] if (r["tiles"], r["mode"]) == (tiles, m)] for m in ("auto", "weights"))
-    for label, rows, value, colour, style in (
-        ("stock", auto, lambda row: row["stock"]["ms"], "0.2", "o-"),
-        ("stock in a CUDA graph", auto, lambda row: row["stock"]["graph_ms"], "0.6", "o--"),
-        ("weights mode", weights, lambda row: row["patched"]["ms"], "tab:orange", "s-"),
-        ("default mode", auto, lambda row: row["patched"]["ms"], "tab:blue", "D-"),
-        ("floor", auto, lambda row: row["floor_ms"], "0.6", ":"),
-    ):
-        panel.plot([str(row["tp"]) for row in rows], list(map(value, rows)), style, color=colour, label=label)
-    panel.set(title=f"{tiles} tiles", xlabel="TP size (above 1: projected)", ylabel="encoder time, ms", ylim=0)
-    panel.spines[["top", "right"]].set_visible(False)
-figure.suptitle(f"{result['model']}, {result['dtype']}, {result['device']}", fontsize=10)
-figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+STAGES = {"decoding": "0.45", "preparation": "tab:orange", "prefill": "tab:blue", "queue": "0.8", "other": "0.8"}
+
+results = [json.loads(Path(file).read_text(encoding="utf-8")) for file in sys.argv[1:]]
+rows = [(f"{Path(result['model']).name}\n{row['image']}", row) for result in results for row in result["rows"]]
+figure, panel = plt.subplots(figsize=(9, 0.7 * len(rows) + 1.2), layout="constrained")
+for place, (_, row) in enumerate(rows):
+    for side, offset in (("stock", -0.19), ("patched", 0.19)):
+        end, stages = 0, row[side]["stages_ms"]
+        for stage, colour in STAGES.items():
+            width = 100 * stages.get(stage, 0) / sum(row["stock"]["stages_ms"].values())
+            label = stage if (place, side) == (0, "stock") and stage != "queue" else None
+            panel.barh(place + offset, width, 0.34, end, color=colour, label=label)
+            end += width
+        panel.text(end + 1, place + offset, f"{side}, {row[side]['first_token_ms']:.0f} ms", va="center", fontsize=9)
+panel.set_yticks(range(len(rows)), [name for name, _ in rows])
+panel.set(xlabel="time to first token, % of stock's", xlim=(0, 120), ylim=(len(rows) - 0.5, -0.5))
+panel.spines[["top", "right"]].set_visible(False)
+figure.suptitle(f"vLLM {results[0]['vllm']}, measured on the {results[0]['device']}", fontsize=10)
+figure.legend(loc="outside lower center", ncols=4, frameon=False)
 figure.savefig(Path(__file__).resolve().parent.parent / "docs/performance.png", dpi=110)
