@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,7 +12,8 @@ from vlm_tp_patch.encoder.ranks.group import TorchRanks
 from vlm_tp_patch.encoder.splits import borrowed
 from vlm_tp_patch.encoder.swaps import swapped
 from vlm_tp_patch.observe import journal, records
-from vlm_tp_patch.patches.towers.own.sharing import Sharer
+from vlm_tp_patch.patches.towers.own.choosing import ChoosingSharer, Whole
+from vlm_tp_patch.patches.towers.own.sharing import ROOM, Sharer
 
 ENDINGS = {
     "independent": lambda y, mask: y * mask,
@@ -83,6 +85,31 @@ def _later_calls():
 
 def test_a_trial_vouches_for_no_other_form_of_call_and_strides_are_kept():
     assert ranks(2, _later_calls) == [2, 2]
+
+
+@torch.no_grad()
+def _room_for_a_pooled_item():
+    tower, pixels = Tower(ENDINGS["independent"]), torch.randn(5, 3, 4, 4)
+    whole = Whole(tower, [], [])
+    sharer, item = ChoosingSharer(TorchRanks(), {"eyes": whole}), ("image", {"x": SimpleNamespace(data=pixels)})
+    sharer.rehearse([item], lambda _: [tower(pixels, 1).mean(0)], pixels.device)
+    return sharer.take_room(10**6) / tower(pixels, 1).nbytes
+
+
+def test_room_is_taken_for_the_tiles_features_where_they_outweigh_the_items():
+    assert ranks(2, _room_for_a_pooled_item) == [ROOM, ROOM]
+
+
+def _two_tensors_for_one_item():
+    pixels = torch.randn(1, 3, 4, 4)
+    with pytest.raises(ValueError) as raised:
+        item = ("image", {"x": SimpleNamespace(data=pixels)})
+        Sharer.of_whole(TorchRanks(), {}).step([item], lambda _: [pixels, pixels], pixels.device)
+    return str(raised.value)
+
+
+def test_an_encoder_that_returns_too_many_tensors_is_not_cut_short():
+    assert ranks(2, _two_tensors_for_one_item) == ["the encoder returned 2 tensors for 1 items"] * 2
 
 
 def _borrowed():
