@@ -18,7 +18,7 @@ def test_the_command_finds_images_videos_and_clips_shared():
 
 
 def test_a_model_that_marks_its_tower_before_it_is_a_module():
-    assert run.run("GLM4VForCausalLM").verdict == verdicts.SHARED
+    assert run.run("GLM4VForCausalLM", "data").verdict == verdicts.SHARED
 
 
 def test_stocks_own_way_does_not_count_as_shared():
