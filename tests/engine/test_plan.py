@@ -43,6 +43,18 @@ def test_the_engine_does_what_was_planned(mode, monkeypatch):
     assert "stock does not start: " in report.text(plan)
 
 
+def test_the_engine_does_what_was_planned_for_a_tower_that_vllm_implements():
+    case = CASES["own-qwen3-vl"]
+    plan = planning.run(case.checkpoint(), 2, ["--dtype=float32"], print, sizes=())
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    engine = call(case.name, serve, engine_args(case.name), case.prompts(), env=env)
+
+    [built] = [record for record in engine.records if isinstance(record, ModelBuilt)]
+    assert (plan["model_class"], plan["patches"]) == (built.model_class, built.deeds)
+    assert plan["stock"]["weight_bytes"] == plan["patched"]["weight_bytes"] == engine.value
+    assert "one image or tile: as on stock\n  several: they are shared out" in report.text(plan)
+
+
 @pytest.mark.vllm("0.5.4")
 def test_nothing_to_do_is_an_answer_and_so_is_a_size_that_can_not_work(tmp_path):
     config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_layer": 1, "n_head": 12, "vocab_size": 256}

@@ -10,7 +10,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 from . import transformers_models
-from .common import IMAGE_TOKEN_ID, TEXT, roughen, tokenizer
+from .common import CHAT_TEMPLATE, IMAGE_TOKEN_ID, TEXT, roughen, tokenizer
 
 QWEN_TOKENS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}  # vLLM's classes know only these spellings
 QWEN_TOKENS.update(vision_start="<|vision_start|>", vision_end="<|vision_end|>")
@@ -19,7 +19,10 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]
 
 
 def qwen_tokenizer() -> Any:
-    return tokenizer(list(QWEN_TOKENS.values()), **{f"{name}_token": token for name, token in QWEN_TOKENS.items()})
+    words = tokenizer(list(QWEN_TOKENS.values()), **{f"{name}_token": token for name, token in QWEN_TOKENS.items()})
+    marked = "{vision_start}{image}{vision_end}".format(**QWEN_TOKENS)  # or two images in a row would count as one
+    words.chat_template = CHAT_TEMPLATE.replace("IMAGE", marked)
+    return words
 
 
 def qwen2_5_vl(folder: Path) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...observe.records import ITEMS, NONE, TOKENS, WEIGHTS
+from ...observe.records import ITEMS, NONE, STOCK, TOKENS, WEIGHTS
 from ..tables import number, table
 
 SPLITS = {
     NONE: "every rank runs all of it",
+    STOCK: "as on stock",
     ITEMS: "they are shared out among the ranks, if that holds for this tower and pays",
     TOKENS: "its tokens are divided among the ranks, if a trial holds and that is faster",
     WEIGHTS: "every rank runs its part of each layer",
