@@ -85,7 +85,7 @@ class ChoosingSharer(Sharer):
         if self.lacks_room and batch.device.type != "cpu":
             return self.lacks_room
         if batch.modality not in self._work or self._rates is None:
-            return "it is the first of its kind"
+            return "the default mode learns the costs from its first call of each kind"
         if busiest(batch.costs, shares) * self.ranks.size > self._largest[batch.modality]:
             return "a whole tower might need more memory for it than stock's has needed so far"
         work = self._work[batch.modality]
