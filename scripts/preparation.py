@@ -30,7 +30,7 @@ FAMILIES = {
     "smolvlm": "SmolVLM",
 }
 SIZES = ((224, 224), (1280, 960), (4032, 3024))
-PROCESSES, WARM_UP, CALLS = 5, 2, 5
+PROCESSES, WARM_UP, CALLS = 15, 2, 2
 processor_of, photograph = functools.cache(Processor), functools.cache(images.photograph)
 
 
@@ -50,12 +50,12 @@ def pairs(family: str, size: tuple[int, int]) -> list[list[float]]:
 
 
 def row(family: str) -> str:
-    """From several processes, because glibc keeps freed pages in some and faults them in again in others."""
+    """The mean of many processes, because glibc keeps freed pages in some and faults them in again in others."""
     processor_of(family)
     cells = []
     for size in SIZES:
         photograph(*size)
-        stock, patched = map(statistics.median, zip(*(pair for _ in range(PROCESSES) for pair in pairs(family, size))))
+        stock, patched = map(statistics.mean, zip(*(pair for _ in range(PROCESSES) for pair in pairs(family, size))))
         cells.append(f"{stock:.1f} → {patched:.1f}, **{stock / patched:.2f}x**")
     return f"| {FAMILIES[family]} | {' | '.join(cells)} |"
 

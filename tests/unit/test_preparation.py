@@ -44,15 +44,15 @@ class Guest:
         monkeypatch.setitem(journal.readers, "test", self.records.append)
 
     @contextlib.contextmanager
-    def preparing(self, count=3, insist=True):
-        with self.preparer.preparing(10**6, count, insist):
+    def preparing(self, count=3, insist=True, pixels=10**6):
+        with self.preparer.preparing(pixels, count, insist):
             self.divided = 0  # the trials are over
             yield
 
-    def same(self, step):
+    def same(self, step, **request):
         """Whether the step was taken over. It has to give stock's result either way."""
         wanted = step()
-        with self.preparing():
+        with self.preparing(**request):
             ours = self.preparer.on_pixels(step)
         assert describe(ours) == describe(wanted)
         return self.divided > 0
@@ -214,6 +214,24 @@ def test_normalized_pixels_are_looked_up(guest, monkeypatch):
     assert not guest.same(partial(Compose([ToTensor(), Normalize(torch.rand(3, 300, 400), 0.3)]), image))
     last[1].register_forward_hook(lambda _, given, output: output.flip(1))
     assert not guest.same(partial(Compose(last), image))
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("size", [1280 * 960, 4032 * 3024])
+@pytest.mark.parametrize(
+    ("name", "always"), [("patches", True), ("channels first", True), ("normalize", False), ("stack", False)]
+)
+def test_two_threads_only_reorder_the_tensors_of_an_ordinary_image(guest, name, always, size, mode):
+    with mode():
+        divided = guest.same(partial(DIVIDED[name], pixels(3, 896, 1680)), count=2, pixels=size)
+    assert divided == (always or size > 1280 * 960)
+
+
+@pytest.mark.parametrize("size", [1280 * 960, 4032 * 3024])
+def test_two_threads_look_up_only_a_large_requests_pixels(guest, monkeypatch, size):
+    monkeypatch.setattr(guest.preparer, "on_pixels", lambda step: step())
+    step = partial(Compose([ToTensor(), Normalize(0.4, 0.3)]), photograph(400, 300))
+    assert guest.same(step, count=2, pixels=size) == (size > 1280 * 960)
 
 
 @pytest.mark.parametrize(("kind", "orientation"), [("JPEG", 1), ("JPEG", 6), ("PNG", 1)])

@@ -22,6 +22,8 @@ from .threads import Threads
 
 OWNER = "image-preparation"
 LEAST_PIXELS = 1 << 18  # in a request. With fewer, looking at each call costs more than it gains
+# With two threads and fewer pixels, the table and torch's other steps lose more to new pages than they gain.
+LEAST_PIXELS_FOR_TWO, REORDERING = 1 << 22, (torch.Tensor.contiguous, torch.Tensor.reshape)
 TORCHVISION = "torchvision.transforms"  # transformers has imported it, if it is installed
 Function = Callable[..., Any]
 
@@ -73,7 +75,7 @@ def _by_name(stock: Function, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
 
 
 class _Lent(threading.local):
-    is_preparing = False
+    is_preparing = all_gain = False
     shortcuts: Shortcuts | None = None
     mode: InParts | None = None
 
@@ -108,8 +110,10 @@ class Preparer:
         shortcuts = self._shortcuts.get(threads)
         if shortcuts and shortcuts.threads.crowding and not insist:
             shortcuts = None
+        self._lent.all_gain = all_gain = threads > 2 or pixels >= LEAST_PIXELS_FOR_TWO
         if shortcuts and torch.get_num_threads() == 1:  # with more, torch divides by itself
-            self._lent.mode = InParts(shortcuts.threads, shortcuts.torch_steps())
+            steps = {stock: step for stock, step in shortcuts.torch_steps().items() if all_gain or stock in REORDERING}
+            self._lent.mode = InParts(shortcuts.threads, steps)
         self._lent.is_preparing, self._lent.shortcuts, start = True, shortcuts, time.perf_counter()
         try:
             yield
@@ -144,7 +148,8 @@ class Preparer:
 
     def _compose(self, stock: Function, chain: Any, *args: Any, **kwargs: Any) -> Any:
         lent, kinds = self._lent.shortcuts, sys.modules[TORCHVISION]
-        if not (lent and lent.looks_up and len(args) == 1 and not kwargs and type(chain.transforms) is list):
+        is_usual = len(args) == 1 and not kwargs and type(chain.transforms) is list
+        if not (lent and lent.looks_up and self._lent.all_gain and is_usual):
             return stock(chain, *args, **kwargs)
         last = chain.transforms[-2:]
         if list(map(type, last)) != [kinds.ToTensor, kinds.Normalize] or tables.has_hooks(last[1]):

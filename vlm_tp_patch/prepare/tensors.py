@@ -20,6 +20,7 @@ from .threads import Threads
 LEAST = 1 << 18  # elements, for a copy that reorders them
 LEAST_BYTES = 2 << 20  # of floats, for the other steps
 LEAST_PIXELS, PART_PIXELS = 1 << 20, 1 << 17  # for a resize
+REUSED_BYTES = 32 << 20  # glibc gives larger blocks new pages each time
 FILTERS = ("bilinear", "bicubic", "lanczos")
 # numpy has no bfloat16, so those values travel as integers.
 CARRIERS = {torch.uint8: np.uint8, torch.float32: np.float32, torch.float16: np.float16, torch.bfloat16: np.int16}
@@ -56,7 +57,10 @@ def _by_kernel(threads: Threads, kernel: Callable[..., Any], out: np.ndarray, *s
 def contiguous(threads: Threads, x: Tensor) -> Tensor | None:
     if not is_large(x) or x.is_contiguous():
         return None
-    out = arrays.empty(x.shape, CARRIERS[x.dtype])
+    if threads.count == 2 and x.nbytes < REUSED_BYTES:  # glibc keeps torch's aligned blocks more often than numpy's
+        out = _array(x.new_empty(x.shape))
+    else:
+        out = arrays.empty(x.shape, CARRIERS[x.dtype])
     arrays.in_parts(threads, arrays.parts_for(threads, out.nbytes), arrays.copy, out, _array(x))
     return _tensor(out)
 
