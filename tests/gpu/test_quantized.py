@@ -6,17 +6,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from quantized import FORMATS, prompts_for_llava, save_decoder, save_llava
+from quantized import FORMATS, dequantize, prompts_for_llava, quantize, save_decoder, save_llava
 from support import OFF
 from test_nccl import _engine, in_the_engine, over_nccl
 from torch.utils.cpp_extension import CUDA_HOME
+from towers import error
 
-from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, runners
+from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, environment, runners
+from vlm_tp_patch.patches.fixes.padding import reordered
 
 pytestmark = pytest.mark.gpu
 PROMPTS = [Prompt("Once upon a time"), Prompt("1, 2, 3,"), Prompt("A longer prompt takes another kernel. " * 3)]
 # FP8 rounds each layer's input to four bits, so a sum in another order can move a value by a sixteenth.
 TOLERANCES = {"awq": 0.05, "gptq": 0.05, "fp8": 0.3}
+has_activation_order = pytest.mark.skipif(environment.release() >= (0, 35), reason="this vLLM has dropped it")
 
 
 def check(args, prompts, tolerance, stocks_error, env=None):
@@ -55,6 +58,51 @@ def test_three_heads_too(tmp_path, name):
     """Marlin takes Machete's place, and Triton CUTLASS's."""
     others = "MacheteLinearKernel,CutlassFp8BlockScaledMMKernel,MarlinFP8ScaledMMLinearKernel"
     check_decoder(tmp_path, name, env={"VLLM_DISABLED_KERNELS": others}, heads=3, kv_heads=1)
+
+
+@has_activation_order
+@pytest.mark.parametrize(("heads", "kv_heads", "groups"), [(4, 2, 3), (3, 1, 67)])
+def test_activation_order(tmp_path, heads, kv_heads, groups):
+    """Marlin holds 32 groups at once."""
+    stocks_error = "Failed to find a kernel" if groups == 3 else None
+    check_decoder(tmp_path, "gptq-act-order", stocks_error, heads=heads, kv_heads=kv_heads, width=128 * groups)
+
+
+def _marlins_error(groups, size):
+    """On the first rank's inputs of a layer, and whether the shim would take it."""
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.quantization.utils import marlin_utils as marlin
+    from vllm.scalar_type import scalar_types
+
+    scheme, inputs, outputs = FORMATS["gptq-act-order"], 128 * groups // size, 4096
+    stored = quantize(torch.randn(outputs, 128 * groups), scheme)
+    own = {
+        name: stored[name][:rows].contiguous().cuda() for name, rows in (("qweight", inputs // 8), ("g_idx", inputs))
+    }
+    g_idx, order = marlin.marlin_sort_g_idx(own["g_idx"])
+    weight = ops.gptq_marlin_repack(own["qweight"], order, inputs, outputs, 4)
+    scales = marlin.marlin_permute_scales(stored["scales"].cuda(), inputs, outputs, 128)
+    layer = (
+        weight,
+        scales,
+        g_idx[:0],
+        g_idx,
+        order,
+        marlin.marlin_make_workspace_new(g_idx.device),
+        scalar_types.uint4b8,
+    )
+    x, exact = torch.randn(40, inputs).half().cuda(), dequantize(stored, scheme)[:, :inputs].cuda()
+    products = (marlin.apply_gptq_marlin_linear(rows, *layer, outputs, inputs, False) for rows in (x[:1], x))
+    worst = max(error(got.float().nan_to_num(), x[: len(got)].float() @ exact.T) for got in products)
+    is_taken = not reordered.obstacle([True] * 128 * groups, size, 128) and reordered.is_dense(stored["g_idx"], size)
+    return worst, is_taken
+
+
+@has_activation_order
+@pytest.mark.parametrize(("groups", "size", "is_right"), [(2, 2, 0), (4, 2, 1), (30, 6, 1), (240, 6, 1), (240, 16, 0)])
+def test_marlin_is_wrong_where_activation_order_is_refused(groups, size, is_right):
+    [(worst, is_taken)] = over_nccl(1, _marlins_error, groups, size)
+    assert (worst < 0.01) == is_taken == is_right, worst
 
 
 def _in_bfloat16(*args):
