@@ -112,11 +112,12 @@ def test_an_encoder_that_returns_too_many_tensors_is_not_cut_short():
     assert ranks(2, _two_tensors_for_one_item) == ["the encoder returned 2 tensors for 1 items"] * 2
 
 
-def _borrowed():
+def _borrowed(dtype):
     """As vLLM cuts them: q, k and v of unequal widths along the outputs, and a projection along its inputs."""
     torch.manual_seed(0)
     borrowed.MOST_BYTES, rank, size = 2 * 24 * 5 * 4, dist.get_rank(), dist.get_world_size()
     wholes = [{"qkv": torch.randn(24, 5), "bias": torch.randn(24), "out": torch.randn(5, 12)} for _ in range(3)]
+    wholes = [{key: own.to(dtype) for key, own in whole.items()} for whole in wholes]
 
     def of_each(whole):
         return torch.cat([run.chunk(size)[rank] for run in whole.split([12, 6, 6])])
@@ -131,5 +132,6 @@ def _borrowed():
     return [tuple(own.shape) for own in tables[0].values()]
 
 
-def test_borrowed_weights_are_the_whole_ones_and_go_back():
-    assert ranks(3, _borrowed) == [[(8, 5), (8,), (5, 4)]] * 3
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_borrowed_weights_are_the_whole_ones_and_go_back(dtype):
+    assert ranks(3, _borrowed, dtype) == [[(8, 5), (8,), (5, 4)]] * 3

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from vlm_tp_patch.encoder.analysis.probe import Unfit
+from vlm_tp_patch.encoder.fast import mlps
 from vlm_tp_patch.encoder.fast.stacks.form import Form
-from vlm_tp_patch.encoder.fast.widths import Mlp
 
 
 class Gated(nn.Module):
@@ -20,22 +20,63 @@ class Gated(nn.Module):
         return self.down(self.between(F.silu(gate) * value))
 
 
-def mlp_of(module):
-    return Mlp.unaligned(module, lambda layer: isinstance(layer, nn.Linear))
+class Plain(nn.Module):
+    def __init__(self, between=lambda x: x):
+        super().__init__()
+        self.act, self.up, self.down, self.between = nn.GELU("tanh"), nn.Linear(16, 32), nn.Linear(32, 16), between
+
+    def forward(self, x):
+        return self.down(self.between(self.act(self.up(x))))
 
 
 @torch.no_grad()
-def test_an_awkward_width_is_padded_for_one_call():
-    widths, x = [], torch.randn(7, 16)
+def tried(module):
+    mlp = mlps.Mlp.of(module, lambda layer: isinstance(layer, nn.Linear))
+    if mlp:
+        mlp.try_out(torch.randn(7, 16))
+    return mlp
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("flops", "width"), [(2 * 2048 * 16 * 90, 64), (2 * 2048 * 16 * 90 + 1, 30)])
+def test_an_awkward_width_is_padded_for_one_call_if_that_is_worth_the_launches(monkeypatch, flops, width):
+    monkeypatch.setattr(mlps, "FEWEST_FLOPS", flops)
+    widths, x = [], torch.randn(2048, 16)
     module = Gated(30, lambda inner: widths.append(inner.shape[-1]) or inner)
-    torch.testing.assert_close(mlp_of(module).padded(x), module(x))
-    assert widths == [64, 30] and mlp_of(module).passes_trial(x) and mlp_of(Gated(32)) is None
+    torch.testing.assert_close(tried(module).fast(x), module(x))
+    assert widths[-2:] == [width, 30] and tried(Gated(32)) is None
 
 
-@torch.no_grad()
 @pytest.mark.parametrize("between", [lambda x: F.layer_norm(x, x.shape[-1:]), lambda x: x.softmax(-1)])
 def test_columns_that_affect_each_other_fail_the_trial(between):
-    assert not mlp_of(Gated(30, between)).passes_trial(torch.randn(7, 16))
+    assert not tried(Gated(30, between)).pads
+
+
+@torch.no_grad()
+def test_gelu_joins_the_product_unless_the_mlp_does_more():
+    calls, x = [], torch.randn(7, 16)
+    module = Plain(lambda inner: calls.append(1) or inner)
+    mlp, wanted = tried(module), module(x)
+    calls.clear()
+    torch.testing.assert_close(mlp.fast(x), wanted)
+    assert not calls
+    assert not any(tried(Plain(between)).fuses for between in (lambda x: 1.1 * x, lambda x: x.clamp(max=6e4)))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda own: own.act.register_forward_hook(print), lambda own: setattr(own, "up", nn.Linear(16, 32))]
+)
+def test_a_changed_mlp_is_noticed(change):
+    mlp = tried(Plain())
+    assert mlp.is_as_found()
+    change(mlp.module)
+    assert not mlp.is_as_found()
+
+
+def test_one_image_without_bounds_or_positions_is_taken_for_a_stack_of_images():
+    x = torch.zeros(1, 100, 8)
+    assert [form.is_packed for form in Form.candidates((x, None), ())] == [False, True]
+    assert [form.is_packed for form in Form.candidates((x, torch.tensor([0, 100])), ())] == [True, False]
 
 
 def packed(tokens, *bounds):

@@ -26,7 +26,7 @@ def add_norm(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: Vector
 
 def linear_activation(x: torch.Tensor, linear: Any, activation: nn.Module) -> torch.Tensor:
     """From the layer's weights, and for GELU from its form alone: on a CPU too, so that the trial sees what runs."""
-    half, form = x.is_cuda and x.dtype in (torch.float16, torch.bfloat16), _gelu_form(activation)
+    half, form = x.is_cuda and x.dtype in (torch.float16, torch.bfloat16), gelu_form(activation)
     if half and form == "tanh" and linear.bias is not None:  # cuBLAS applies this form inside the product
         flat = torch._addmm_activation(linear.bias, x.flatten(0, -2), linear.weight.t(), use_gelu=True)
         return flat.unflatten(0, x.shape[:-1])
@@ -49,7 +49,7 @@ def rotate_plain(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Non
     qkv[:, :2] = both * cos[:, None, None].float() + torch.cat([-high, low], -1) * sin[:, None, None].float()
 
 
-def _gelu_form(activation: nn.Module) -> str | None:
+def gelu_form(activation: nn.Module) -> str | None:
     return activation.approximate if type(activation) is nn.GELU else GELU_FORMS.get(type(activation).__name__)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from ..ranks.protocol import together
 from ..swaps import Swap
 
 MOST_BYTES = 2**27  # in one all-gather, unless one weight is larger
+WORDS = torch.complex128, torch.int64, torch.int32, torch.int16, torch.uint8
 
 
 class Shard(NamedTuple):
@@ -33,6 +35,11 @@ def bytes_needed(shards: Sequence[Shard], ranks: int) -> int:
 
 def borrow(ranks: Ranks, shards: Sequence[Shard]) -> list[Swap]:
     """Every rank calls it. All the memory is agreed first, so that none fails between two all-gathers."""
+    with torch._C.DisableTorchFunction(), torch.no_grad():  # each look at one of vLLM's parameters is slow otherwise
+        return _borrow(ranks, shards)
+
+
+def _borrow(ranks: Ranks, shards: Sequence[Shard]) -> list[Swap]:
     batches = list(_batches(shards, ranks.size))
     if not batches:
         return []
@@ -49,17 +56,25 @@ def borrow(ranks: Ranks, shards: Sequence[Shard]) -> list[Swap]:
     (wholes, room), _ = together(ranks, allocate)
     swaps: list[Swap] = []
     for batch, whole in zip(batches, wholes):
-        parts, axis, start = [shard.tensor.data for shard in batch], batch[0].axis + 1, 0
+        parts = [shard.tensor for shard in batch]
         sent, received = room[whole.nbytes :][: whole.nbytes // ranks.size], room[: whole.nbytes]
         torch.stack(parts, out=sent.view(whole.dtype).view(len(parts), *parts[0].shape))
         ranks.gather_into(received, sent)
-        rows = received.view(whole.dtype).view(ranks.size, len(parts), *parts[0].shape).movedim(0, axis)
-        for run in batch[0].runs:
-            joined = whole.narrow(axis, start * ranks.size, run * ranks.size).unflatten(axis, (ranks.size, run))
-            joined.copy_(rows.narrow(axis + 1, start, run))
-            start += run
+        _join(received.view(ranks.size, -1), whole, batch[0])
         swaps += [(shard.table, shard.key, own) for shard, own in zip(batch, whole.unbind())]
     return swaps
+
+
+def _join(received: torch.Tensor, whole: torch.Tensor, like: Shard) -> None:
+    """From each rank's bytes into `whole`, a stack of weights. A strided copy takes as long for any size of value."""
+    ranks, rows = len(received), whole.shape[: like.axis + 1].numel()
+    lengths = [run * whole.stride(like.axis + 1) * whole.itemsize for run in like.runs]
+    word = next(own for own in WORDS if math.gcd(*lengths) % own.itemsize == 0)
+    counts = [length // word.itemsize for length in lengths]
+    sources = received.view(word).view(ranks, rows, -1).split(counts, -1)
+    targets = whole.view(-1).view(torch.uint8).view(word).view(rows, -1).split([ranks * n for n in counts], -1)
+    for source, target in zip(sources, targets):
+        target.unflatten(1, (ranks, -1)).copy_(source.transpose(0, 1))
 
 
 def _batches(shards: Sequence[Shard], ranks: int) -> Iterator[list[Shard]]:

@@ -1,4 +1,4 @@
-"""Faster kernels for the encoders that no other patch rebuilds: fused norms and activations, padded MLPs, CUDA graphs.
+"""Faster kernels for the encoders that no other patch rebuilds: fused norms and activations, faster MLPs, CUDA graphs.
 
 They are swapped in for each call of the model's encoder, so the language model, the weights and whatever loads or
 saves them stay as stock has them.
@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...encoder.fast.mlps import Mlp
 from ...encoder.fast.stacks.stack import Stack
-from ...encoder.fast.widths import Mlp
 from ...encoder.ranks.protocol import at_start_up, cause
 from ...encoder.swaps import swapped
 from ...encoder.tower import tower_of
@@ -25,7 +25,7 @@ from ...hooks.modules import source_path
 from ...hooks.patch import NotNeeded
 from ...hooks.registry import registry
 from ...observe.journal import TowerJournal
-from ...observe.records import NO_GRAPHS, NO_PADDING
+from ...observe.records import NO_GRAPHS, NO_PADDING, RUNS_AS_STOCK
 from ..compat import gaps, sample
 from ..compat.communicator import VllmRanks
 from ..compat.fused_ops import FusedOps
@@ -82,7 +82,6 @@ class Kernels:
         self.stacks: list[Stack] = []
         self._fused: FusedOps | None = None
         self._mlps: dict[nn.Module, Callable[..., Any]] = {}  # -> its forward
-        self._verdicts: dict[Mlp, bool] = {}
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -130,7 +129,7 @@ class Kernels:
         language = [lookup(self.model, name) for name in getattr(self.model, "_language_model_names", ())]
         modules = dict(self.model.named_modules(memo=set(filter(None, language))))
         for name, module in modules.items():
-            if mlp := Mlp.unaligned(module, is_plain_linear):
+            if mlp := Mlp.of(module, is_plain_linear):
                 self._mlps[module] = functools.partial(self._run_mlp, mlp)
             if self.engine.allows_graphs and isinstance(module, nn.ModuleList) and _is_stack(module):
                 if not any(name.startswith(f"{outer.name}.") for outer in self.stacks):
@@ -139,22 +138,28 @@ class Kernels:
         return self._fused
 
     def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and mlp.gains(args[0]):
-            if mlp not in self._verdicts and not torch.cuda.is_current_stream_capturing():
-                self._verdicts[mlp] = self._passes_trial(mlp, args[0])
-            if self._verdicts.get(mlp):
-                return mlp.padded(args[0])
-        return mlp.stock(*args, **kwargs)
+        if len(args) != 1 or kwargs or not (_suits_tensor_cores(args[0]) and mlp.is_as_found()):
+            return mlp.stock(*args, **kwargs)
+        if not (mlp.is_tried or torch.cuda.is_current_stream_capturing()):
+            self._try_out(mlp, args[0])
+        return mlp.fast(args[0])
 
-    def _passes_trial(self, mlp: Mlp, like: Any) -> bool:
+    def _try_out(self, mlp: Mlp, like: torch.Tensor) -> None:
+        reason = "that changed its output in a trial"
         try:
             with gaps.find()(lambda _, x: x, False):
-                reason = "" if mlp.passes_trial(like) else "its columns affect each other"
+                mlp.try_out(like)
         except Exception as error:
             reason = f"its trial raised {cause(error)}"
-        if reason:
+        if mlp.is_unaligned and not mlp.pads:
             self.journal.fell_back(f"{type(mlp.module).__name__} {NO_PADDING}", reason)
-        return not reason
+        if mlp.gelu and not mlp.fuses:
+            self.journal.fell_back(f"{type(mlp.module).__name__}'s GELU {RUNS_AS_STOCK}", reason)
+
+
+def _suits_tensor_cores(x: Any) -> bool:
+    is_half = type(x) is torch.Tensor and x.dtype in (torch.float16, torch.bfloat16)
+    return is_half and x.is_cuda and x.dim() > 1 and x.numel() > 0 and not torch.is_autocast_enabled()
 
 
 def _is_stack(blocks: nn.ModuleList) -> bool:

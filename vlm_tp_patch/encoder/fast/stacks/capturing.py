@@ -23,11 +23,19 @@ TRIAL_TOKENS = 307  # a prime, so that no window divides it
 TOLERANCE = 0.01  # another size gets other kernels; a read of the padding shows as NaN
 MOST_TIME = 0.95  # of the eager block's
 REPEATS = 8
+LINK_COPIES = 8  # an all-reduce over NVLink takes about as long as that many copies of its tensor
 
 
 def _without_peers(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
     """Attention runs. An all-reduce, which takes one tensor, leaves it as it is."""
     return args[0] if len(args) == 1 and not kwargs else function(*args, **kwargs)
+
+
+def _as_long_as_with_peers(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """While the GPU is busy with an all-reduce, the host catches up. Then graphs save less, and still cost copies."""
+    if len(args) == 1 and not kwargs:
+        torch.cat(args * LINK_COPIES)
+    return _without_peers(function, *args, **kwargs)
 
 
 class Capture:
@@ -80,9 +88,9 @@ class Capture:
         self._rehearse(self._first, self._form, self._values(self._form, size))
         with self._on_own_stream():
             replay = self._record(self._first, self._form, size, torch.cuda.graph_pool_handle())
-        with self.gaps(_without_peers, self._form.is_packed):
+        with self.gaps(_as_long_as_with_peers, self._form.is_packed):
             eager = _seconds(lambda: self._form.call(_forward(self._first), values))
-        return _seconds(lambda: replay(values, count, _without_peers)) <= MOST_TIME * eager
+        return _seconds(lambda: replay(values, count, _as_long_as_with_peers)) <= MOST_TIME * eager
 
     def _rehearse(self, block: nn.Module, form: Form, values: Sequence[Any]) -> Any:
         """Eagerly, to load kernels and fill caches, and to refuse what a replay would not repeat."""

@@ -59,13 +59,14 @@ class Form(NamedTuple):
 
     @classmethod
     def candidates(cls, values: Sequence[Any], keys: tuple[str, ...]) -> list[Form]:
-        """One call does not tell a single stacked image from packed tokens, so the trial has to."""
+        """The likelier first. One image may look like packed tokens, but those come with bounds or positions."""
         x = values[0] if values else None
         if not (isinstance(x, torch.Tensor) and x.is_floating_point() and x.dim() in (2, 3)):
             return []
         counts = {True: x.shape[:-1].numel()} if x.dim() == 2 or 1 in x.shape[:2] else {}
         if x.dim() == 3 and x.shape[1] > 1:
-            counts[False] = len(x)
+            stacked = {False: len(x)}
+            counts = {**stacked, **counts} if all(map(trees.is_constant, values[1:])) else {**counts, **stacked}
 
         def described(count: int) -> tuple[Any, ...]:
             return tuple(

@@ -45,10 +45,12 @@ class Stack:
         self._gaps: Gaps | None = None
         self._sizes: set[int] = set()
         self._forms: dict[nn.Module, Form] = {}
-        self._watch = Watch(blocks)
+        self._watches: dict[
+            nn.Module, Watch
+        ] = {}  # one for each block, so that the GPU works while the next is checked
         self._reads: list[torch.Tensor] = []
         self._addresses: list[int] = []
-        self._holds: bool | None = None  # whether the graphs are valid in this call of the tower
+        self._holds: bool | None = None  # whether this call of the tower allows graphs
         self._forwards = {block: partial(self._forward, block) for block in blocks}
 
     def swaps(self) -> list[Swap]:
@@ -91,7 +93,7 @@ class Stack:
                 reason = str(error) if isinstance(error, Unfit) else f"their trial raised {cause(error)}"
                 continue
             self._reads = [*capture.reads.alive.values(), *self.blocks.parameters(), *self.blocks.buffers()]
-            self._addresses = list(map(torch.Tensor.data_ptr, self._reads))
+            self._addresses = _addresses(self._reads)
             if self.replays:
                 return
         if reason:
@@ -107,7 +109,9 @@ class Stack:
 
     def note(self) -> None:
         """Inside the swaps that later calls get."""
-        self._watch.note()
+        self._watches = {block: Watch(block) for block in self.replays}
+        for watch in self._watches.values():
+            watch.note()
 
     def _forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         values, keys = (*args, *kwargs.values()), tuple(kwargs)
@@ -117,24 +121,29 @@ class Stack:
         elif block in self.replays and not _is_paused.get():
             count = self._forms[block].count_in(values, keys)
             size = self._forms[block].size_for(count)
-            if size in self._sizes and self._graphs_hold():
+            if size in self._sizes and self._graphs_hold(self._watches[block]):
                 return self.replays[block][size](values, count)
         return type(block).forward(block, *args, **kwargs)
 
-    def _graphs_hold(self) -> bool:
+    def _graphs_hold(self, watch: Watch) -> bool:
+        if watch.foreign_hooks():
+            self.journal.fell_back(f"{self.name} {NO_GRAPHS}", "it has hooks, which a replay would not call")
+            return False
+        if watch.has_changed() or (self._holds is None and _addresses(self._reads) != self._addresses):
+            self._drop("it has changed since they were captured")
+            return False
         if self._holds is None:
-            self._holds = False
-            if self._watch.foreign_hooks():
-                self.journal.fell_back(f"{self.name} {NO_GRAPHS}", "it has hooks, which a replay would not call")
-            elif self._watch.has_changed() or list(map(torch.Tensor.data_ptr, self._reads)) != self._addresses:
-                self._drop("it has changed since they were captured")
-            else:
-                is_other = torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing()
-                self._holds = torch.is_inference_mode_enabled() and not is_other
+            is_other = torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing()
+            self._holds = torch.is_inference_mode_enabled() and not is_other
         return self._holds
 
     def _drop(self, reason: str) -> None:
         torch.cuda.synchronize()
-        self.replays, self._reads, self._watch = {}, [], Watch(self.blocks)
+        self.replays, self._reads, self._watches = {}, [], {}
         torch.cuda.empty_cache()
         self.journal.fell_back(f"{self.name} {NO_GRAPHS}", reason)
+
+
+def _addresses(tensors: list[torch.Tensor]) -> list[int]:
+    with torch._C.DisableTorchFunction():  # vLLM's parameters would make each read take a hundred times as long
+        return list(map(torch.Tensor.data_ptr, tensors))

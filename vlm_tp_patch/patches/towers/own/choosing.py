@@ -39,9 +39,9 @@ class ChoosingSharer(Sharer):
     UNSHARED, CONSEQUENCE = STOCK, RUNS_AS_STOCK
 
     def __init__(self, ranks: Ranks, wholes: Mapping[str, Whole]) -> None:
-        plans = []
+        plans, self._sharded_bytes = [], {name: sum(s.tensor.nbytes for s in w.shards) for name, w in wholes.items()}
         for name, whole in wholes.items():
-            own, sharded = sum(p.nbytes for p in whole.tower.parameters()), sum(s.tensor.nbytes for s in whole.shards)
+            own, sharded = sum(p.nbytes for p in whole.tower.parameters()), self._sharded_bytes[name]
             plans.append(
                 TowerPlan(OWN_TOWERS, name, "auto", ranks.size, own, own + sharded * (ranks.size - 1), (), {}, 0)
             )
@@ -89,7 +89,7 @@ class ChoosingSharer(Sharer):
         if busiest(batch.costs, shares) * self.ranks.size > self._largest[batch.modality]:
             return "a whole tower might need more memory for it than stock's has needed so far"
         work = self._work[batch.modality]
-        weights = self.ranks.size * sum(shard.tensor.nbytes for shard in self._shards(work.towers))
+        weights = self.ranks.size * sum(self._sharded_bytes[name] for name in work.towers)
         return "" if work.gains(batch.costs, shares, weights, self._rates) else TOO_SLOW
 
     def _share(self, batch: Batch) -> list[torch.Tensor]:
