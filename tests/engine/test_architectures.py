@@ -21,6 +21,11 @@ def test_a_model_that_marks_its_tower_before_it_is_a_module():
     assert run.run("GLM4VForCausalLM", "data").verdict == verdicts.SHARED
 
 
+@pytest.mark.parametrize("name", ["GlmOcrForConditionalGeneration", "MiniCPMV"])
+def test_a_tower_that_is_built_after_the_language_model(name):
+    assert run.run(name).verdict == verdicts.SHARED
+
+
 def test_stocks_own_way_does_not_count_as_shared():
     result = run.run("LlavaForConditionalGeneration", "weights")
     assert (result.verdict, result.shares) == (verdicts.LEFT_ALONE, {"image": 1})

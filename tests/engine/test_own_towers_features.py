@@ -219,6 +219,23 @@ def test_pipeline_stages_and_replicas(stages):
     assert third == fourth == (stages == 1)
 
 
+def _encoder_only(args):
+    """vLLM refuses the option on a CPU, but builds such a model."""
+    config = runners.engine_config({**args, "tensor_parallel_size": 2})
+    config.model_config.multimodal_config.mm_encoder_only = True
+    with model_level.current(config), torch.no_grad():
+        model_level.join_groups()
+        model = model_level.get_model(config)
+        assert not list(model.language_model.parameters())
+        return _twice(Encoder(model, args))
+
+
+def test_a_model_without_its_language_model():
+    for steps in process.call(_sharing, 2, _encoder_only, qwen(2), timeout=120).value:
+        assert_features(steps, _stocks_twice())
+        assert steps[1][1] == [ITEMS]
+
+
 def _acts(args, plain_kernels=False):
     """Whether own-towers does, and fast-kernels."""
     if plain_kernels:

@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from own_models import native, qwen, qwen2_5
 from qwen import PLACEHOLDER
+from safetensors.torch import load_file
 from support import OFF
 from test_nccl import calls_in, free_port, over_nccl, recorded, start_engine
 from towers import error
@@ -79,6 +80,8 @@ def test_fast_kernels_keep_the_features(name):
     assert max(ratios) <= 1.5, ratios
     assert ["cudaGraphLaunch" in kernels for kernels in ours] == [True] * 4 + [False], fallbacks
     assert len(fallbacks) == 1 and "has changed" in fallbacks[0]
+    if name == "gemma3":
+        assert all("Gelu" in kernels for kernels in stocks) and "GeluCUDAKernel" not in " ".join(ours)
     if name == "qwen2.5":
         assert "rms_norm_kernel" in ours[-1] and "rms_norm_kernel" not in " ".join(stocks)
         assert "align" in stocks[3] and "align2" not in ours[3] and "align4" not in ours[3]
@@ -132,6 +135,29 @@ def test_a_stream_of_requests_over_nccl(name, mode, runner):
         compare_logprobs(wanted, answers, tolerance=0.25, near_tie=0.25)
         assert {split for split, *_ in calls} == {"items", "stock" if mode == "auto" else "none"} and not fallbacks
         assert replays and len(times) == len(calls) and 0 < min(times) and max(times) < 30
+
+
+def _encode_only(args, port, folder):
+    """The features that this rank's engine stores, by the image's hash, and its calls."""
+    from vllm import SamplingParams
+
+    published, folder = recorded(), folder / str(torch.distributed.get_rank())
+    storage = {"ec_role": "ec_producer", "ec_connector_extra_config": {"shared_storage_path": str(folder)}}
+    options = {"ec_transfer_config": {"ec_connector": "ECExampleConnector", **storage}, "mm_encoder_only": True}
+    llm = started(args, port, dtype="bfloat16", enable_prefix_caching=False, **options)
+    for seeds in (0, 1), (2, 3):
+        media = {"image": [pattern(120, 90, seed) for seed in seeds]}
+        llm.generate({"prompt": PLACEHOLDER * 2, "multi_modal_data": media}, SamplingParams(max_tokens=1))
+    stored = [load_file(path)["ec_cache"].float() for path in sorted(folder.rglob("*.safetensors"))]
+    return stored, calls_in(published)
+
+
+@pytest.mark.parametrize(("mode", "split"), [("auto", "stock"), ("data", "items")])
+def test_an_encoder_only_worker_stores_stocks_features(tmp_path, mode, split):
+    [(wanted, _)] = over_nccl(1, _encode_only, qwen2_5(), free_port(), tmp_path / "stock", env=OFF)
+    env = {"VLM_TP_PATCH_MODE": mode}
+    (stored, calls), _ = over_nccl(2, _encode_only, qwen2_5(), free_port(), tmp_path, env=env)
+    assert len(stored) == 4 and error(stored, wanted) < 0.03 and [own for own, *_ in calls] == [split] * 2
 
 
 def _kv_cache(args, port, share):

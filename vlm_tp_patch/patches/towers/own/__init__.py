@@ -89,7 +89,7 @@ def _build(construct: Callable[[], nn.Module], interface: Any, engine: Engine, i
         sharing.begin(model, sharing.Sharer.of_whole(ranks, builder.towers), edits)
     if not builder.towers and engine.asked_mode == "auto" and not is_asked and not _is_anothers(model):
         marked = builder.marked
-        _let_choose(model, marked, lambda: dict(zip(marked, twin.build(construct, interface, engine))), engine, edits)
+        _let_choose(model, marked, lambda: twin.build(construct, interface, model, marked, engine), engine, edits)
     return model
 
 

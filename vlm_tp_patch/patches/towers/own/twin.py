@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,27 +16,58 @@ from ....encoder.ranks.protocol import cause
 from ....encoder.splits.borrowed import Shard
 from ....encoder.swaps import Swap
 from ....hooks.edits import Edits
-from ...compat.layers import has_parallel_layers, is_plain_linear, is_plain_parallel_embedding
+from ...compat.introspection import lookup
+from ...compat.layers import has_parallel_layers, is_plain_linear, is_plain_parallel_embedding, is_skipped
 from ...compat.options import Engine
 from ...compat.solitude import as_the_only_rank
 from . import marks
 
 
-class _LanguageModel(BaseException):
-    """Ends the second building at the language model, or at its first layer with a KV cache, before that registers."""
+class _Enough(BaseException):
+    """Ends the second building after the last tower, or at a layer with a KV cache, before that registers."""
 
 
 class _NoLayers(dict[str, Any]):
     def __setitem__(self, name: str, layer: Any) -> None:
-        raise _LanguageModel
+        raise _Enough
 
 
-def build(construct: Callable[[], nn.Module], interface: Any, engine: Engine) -> list[nn.Module]:
-    """The towers that come before the language model."""
-    with marks.following(interface) as towers, _second_building(engine) as edits:
-        edits.wrap(interface, "_mark_language_model", _unless_it_builds_towers)
+def build(
+    construct: Callable[[], nn.Module], interface: Any, model: nn.Module, marked: list[nn.Module], engine: Engine
+) -> dict[nn.Module, nn.Module]:
+    """The twins of the `marked` towers. A language model that comes before them is built without its layers."""
+
+    def unless_done(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if len(twins) == len(marked):
+            raise _Enough
+        return original(*args, **kwargs)
+
+    def hollow(real: nn.Module, _: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        unless_done(nn.Module.__init__, module)
+        vars(module).update({name: value for name, value in vars(real).items() if not name.startswith("_")})
+
+    @contextmanager
+    def mark(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
+        with original(*args, **kwargs):
+            yield
+        unless_done(lambda: None)
+
+    decoders = _decoders(model, engine)
+    with marks.following(interface) as twins, _second_building(engine) as edits:
+        edits.wrap(interface, marks.MARK, mark)
+        edits.wrap(interface, "_mark_language_model", unless_done)
+        for kind, real in decoders.items():
+            edits.wrap(kind, "__init__", partial(hollow, real))
         construct()
-    return list(towers)
+    return dict(zip(marked, twins))
+
+
+def _decoders(model: nn.Module, engine: Engine) -> dict[type, nn.Module]:
+    """The parts of the language model that have a KV cache. An encoder-only worker keeps them in placeholders."""
+    stateful = set(map(id, engine.get("compilation_config.static_forward_context").values()))
+    parts = [lookup(model, name) for name in getattr(model, "_language_model_names", ())]
+    parts = [vars(part).get("module") if is_skipped(part) else part for part in parts]
+    return {type(part): part for part in parts if part is not None and stateful & set(map(id, part.modules()))}
 
 
 def build_unmarked(
@@ -50,7 +82,7 @@ def build_unmarked(
         if (type(parent), name) in places:
             twins[places[type(parent), name]] = child
         if len(twins) == len(sharded):
-            raise _LanguageModel
+            raise _Enough
 
     with nn.modules.module.register_module_module_registration_hook(attach), _second_building(engine):
         construct()
@@ -61,19 +93,14 @@ def build_unmarked(
 def _second_building(engine: Engine) -> Iterator[Edits]:
     with Edits() as edits, as_the_only_rank(), torch.device("meta"):
         edits.set(engine.get("compilation_config"), "static_forward_context", _NoLayers())
+        edits.wrap(nn.Module, "to", lambda _, module, *args, **kwargs: module)  # nothing can leave the meta device
         keep_readable(edits)
         try:
             yield edits
-        except _LanguageModel:
+        except _Enough:
             pass
         except Exception as error:
             raise Unfit(f"building it for one rank raised {cause(error)}") from None
-
-
-def _unless_it_builds_towers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not kwargs.get("targets"):
-        raise _LanguageModel
-    return original(*args, **kwargs)
 
 
 def keep_readable(edits: Edits) -> None:
