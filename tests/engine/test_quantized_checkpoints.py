@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from support import OFF, towers_of
 from transformers import AutoConfig
 
-from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, environment, model_level, process, runners
+from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.observe.records import CallRecord
 
@@ -83,8 +83,8 @@ def _save_cases(folder):
         cases[name] = save_decoder(folder / name, scheme, **options), scheme
 
     for name, scheme in FORMATS.items():
-        if not scheme.get("desc_act") or environment.release() < (0, 35):  # which has dropped activation order
-            add(name, scheme, heads=4)
+        if not scheme.get("desc_act"):
+            add(name, scheme)
             add(f"{name} heads", scheme, heads=3, kv_heads=1)
     add("fused", FORMATS["gptq"], heads=3, kv_heads=3, kind="Phi3")
     add("fits", {**awq, "group_size": 64})
@@ -112,11 +112,11 @@ def test_awq_with_three_groups_gives_the_tokens_of_one_rank(tmp_path):
 
 
 @pytest.mark.vllm("0.9.2", "0.26")
-def test_activation_order_is_refused_where_marlin_would_be_wrong(tmp_path):
+def test_activation_order_is_not_padded(tmp_path):
     args = process.call(save_decoder, tmp_path, FORMATS["gptq-act-order"], env=OFF).value
     with pytest.raises(RunFailed) as failure:
         process.call(on_ranks, 2, _load, args, timeout=120)
-    assert "can't pad it, because with activation order, Marlin takes wrong scales" in failure.value.log
+    assert "can't pad it, because its quantization has activation order" in failure.value.log
 
 
 def _load(args):

@@ -4,9 +4,11 @@ NCCL refuses two ranks on one device of one host. Given a host id each, it takes
 loopback.
 """
 
+import contextlib
 import copy
 import functools
 import os
+import random
 import socket
 from datetime import timedelta
 
@@ -183,8 +185,11 @@ def _engine(args, prompts, port):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Not one that the system hands out: it might do so again while the engine starts."""
+    while True:
+        port = random.SystemRandom().randrange(10000, 16000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def in_the_engine(size, args, prompts, env):

@@ -1,25 +1,22 @@
 """Quantized models on vLLM's own kernels: two ranks over NCCL answer as one rank of stock, where two of stock stop."""
 
 import re
-import socket
 from pathlib import Path
 
 import pytest
 import torch
 from quantized import FORMATS, dequantize, prompts_for_llava, quantize, save_decoder, save_llava
 from support import OFF
-from test_nccl import _engine, in_the_engine, over_nccl
+from test_nccl import _engine, free_port, in_the_engine, over_nccl
 from torch.utils.cpp_extension import CUDA_HOME
 from towers import error
 
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, environment, runners
-from vlm_tp_patch.patches.fixes.padding import reordered
 
 pytestmark = pytest.mark.gpu
 PROMPTS = [Prompt("Once upon a time"), Prompt("1, 2, 3,"), Prompt("A longer prompt takes another kernel. " * 3)]
 # FP8 rounds each layer's input to four bits, so a sum in another order can move a value by a sixteenth.
 TOLERANCES = {"awq": 0.05, "gptq": 0.05, "fp8": 0.3}
-has_activation_order = pytest.mark.skipif(environment.release() >= (0, 35), reason="this vLLM has dropped it")
 
 
 def check(args, prompts, tolerance, stocks_error, env=None):
@@ -60,49 +57,30 @@ def test_three_heads_too(tmp_path, name):
     check_decoder(tmp_path, name, env={"VLLM_DISABLED_KERNELS": others}, heads=3, kv_heads=1)
 
 
-@has_activation_order
-@pytest.mark.parametrize(("heads", "kv_heads", "groups"), [(4, 2, 3), (3, 1, 67)])
-def test_activation_order(tmp_path, heads, kv_heads, groups):
-    """Marlin holds 32 groups at once."""
-    stocks_error = "Failed to find a kernel" if groups == 3 else None
-    check_decoder(tmp_path, "gptq-act-order", stocks_error, heads=heads, kv_heads=kv_heads, width=128 * groups)
-
-
-def _marlins_error(groups, size):
-    """On the first rank's inputs of a layer, and whether the shim would take it."""
+def _marlins_errors():
+    """For a layer with activation order and no padding: on all of its inputs, and on the first of two ranks'."""
     from vllm import _custom_ops as ops
     from vllm.model_executor.layers.quantization.utils import marlin_utils as marlin
     from vllm.scalar_type import scalar_types
 
-    scheme, inputs, outputs = FORMATS["gptq-act-order"], 128 * groups // size, 4096
-    stored = quantize(torch.randn(outputs, 128 * groups), scheme)
-    own = {
-        name: stored[name][:rows].contiguous().cuda() for name, rows in (("qweight", inputs // 8), ("g_idx", inputs))
-    }
-    g_idx, order = marlin.marlin_sort_g_idx(own["g_idx"])
-    weight = ops.gptq_marlin_repack(own["qweight"], order, inputs, outputs, 4)
-    scales = marlin.marlin_permute_scales(stored["scales"].cuda(), inputs, outputs, 128)
-    layer = (
-        weight,
-        scales,
-        g_idx[:0],
-        g_idx,
-        order,
-        marlin.marlin_make_workspace_new(g_idx.device),
-        scalar_types.uint4b8,
-    )
-    x, exact = torch.randn(40, inputs).half().cuda(), dequantize(stored, scheme)[:, :inputs].cuda()
-    products = (marlin.apply_gptq_marlin_linear(rows, *layer, outputs, inputs, False) for rows in (x[:1], x))
-    worst = max(error(got.float().nan_to_num(), x[: len(got)].float() @ exact.T) for got in products)
-    is_taken = not reordered.obstacle([True] * 128 * groups, size, 128) and reordered.is_dense(stored["g_idx"], size)
-    return worst, is_taken
+    scheme, side, errors = FORMATS["gptq-act-order"], 4096, []
+    stored = quantize(torch.randn(side, side), scheme)
+    for inputs in side, side // 2:
+        g_idx, order = marlin.marlin_sort_g_idx(stored["g_idx"][:inputs].cuda())
+        weight = ops.gptq_marlin_repack(stored["qweight"][: inputs // 8].contiguous().cuda(), order, inputs, side, 4)
+        scales = marlin.marlin_permute_scales(stored["scales"].cuda(), inputs, side, 128)
+        layer = weight, scales, g_idx[:0], g_idx, order, marlin.marlin_make_workspace_new(g_idx.device)
+        x = torch.randn(8, inputs).half()
+        got = marlin.apply_gptq_marlin_linear(x.cuda(), *layer, scalar_types.uint4b8, side, inputs, inputs == side)
+        errors.append(error(got.cpu(), x.float() @ dequantize(stored, scheme)[:, :inputs].T))
+    return errors
 
 
-@has_activation_order
-@pytest.mark.parametrize(("groups", "size", "is_right"), [(2, 2, 0), (4, 2, 1), (30, 6, 1), (240, 6, 1), (240, 16, 0)])
-def test_marlin_is_wrong_where_activation_order_is_refused(groups, size, is_right):
-    [(worst, is_taken)] = over_nccl(1, _marlins_error, groups, size)
-    assert (worst < 0.01) == is_taken == is_right, worst
+@pytest.mark.skipif(environment.release()[:2] != (0, 26), reason="it holds the refusal against this release's kernel")
+def test_marlin_is_wrong_on_a_shard_with_activation_order():
+    [(whole, shard)] = over_nccl(1, _marlins_errors)
+    print("errors", whole, shard)
+    assert whole < 0.01 and shard > 0.05
 
 
 def _in_bfloat16(*args):
@@ -118,9 +96,8 @@ def _in_bfloat16(*args):
 def test_block_fp8_on_deepgemm(tmp_path):
     args, found = save_decoder(tmp_path, FORMATS["fp8-block"]), []
     for size, env in (1, OFF), (2, {}):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        found += over_nccl(size, _in_bfloat16, args, PROMPTS, port, env={**env, "VLLM_DEEP_GEMM_WARMUP": "skip"})
+        job = _in_bfloat16, args, PROMPTS, free_port()
+        found += over_nccl(size, *job, env={**env, "VLLM_DEEP_GEMM_WARMUP": "skip"})
     for answers, has_deepgemm in found[1:]:
         assert has_deepgemm
         print("logprobs differ by", compare_logprobs(found[0][0], answers, TOLERANCES["fp8"], TOLERANCES["fp8"]))

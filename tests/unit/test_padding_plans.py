@@ -43,7 +43,7 @@ def test_any_counts_fit_any_size_and_give_the_same_output():
         assert torch.equal(halves[:, : before.mlp_width].flatten(0, 1), up) and not halves[:, before.mlp_width :].any()
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["awq", "gptq", "fp8-block"])
 def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
     chance, padded_heads = random.Random(0), 0
     torch.manual_seed(0)
@@ -56,18 +56,15 @@ def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
         before = Counts(kv_heads * chance.randint(1, 3), kv_heads, count * group)
         padding = Padding.of(before, 128, size, groups)
         after, padded_heads = padding.after, padded_heads + padding.pads_heads
-        if padding.obstacle():
-            assert groups.is_reordered and not 2 * size <= after.heads * 128 // group < 32
-            continue
+        assert not padding.obstacle()
         assert not (after.misfit(size) or after.cut_heads(size, 128, groups) or after.cut_mlp(size, groups))
-        fits = count * group % (size * groups.step) == 0 and count >= 2 * size * groups.is_reordered
-        assert (after.mlp_width == before.mlp_width) == fits
+        assert (after.mlp_width == before.mlp_width) == (count * group % (size * groups.step) == 0)
 
         for parts, axis in ("mm", OUTPUTS), ("m", INPUTS), ("qkv", OUTPUTS), ("q", INPUTS):
             stored = quantize(torch.randn(padding.length(before, parts), group).movedim(0, axis), scheme)
             padded = {own: padding.pad_stored(own, tensor, parts, axis) for own, tensor in stored.items()}
             assert torch.equal(dequantize(padded, scheme), padding.pad(dequantize(stored, scheme), parts, axis))
-            if name == "gptq":  # Machete and Exllama sort by `g_idx`, and then take every group for a whole one
+            if "g_idx" in padded:  # Machete and Exllama sort by it, and then take every group for a whole one
                 assert set(padded["g_idx"].bincount().tolist()) == {group}
     assert padded_heads > 20
 
@@ -77,26 +74,13 @@ def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
     [
         ("awq", Counts(9, 3, 1536), 64, 2, "a head is not a whole number"),
         ("fp8-block", Counts(2, 2, 400), 128, 2, "MLP is not a whole number"),
-        ("gptq-act-order", Counts(64, 8, 29568), 128, 4, None),
-        ("gptq-act-order", Counts(64, 8, 29568), 128, 8, "too few inputs"),
-        ("gptq-act-order", Counts(2, 2, 384), 128, 2, "as few as a group"),
-        ("gptq-act-order", Counts(8, 8, 384), 128, 4, None),
+        ("gptq-act-order", Counts(64, 8, 29568), 128, 4, "activation order"),
         ("gptq", Counts(64, 8, 29568), 128, 8, None),
     ],
 )
 def test_which_groups_allow_padding(name, before, head_dim, size, reason):
     obstacle = Padding.of(before, head_dim, size, Groups.of(FORMATS[name], "gptq_marlin")).obstacle()
     assert reason in obstacle if reason else obstacle is None
-
-
-def test_an_order_that_is_too_sparse_on_one_rank_stops_the_loading():
-    """The counts allow it, but the first rank gets a single input from each of 30 groups."""
-    padding = Padding.of(Counts(4, 4, 67 * 128), 128, 2, Groups.of(FORMATS["gptq-act-order"], "gptq_marlin"))
-    g_idx = torch.arange(67 * 128) // 128
-    assert not padding.obstacle() and len(padding.pad_stored("g_idx", g_idx, "m", INPUTS)) == 68 * 128
-    g_idx[:30], g_idx[-30 * 128 :: 128] = g_idx[-30 * 128 :: 128].clone(), 0
-    with pytest.raises(ValueError, match="too few inputs of each group"):
-        padding.pad_stored("g_idx", g_idx, "m", INPUTS)
 
 
 @pytest.mark.parametrize(

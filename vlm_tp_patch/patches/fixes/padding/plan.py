@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Optional
 
 import torch
 
-from . import reordered
-from .groups import INPUTS, TILE, Groups
+from .groups import TILE, Groups
 
 ALIGNMENT = 8  # of a rank's MLP columns, for tensor cores
 PLAIN = Groups()
@@ -65,8 +64,6 @@ class Padding(NamedTuple):
         """With the smallest KV cache, and then the fewest query heads."""
         step = math.lcm(groups.unit, TILE) if groups.method else ALIGNMENT
         width = _round_up(before.mlp_width, size * step) if before.cut_mlp(size, groups) else before.mlp_width
-        if groups.is_reordered and width < size * reordered.FEWEST_GROUPS * groups.inputs:
-            width = size * _round_up(reordered.FEWEST_GROUPS * groups.inputs, step)
         if not before._replace(mlp_width=size).misfit(size):
             return cls(size, head_dim, before, before._replace(mlp_width=width), 1, groups)
         group, options = before.heads // before.kv_heads, []
@@ -83,14 +80,12 @@ class Padding(NamedTuple):
     def obstacle(self) -> str | None:
         """Why the quantization's groups do not allow it."""
         groups, old, new = self.groups, self.before.mlp_width, self.after.mlp_width
+        if groups.is_reordered:  # a shard then has odd parts of every group, and Marlin gives some the wrong scale
+            return "its quantization has activation order (desc_act), which Marlin gets wrong on a shard"
         if self.pads_heads and self.head_dim % groups.unit:
             return f"a head is not a whole number of its quantization's groups of {groups.unit}"
         if new != old and old % groups.unit:
             return f"its MLP is not a whole number of its quantization's groups of {groups.unit}"
-        for part in "qm" * groups.is_reordered:
-            is_real = self.pad(torch.ones(self.length(self.before, part), dtype=torch.uint8), part, 0).tolist()
-            if obstacle := reordered.obstacle(is_real, self.size, groups.inputs):
-                return obstacle
         return None
 
     @property
@@ -134,24 +129,11 @@ class Padding(NamedTuple):
     def pad_stored(self, name: str, tensor: torch.Tensor, parts: str, axis: int) -> torch.Tensor:
         """One of a layer's tensors, by its name in the checkpoint. One that has the padded size stays as it is."""
         run, length = self.groups.run(name, axis), self.length(self.after, parts)
-        if self.groups.is_reordered and axis == INPUTS and name in ("g_idx", "scales", "qzeros"):
-            return self._pad_reordered(name, tensor, parts)
         if run is None or tensor.shape[run.dim] == -(-length // run.features):
             return tensor
         if name != "g_idx":
             return self.pad(tensor, parts, *run)
         return torch.arange(length, dtype=tensor.dtype, device=tensor.device) // self.groups.inputs
-
-    def _pad_reordered(self, name: str, tensor: torch.Tensor, parts: str) -> torch.Tensor:
-        """The groups keep their numbers, and all padded inputs belong to the first that is added."""
-        before, after = (self.length(counts, parts) for counts in (self.before, self.after))
-        if name != "g_idx":
-            return torch.cat([tensor, tensor.new_zeros(after // self.groups.inputs - len(tensor), tensor.shape[1])])
-        added = before // self.groups.inputs
-        g_idx = tensor if len(tensor) == after else self.pad(tensor - added, parts, 0) + added  # `pad` fills with 0
-        if not reordered.is_dense(g_idx, self.size):
-            raise ValueError(f"vlm_tp_patch can't pad this model for TP={self.size}, because {reordered.TOO_SPARSE}")
-        return g_idx
 
     def write_into(self, config: Any) -> None:
         """`config` is a copy of the text config."""
