@@ -85,15 +85,11 @@ def packed(tokens, *bounds):
 
 def test_a_call_gets_the_next_graph_of_its_form_or_none():
     form = Form.candidates(packed(100, 40), ())[0]
-    assert [form.size_for(form.count_in(packed(tokens), ())) for tokens in (1, 513, 16384, 16385)] == [
-        512,
-        1024,
-        16384,
-        0,
-    ]
+    sizes = {1: 512, 513: 1024, 16384: 16384, 16385: 0}
+    assert {tokens: form.size_for(form.rows_in(packed(tokens))) for tokens in sizes} == sizes
     x, bounds, table, flag = packed(100)
     others = (x.half(), bounds, table, flag), (x, bounds, table[:50], flag), (x, bounds, table, False)
-    assert [form.count_in(values, ()) for values in others] == [0] * 3
+    assert [form.fits(values, (), 100) for values in (packed(100), *others)] == [True, False, False, False]
 
 
 def test_a_trial_repeats_the_segments_that_were_seen():

@@ -29,7 +29,7 @@ def linear_activation(x: torch.Tensor, linear: Any, activation: nn.Module) -> to
     half, form = x.is_cuda and x.dtype in (torch.float16, torch.bfloat16), gelu_form(activation)
     if half and form == "tanh" and linear.bias is not None:  # cuBLAS applies this form inside the product
         flat = torch._addmm_activation(linear.bias, x.flatten(0, -2), linear.weight.t(), use_gelu=True)
-        return flat.unflatten(0, x.shape[:-1])
+        return flat.view(*x.shape[:-1], flat.shape[1])
     product = F.linear(x, linear.weight, linear.bias)
     if half and form == "none" and (triton := _triton(x)):
         return triton.gelu_triton(product.contiguous())

@@ -79,17 +79,21 @@ class Mlp:
                     self.pads = probe.same(self.stock(x), wanted, TOLERANCE)
 
     def fast(self, x: torch.Tensor) -> Any:
-        extra = self._extra_columns(x) if self.pads else 0
         fuses = self.fuses and "forward" not in vars(self.ups[0]) and "forward" not in vars(self.gelu)
-        with swapped(self._padding(extra) if extra else ()):
-            return self._fused(x) if fuses else self.stock(x)
+        run = self._fused if fuses else self.stock
+        extra = self._extra_columns(x) if self.pads else 0
+        if not extra:
+            return run(x)
+        with swapped(self._padding(extra)):
+            return run(x)
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def _fused(self, x: torch.Tensor) -> Any:
         assert self.gelu
-        return probe.first(self.down(linear_activation(x, self.ups[0], self.gelu)))
+        with torch._C.DisableTorchFunctionSubclass():  # vLLM's parameters would send each step through Python
+            return probe.first(self.down(linear_activation(x, self.ups[0], self.gelu)))
 
     def _extra_columns(self, x: torch.Tensor) -> int:
         tokens, (outputs, width) = x.shape[:-1].numel(), self.down.weight.shape

@@ -21,9 +21,9 @@ from .replay import Gaps, Replay
 
 TRIAL_TOKENS = 307  # a prime, so that no window divides it
 TOLERANCE = 0.01  # another size gets other kernels; a read of the padding shows as NaN
-MOST_TIME = 0.95  # of the eager block's
+MOST_TIME = 1.0  # of the eager block's; in a tie, graphs leave the host free to launch what follows
 REPEATS = 8
-LINK_COPIES = 8  # an all-reduce over NVLink takes about as long as that many copies of its tensor
+LINK_LAUNCHES = 4  # of two copies each: about what an all-reduce over NVLink costs the host and the GPU
 
 
 def _without_peers(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -33,8 +33,8 @@ def _without_peers(function: Callable[..., torch.Tensor], *args: Any, **kwargs: 
 
 def _as_long_as_with_peers(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
     """While the GPU is busy with an all-reduce, the host catches up. Then graphs save less, and still cost copies."""
-    if len(args) == 1 and not kwargs:
-        torch.cat(args * LINK_COPIES)
+    for _ in range(LINK_LAUNCHES * (len(args) == 1 and not kwargs)):
+        torch.cat(args * 2)
     return _without_peers(function, *args, **kwargs)
 
 

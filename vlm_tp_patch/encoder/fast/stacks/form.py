@@ -86,20 +86,18 @@ class Form(NamedTuple):
         sizes = self.sizes
         return sizes[bisect.bisect_left(sizes, count)] if sizes and 0 < count <= sizes[-1] else 0
 
-    def count_in(self, values: Sequence[Any], keys: tuple[str, ...]) -> int:
-        """The rows of a call, or 0 if it has another form."""
-        first = self.values[0]
-        if keys != self.keys or len(values) != len(self.values) or getattr(values[0], "ndim", 0) <= first.axis:
-            return 0
-        count = values[0].shape[first.axis]
-        for value, own in zip(values, self.values):
+    def rows_in(self, values: Sequence[Any]) -> int:
+        """If the call has this form."""
+        shape, axis = getattr(values[0], "shape", ()) if values else (), self.values[0].axis
+        return shape[axis] if len(shape) > axis else 0
+
+    def fits(self, values: Sequence[Any], keys: tuple[str, ...], count: int) -> bool:
+        def is_like(value: Any, own: Any) -> bool:
             if isinstance(own, Rows):
-                fits = isinstance(value, torch.Tensor) and value.dtype == own.dtype and value.shape == own.shape(count)
-            else:
-                fits = not trees.is_constant(value) if isinstance(own, Passed) else value is own or _equal(value, own)
-            if not fits:
-                return 0
-        return count
+                return isinstance(value, torch.Tensor) and value.dtype == own.dtype and value.shape == own.shape(count)
+            return not trees.is_constant(value) if isinstance(own, Passed) else value is own or _equal(value, own)
+
+        return keys == self.keys and len(values) == len(self.values) and all(map(is_like, values, self.values))
 
     def call(self, function: Any, values: Sequence[Any]) -> Any:
         positional = len(values) - len(self.keys)

@@ -94,7 +94,7 @@ class Stack:
                 continue
             self._reads = [*capture.reads.alive.values(), *self.blocks.parameters(), *self.blocks.buffers()]
             self._addresses = _addresses(self._reads)
-            if self.replays:
+            if forms[0].sizes:
                 return
         if reason:
             raise Unfit(reason.partition("\n")[0])
@@ -119,9 +119,10 @@ class Stack:
             if block not in self._candidates and not torch.is_autocast_enabled():
                 self._candidates[block], self._gaps = Form.candidates(values, keys), self.find_gaps()
         elif block in self.replays and not _is_paused.get():
-            count = self._forms[block].count_in(values, keys)
-            size = self._forms[block].size_for(count)
-            if size in self._sizes and self._graphs_hold(self._watches[block]):
+            form = self._forms[block]
+            count = form.rows_in(values)
+            size = form.size_for(count)
+            if size in self._sizes and form.fits(values, keys, count) and self._graphs_hold(self._watches[block]):
                 return self.replays[block][size](values, count)
         return type(block).forward(block, *args, **kwargs)
 
