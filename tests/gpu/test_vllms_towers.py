@@ -137,6 +137,14 @@ def test_a_stream_of_requests_over_nccl(name, mode, runner):
         assert replays and len(times) == len(calls) and 0 < min(times) and max(times) < 30
 
 
+def test_vllms_own_data_mode_gets_the_faster_kernels():
+    [(wanted, *_)] = over_nccl(1, _stream, qwen2_5(), free_port(), PLACEHOLDER, env=OFF)
+    args = {**qwen2_5(), "mm_encoder_tp_mode": "data"}
+    for answers, calls, _, fallbacks, replays in over_nccl(2, _stream, args, free_port(), PLACEHOLDER):
+        compare_logprobs(wanted, answers, tolerance=0.25, near_tie=0.25)
+        assert replays and not calls and not fallbacks
+
+
 def _encode_only(args, port, folder):
     """The features that this rank's engine stores, by the image's hash, and its calls."""
     from vllm import SamplingParams
