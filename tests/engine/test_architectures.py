@@ -1,12 +1,17 @@
 """A few rows of docs/architectures.md, and that its command can tell right from wrong."""
 
+import os
 import sys
 
 import pytest
 from architectures import run, verdicts
 from support import ROOT, output
 
-from vlm_tp_patch.harness import process
+import vlm_tp_patch
+from vlm_tp_patch.harness import model_level, process
+from vlm_tp_patch.harness.ranks import on_ranks
+from vlm_tp_patch.hooks.edits import Edits
+from vlm_tp_patch.patches.towers.own.sharing import sharer_of
 
 
 def test_the_command_finds_images_videos_and_clips_shared():
@@ -24,6 +29,30 @@ def test_a_model_that_marks_its_tower_before_it_is_a_module():
 @pytest.mark.parametrize("name", ["GlmOcrForConditionalGeneration", "MiniCPMV"])
 def test_a_tower_that_is_built_after_the_language_model(name):
     assert run.run(name).verdict == verdicts.SHARED
+
+
+def _build_as_if_compiling(args):
+    """The CPU platform would switch that off."""
+    from vllm.config import CompilationMode, VllmConfig
+
+    def compile_it(config):
+        config.compilation_config.mode, config.compilation_config.backend = CompilationMode.VLLM_COMPILE, "inductor"
+
+    Edits().after(VllmConfig, "__post_init__", compile_it)
+    with model_level.loaded({**args, "load_format": "dummy"}) as model:
+        return bool(sharer_of(model))
+
+
+def _pixtral_on_two_ranks():
+    args, *_ = run._subject("PixtralForConditionalGeneration")
+    os.environ["VLM_TP_PATCH"] = "1"
+    vlm_tp_patch.install()
+    return on_ranks(2, _build_as_if_compiling, args)
+
+
+def test_the_second_building_does_not_make_vllm_warn_that_it_cannot_compile():
+    finished = process.call(_pixtral_on_two_ranks, env=run.ENV, timeout=120)
+    assert finished.value == [True] * 2 and "does not support it" not in finished.log
 
 
 def test_stocks_own_way_does_not_count_as_shared():

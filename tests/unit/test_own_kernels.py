@@ -8,6 +8,7 @@ from torch import nn
 from vlm_tp_patch.encoder.analysis.probe import Unfit
 from vlm_tp_patch.encoder.fast import mlps
 from vlm_tp_patch.encoder.fast.stacks.form import Form
+from vlm_tp_patch.patches.towers.kernels import _is_known_linear
 
 
 class Gated(nn.Module):
@@ -31,7 +32,7 @@ class Plain(nn.Module):
 
 @torch.no_grad()
 def tried(module):
-    mlp = mlps.Mlp.of(module, lambda layer: isinstance(layer, nn.Linear))
+    mlp = mlps.Mlp.of(module, _is_known_linear)
     if mlp:
         mlp.try_out(torch.randn(7, 16))
     return mlp
@@ -63,14 +64,39 @@ def test_gelu_joins_the_product_unless_the_mlp_does_more():
     assert not any(tried(Plain(between)).fuses for between in (lambda x: 1.1 * x, lambda x: x.clamp(max=6e4)))
 
 
+@torch.no_grad()
+def test_layers_of_different_types_keep_them_when_padded(monkeypatch):
+    monkeypatch.setattr(mlps, "FEWEST_FLOPS", 0)
+    module, x = Gated(30, torch.Tensor.float).bfloat16(), torch.randn(2048, 16).bfloat16()
+    module.down.float()
+    torch.testing.assert_close(tried(module).fast(x), module(x), rtol=0, atol=0.02)
+
+
 @pytest.mark.parametrize(
-    "change", [lambda own: own.act.register_forward_hook(print), lambda own: setattr(own, "up", nn.Linear(16, 32))]
+    "change",
+    [
+        lambda own: own.act.register_forward_hook(print),
+        lambda own: setattr(own, "up", nn.Linear(16, 32)),
+        lambda own: setattr(own.act, "forward", torch.relu),
+        lambda own: nn.utils.parametrize.register_parametrization(own.up, "weight", nn.Tanh()),
+        lambda own: own.train(not own.training),
+    ],
 )
 def test_a_changed_mlp_is_noticed(change):
     mlp = tried(Plain())
     assert mlp.is_as_found()
     change(mlp.module)
     assert not mlp.is_as_found()
+
+
+def test_a_linear_layer_with_a_forward_of_its_own_is_not_bypassed():
+    class Adapted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)
+
+    module = Plain()
+    module.up = Adapted(16, 32)
+    assert tried(module) is None
 
 
 def test_one_image_without_bounds_or_positions_is_taken_for_a_stack_of_images():

@@ -39,7 +39,7 @@ class Mlp:
         is_plain = [len(own.weight) for own in ups] == [down.weight.shape[1]] and ups[0].bias is not None
         self.gelu = gelus[0] if is_plain and len(gelus) == 1 else None
         self._runs = 1 + sum(len(own.weight) for own in ups) // down.weight.shape[1]
-        self._code, self._children = type(module).forward, dict(module._modules)
+        self._found = self._state()
         self._hooks = [table for inner in module.modules() if inner is not module for table in hook_tables(inner)]
 
     @classmethod
@@ -57,8 +57,13 @@ class Mlp:
 
     def is_as_found(self) -> bool:
         """Hooks inside would see the padding, or not be called."""
-        has_hooks = any(self._hooks) or any(GLOBAL_HOOKS)
-        return not has_hooks and type(self.module).forward is self._code and self.module._modules == self._children
+        return not (any(self._hooks) or any(GLOBAL_HOOKS)) and self._state() == self._found
+
+    def _state(self) -> list[Any]:
+        """What the trials hold for. Not a `Watch`, for which borrowed weights are a change."""
+        modules = self.module, *(own for own in self.module._modules.values() if own is not None)
+        settings = [item for item in vars(self.gelu).items() if item[0][0] != "_"] if self.gelu else []
+        return [*[(own, type(own), type(own).forward, own.training) for own in modules], *settings]
 
     def try_out(self, like: torch.Tensor) -> None:
         """With random float32 weights and much padding, on a few tokens shaped as in `like`."""
@@ -79,7 +84,7 @@ class Mlp:
                     self.pads = probe.same(self.stock(x), wanted, TOLERANCE)
 
     def fast(self, x: torch.Tensor) -> Any:
-        fuses = self.fuses and "forward" not in vars(self.ups[0]) and "forward" not in vars(self.gelu)
+        fuses = self.fuses and "forward" not in vars(self.ups[0])
         run = self._fused if fuses else self.stock
         extra = self._extra_columns(x) if self.pads else 0
         if not extra:
@@ -110,6 +115,7 @@ class Mlp:
             for name, param in table.items():
                 if param is not None:
                     runs = param.data.split(width)
-                    fill = zeros if runs[0].shape[1:] == zeros.shape[1:] else zeros.new_zeros(extra, *runs[0].shape[1:])
+                    is_alike = runs[0].shape[1:] == zeros.shape[1:] and runs[0].dtype == zeros.dtype
+                    fill = zeros if is_alike else runs[0].new_zeros(extra, *runs[0].shape[1:])
                     swaps.append((table, name, torch.cat([piece for run in runs for piece in (run, fill)])))
         return [*swaps, (self.down._parameters, "weight", torch.cat([down, zeros.view(-1, extra)], 1))]

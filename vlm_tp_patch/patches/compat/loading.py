@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...hooks.edits import need
+from ...hooks.edits import Edits, need
 
 
 class ModelBuilding:
@@ -47,3 +47,10 @@ def stored_names(model_config: Any) -> list[str]:
     for file in () if names else folder.glob("pytorch_model*.bin"):
         names += torch.load(file, map_location="meta", weights_only=True)
     return names
+
+
+def count_as_compiled(edits: Edits) -> None:
+    """After building a model, vLLM warns unless this count has grown."""
+    from vllm.compilation.counter import compilation_counter
+
+    edits.set(compilation_counter, "num_models_seen", compilation_counter.num_models_seen + 1)

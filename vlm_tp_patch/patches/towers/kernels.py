@@ -129,7 +129,7 @@ class Kernels:
         language = [lookup(self.model, name) for name in getattr(self.model, "_language_model_names", ())]
         modules = dict(self.model.named_modules(memo=set(filter(None, language))))
         for name, module in modules.items():
-            if mlp := Mlp.of(module, is_plain_linear):
+            if mlp := Mlp.of(module, _is_known_linear):
                 self._mlps[module] = functools.partial(self._run_mlp, mlp)
             if self.engine.allows_graphs and isinstance(module, nn.ModuleList) and _is_stack(module):
                 if not any(name.startswith(f"{outer.name}.") for outer in self.stacks):
@@ -155,6 +155,11 @@ class Kernels:
             self.journal.fell_back(f"{type(mlp.module).__name__} {NO_PADDING}", reason)
         if mlp.gelu and not mlp.fuses:
             self.journal.fell_back(f"{type(mlp.module).__name__}'s GELU {RUNS_AS_STOCK}", reason)
+
+
+def _is_known_linear(layer: nn.Module) -> bool:
+    """Another library's subclass may do more than it shows in a trial."""
+    return is_plain_linear(layer) and type(layer).forward.__module__.startswith(("torch.", "vllm."))
 
 
 def _suits_tensor_cores(x: Any) -> bool:

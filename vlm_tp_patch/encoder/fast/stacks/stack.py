@@ -84,7 +84,8 @@ class Stack:
 
     def _capture(self, candidates: dict[nn.Module, list[Form]]) -> None:
         reason = "" if all(candidates.values()) else "a block's first argument is not its tokens"
-        for forms in zip(*candidates.values()):
+        kinds = [{form.is_packed: form for form in own} for own in candidates.values()]
+        for forms in ([own[kind] for own in kinds] for kind in kinds[0] if all(kind in own for own in kinds)):
             assert self._gaps
             try:
                 capture = Capture(dict(zip(candidates, forms)), self._gaps, next(self.blocks.parameters()).device)

@@ -126,7 +126,7 @@ def _let_choose(
         try:
             twins = build_twins() if any(map(has_parallel_layers, names)) else {}
             if any(has_parallel_layers(tower) and tower not in twins for tower in names):
-                return "a tower is built after the language model"
+                return "a tower can't be built again without the language model"
             return {name: Whole(t, *twin.compare(t, twins.get(t, t), ranks.size)) for t, name in names.items()}
         except Unfit as reason:
             return str(reason)

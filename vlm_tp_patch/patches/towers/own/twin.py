@@ -18,6 +18,7 @@ from ....encoder.swaps import Swap
 from ....hooks.edits import Edits
 from ...compat.introspection import lookup
 from ...compat.layers import has_parallel_layers, is_plain_linear, is_plain_parallel_embedding, is_skipped
+from ...compat.loading import count_as_compiled
 from ...compat.options import Engine
 from ...compat.solitude import as_the_only_rank
 from . import marks
@@ -45,6 +46,7 @@ def build(
     def hollow(real: nn.Module, _: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         unless_done(nn.Module.__init__, module)
         vars(module).update({name: value for name, value in vars(real).items() if not name.startswith("_")})
+        count_as_compiled(edits)
 
     @contextmanager
     def mark(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
