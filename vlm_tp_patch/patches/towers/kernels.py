@@ -96,8 +96,8 @@ class Kernels:
 
         if not (get_pp_group().is_first_rank and torch.cuda.is_available()):
             return 0
-        if self._fused is None and self.engine.allows_graphs and spare >= FEWEST_BYTES:
-            self._encode_a_sample()
+        if self._fused is None and self.engine.allows_graphs:
+            self._encode_a_sample(spare)
         taken = 0
         for stack in self.stacks:
             with self.in_force():
@@ -107,12 +107,14 @@ class Kernels:
                 stack.note()
         return taken
 
-    def _encode_a_sample(self) -> None:
+    def _encode_a_sample(self, spare: int) -> None:
         """Some model runners leave the encoder out of their profiling run. Two images show which axis counts them."""
         from PIL import Image
 
         if not (sample.is_possible() and self.engine.multimodal.get_limit_per_prompt("image")):
             return
+        if spare < FEWEST_BYTES:
+            return self.journal.fell_back(f"it {NO_GRAPHS}", f"the KV cache can spare {spare / 1e6:.0f} MB")
         device = next(self.model.parameters()).device
 
         def prepare() -> Any:
