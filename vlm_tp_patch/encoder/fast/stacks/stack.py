@@ -45,9 +45,7 @@ class Stack:
         self._gaps: Gaps | None = None
         self._sizes: set[int] = set()
         self._forms: dict[nn.Module, Form] = {}
-        self._watches: dict[
-            nn.Module, Watch
-        ] = {}  # one for each block, so that the GPU works while the next is checked
+        self._watches: dict[nn.Module, Watch] = {}  # by block, so that the GPU works while the next is checked
         self._reads: list[torch.Tensor] = []
         self._addresses: list[int] = []
         self._holds: bool | None = None  # whether this call of the tower allows graphs
@@ -147,5 +145,5 @@ class Stack:
 
 
 def _addresses(tensors: list[torch.Tensor]) -> list[int]:
-    with torch._C.DisableTorchFunction():  # vLLM's parameters would make each read take a hundred times as long
+    with torch._C.DisableTorchFunction():  # vLLM's parameters would send each read through Python
         return list(map(torch.Tensor.data_ptr, tensors))
