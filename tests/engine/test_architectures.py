@@ -8,7 +8,7 @@ from architectures import run, verdicts
 from support import ROOT, output
 
 import vlm_tp_patch
-from vlm_tp_patch.harness import model_level, process
+from vlm_tp_patch.harness import model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.hooks.edits import Edits
 from vlm_tp_patch.patches.towers.own.sharing import sharer_of
@@ -43,16 +43,29 @@ def _build_as_if_compiling(args):
         return bool(sharer_of(model))
 
 
-def _pixtral_on_two_ranks():
+def _build_encoder_only(args):
+    """vLLM refuses the option on a CPU, but builds such a model."""
+    config = runners.engine_config({**args, "tensor_parallel_size": 2, "load_format": "dummy"})
+    config.model_config.multimodal_config.mm_encoder_only = True
+    with model_level.current(config):
+        model_level.join_groups()
+        return bool(sharer_of(model_level.get_model(config)))
+
+
+def _pixtral_on_two_ranks(build):
     args, *_ = run._subject("PixtralForConditionalGeneration")
     os.environ["VLM_TP_PATCH"] = "1"
     vlm_tp_patch.install()
-    return on_ranks(2, _build_as_if_compiling, args)
+    return on_ranks(2, build, args)
 
 
 def test_the_second_building_does_not_make_vllm_warn_that_it_cannot_compile():
-    finished = process.call(_pixtral_on_two_ranks, env=run.ENV, timeout=120)
+    finished = process.call(_pixtral_on_two_ranks, _build_as_if_compiling, env=run.ENV, timeout=120)
     assert finished.value == [True] * 2 and "does not support it" not in finished.log
+
+
+def test_a_tower_that_is_built_after_the_placeholder_of_a_language_model():
+    assert process.call(_pixtral_on_two_ranks, _build_encoder_only, env=run.ENV, timeout=120).value == [True] * 2
 
 
 def test_stocks_own_way_does_not_count_as_shared():

@@ -14,6 +14,12 @@ def is_skipped(module: torch.nn.Module) -> bool:
     return type(module).__name__ in ("StageMissingLayer", "PPMissingLayer")
 
 
+def language_parts(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Those that the model has marked as its language model."""
+    parts = (lookup(model, name) for name in getattr(model, "_language_model_names", ()))
+    return [part for part in parts if part is not None]
+
+
 def has_parallel_layers(module: torch.nn.Module) -> bool:
     return any(
         base.__module__.startswith("vllm.") and "Parallel" in base.__name__

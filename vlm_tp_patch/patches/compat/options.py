@@ -34,6 +34,11 @@ class Engine:
     def get(self, *paths: str) -> Any:
         return lookup(self.config, *paths)
 
+    def has_state(self, module: Any) -> bool:
+        """Whether one of its layers has a KV cache or experts: those enter themselves in the config."""
+        entered = self.get("compilation_config.static_forward_context") or {}
+        return not set(map(id, entered.values())).isdisjoint(map(id, module.modules()))
+
     @property
     def asks_for_data(self) -> bool:
         return bool(lookup(self.multimodal, "mm_encoder_tp_mode") == "data")

@@ -15,10 +15,9 @@ def towers(model: nn.Module, engine: Engine) -> list[nn.Module]:
 
     `get_language_model()` would not do: some models keep their tower in what it returns.
     """
-    stateful = set(map(id, (engine.get("compilation_config.static_forward_context") or {}).values()))
 
     def search(module: nn.Module) -> Iterator[nn.Module]:
-        if stateful.isdisjoint(map(id, module.modules())):
+        if not engine.has_state(module):
             if module is not model and any(map(is_linear, module.modules())):
                 yield module
         elif not isinstance(module, nn.ModuleList):

@@ -29,8 +29,8 @@ from ...observe.records import NO_GRAPHS, NO_PADDING, RUNS_AS_STOCK
 from ..compat import gaps, sample
 from ..compat.communicator import VllmRanks
 from ..compat.fused_ops import FusedOps
-from ..compat.introspection import arguments, lookup
-from ..compat.layers import holds_quantized, is_plain_linear
+from ..compat.introspection import arguments
+from ..compat.layers import holds_quantized, is_plain_linear, language_parts
 from ..compat.loading import ModelBuilding
 from ..compat.options import Engine
 from ..runtime import room
@@ -128,8 +128,7 @@ class Kernels:
 
     def _survey(self) -> FusedOps:
         """In the first call, when the weights are loaded and LoRA has replaced its layers."""
-        language = [lookup(self.model, name) for name in getattr(self.model, "_language_model_names", ())]
-        modules = dict(self.model.named_modules(memo=set(filter(None, language))))
+        modules = dict(self.model.named_modules(memo=set(language_parts(self.model))))
         for name, module in modules.items():
             if mlp := Mlp.of(module, _is_known_linear):
                 self._mlps[module] = functools.partial(self._run_mlp, mlp)

@@ -120,8 +120,7 @@ def _let_choose(
         """Or why not."""
         if obstacle := engine.kernel_obstacle or _obstacle_to_sharing(engine):
             return obstacle
-        stateful = set(map(id, engine.get("compilation_config.static_forward_context").values()))
-        if any(id(layer) in stateful for tower in names for layer in tower.modules()):
+        if any(map(engine.has_state, names)):
             return "a tower has a KV cache or experts"
         try:
             twins = build_twins() if any(map(has_parallel_layers, names)) else {}

@@ -16,8 +16,13 @@ from ....encoder.ranks.protocol import cause
 from ....encoder.splits.borrowed import Shard
 from ....encoder.swaps import Swap
 from ....hooks.edits import Edits
-from ...compat.introspection import lookup
-from ...compat.layers import has_parallel_layers, is_plain_linear, is_plain_parallel_embedding, is_skipped
+from ...compat.layers import (
+    has_parallel_layers,
+    is_plain_linear,
+    is_plain_parallel_embedding,
+    is_skipped,
+    language_parts,
+)
 from ...compat.loading import count_as_compiled
 from ...compat.options import Engine
 from ...compat.solitude import as_the_only_rank
@@ -66,10 +71,8 @@ def build(
 
 def _decoders(model: nn.Module, engine: Engine) -> dict[type, nn.Module]:
     """The parts of the language model that have a KV cache. An encoder-only worker keeps them in placeholders."""
-    stateful = set(map(id, engine.get("compilation_config.static_forward_context").values()))
-    parts = [lookup(model, name) for name in getattr(model, "_language_model_names", ())]
-    parts = [vars(part).get("module") if is_skipped(part) else part for part in parts]
-    return {type(part): part for part in parts if part is not None and stateful & set(map(id, part.modules()))}
+    parts = [vars(part).get("module") if is_skipped(part) else part for part in language_parts(model)]
+    return {type(part): part for part in parts if part is not None and engine.has_state(part)}
 
 
 def build_unmarked(
