@@ -24,11 +24,12 @@ RELEASES = {
     "0.11.0": ["transformers==4.57.1", "timm"],
     "0.19.1": ["transformers==5.5.4", "timm"],
     "0.28.0": ["transformers==5.15.0", "timm"],
-    "0.35.0": ["transformers==5.25.1", "timm", "tensorizer==2.12.1", "ray"],
+    "0.35.0": ["transformers==5.25.1", "timm"],
+    "0.36.0": ["transformers==5.27.1", "timm", "tensorizer==2.12.1", "ray"],
 }
-NEWEST = "0.35.0"
+NEWEST = "0.36.0"
 # The versions that the newest release uses, so that the two share their downloads.
-_PLAIN = ["torch==2.14.0", "transformers==5.25.1", "timm", "packaging", "psutil"]
+_PLAIN = ["torch==2.14.0", "transformers==5.27.1", "timm", "packaging", "psutil"]
 
 
 def uv() -> str:

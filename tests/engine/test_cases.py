@@ -33,7 +33,7 @@ STOCK = {
         "medusa": (FAILS, ""),
         "medusa-token-map": (FAILS, ""),
     },
-    "0.35.0": {
+    "0.36.0": {
         **dict.fromkeys(["deepseek-vl2", "openvla", "llava-onevision", "gemma3"], ("right", "")),
         "minicpm-v": ("crashes", "has no attribute"),
         **dict.fromkeys(["llava-3-heads", "internvl", "pixtral"], ("crashes", "")),

@@ -5,7 +5,7 @@ The code of a patch is imported only when its target is.
 
 from ..hooks.patch import Patch
 
-NEWEST_TESTED = (0, 35)
+NEWEST_TESTED = (0, 36)
 
 _HERE = __name__
 _MODELS = "vllm.model_executor.models"
