@@ -19,13 +19,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def enable(args: argparse.Namespace) -> int:
-    startup.pth_file().write_text(startup.PTH_LINE)
-    print(f"Wrote {startup.pth_file()}. The shim is on in every new Python of this environment.")
+    startup.enable()
+    print(f"Wrote {startup.pth_file()}. The shim is on in every new Python here, until it is uninstalled or upgraded.")
     return 0
 
 
 def disable(args: argparse.Namespace) -> int:
     existed = startup.pth_file().exists()
-    startup.pth_file().unlink(missing_ok=True)
+    startup.disable()
     print(f"Removed {startup.pth_file()}." if existed else "It was not enabled.")
     return 0

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import csv
 import os
 import signal
 import sysconfig
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
@@ -25,3 +27,27 @@ def run(command: Sequence[str]) -> NoReturn:
 
 def pth_file() -> Path:
     return Path(sysconfig.get_path("purelib")) / PTH_NAME
+
+
+def enable() -> None:
+    _list_as_installed(True)
+    pth_file().write_text(PTH_LINE)
+
+
+def disable() -> None:
+    pth_file().unlink(missing_ok=True)
+    _list_as_installed(False)
+
+
+def _list_as_installed(is_listed: bool) -> None:
+    """Keep the .pth file in the package's RECORD, so that uninstalling removes it and a new install starts off."""
+    for distribution in metadata.distributions(name="vlm-tp-patch"):
+        for file in distribution.files or ():
+            if file.name == "RECORD" and file.parent.suffix == ".dist-info":
+                record = Path(file.locate())
+                entry = os.path.relpath(pth_file(), record.parents[1])
+                rows = list(csv.reader(record.read_text(encoding="utf-8").splitlines()))
+                wanted = [row for row in rows if row[:1] != [entry]] + [[entry, "", ""]] * is_listed
+                if wanted != rows:
+                    with record.open("w", encoding="utf-8", newline="") as out:
+                        csv.writer(out).writerows(wanted)
