@@ -13,17 +13,16 @@ import textwrap
 from .. import __version__, settings
 from ..harness import environment
 from ..hooks import startup
-from ..hooks.modules import target_of
+from ..hooks.modules import is_untested, target_of
 from ..hooks.patch import FAILED, PENDING, UNSUPPORTED, Status
 from ..hooks.registry import registry
-from ..patches import NEWEST_TESTED
 
 
 def command(args: argparse.Namespace) -> int:
     switch = _switch()  # before vLLM is imported, which sets the variable
     records = _records()
     broken = [record.name for record in records if record.state in (FAILED, UNSUPPORTED)]
-    vllm, untested = environment.version("vllm"), environment.release()[:2] > NEWEST_TESTED
+    vllm, untested = environment.version("vllm"), is_untested()
     chosen = registry.settings
     if args.json:
         report = {"version": __version__, "vllm": vllm, "untested": untested, "switch": switch}

@@ -5,13 +5,13 @@ from __future__ import annotations
 import atexit
 import functools
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tempfile
-from importlib import metadata
 from pathlib import Path
+
+from ..hooks.modules import release, version
 
 BOOT = Path(__file__).parent / "standin"
 QUIET = {
@@ -29,18 +29,6 @@ CHECKPOINTS = "VLM_TP_HARNESS_CHECKPOINTS"
 RECORDS = "VLM_TP_HARNESS_RECORDS"  # a file; set it to "" where writing to it would disturb a timing
 LONGEST_TEMPORARY_PATH = 50  # vLLM's sockets go below it, and their paths may have 107 bytes
 CACHES = ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "OUTLINES_CACHE_DIR")
-
-
-def version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def release(package: str = "vllm") -> tuple[int, ...]:
-    """Empty if it is not installed. Not by `packaging`: `status` has to run where there is only wrapt."""
-    return tuple(int(part) for part in re.findall(r"\d+", version(package) or "")[:3])
 
 
 @functools.cache

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 from . import wrappers
-from .patch import Unsupported
+from .patch import StrictError, Unsupported
 
 _MISSING: Any = object()
 Swap = Callable[[Any, str, Any, Any], None]  # (holder, name, old, new): puts `new` only where `old` still is
@@ -45,8 +46,10 @@ class Edit:
 class Edits:
     """One patch's edits. Patches that may edit the same thing share a `journal`: the edits in force, oldest first."""
 
-    def __init__(self, owner: str = "", journal: list[Edit] | None = None) -> None:
-        self.owner, self.active = owner, True
+    def __init__(
+        self, owner: str = "", journal: list[Edit] | None = None, on_error: Callable[[Exception], None] | None = None
+    ) -> None:
+        self.owner, self.active, self._on_error = owner, True, on_error
         self._journal = [] if journal is None else journal
         self._own: list[Edit] = []
 
@@ -76,6 +79,22 @@ class Edits:
             return result
 
         self.wrap(holder, name, wrapper)
+
+    def fail(self, error: Exception) -> None:
+        """Report an error in the patch's own code. The registry rolls the patch back, and raises in strict mode."""
+        if self._on_error is None or isinstance(error, StrictError):
+            raise error
+        self._on_error(error)
+
+    @contextmanager
+    def or_stock(self, *fatal: type[Exception]) -> Iterator[None]:
+        """Enclose or decorate a wrapper's own part. After an error in it, the wrapper goes on to stock's code."""
+        try:
+            yield
+        except fatal:
+            raise
+        except Exception as error:
+            self.fail(error)
 
     def undo(self) -> None:
         """Restore what is still ours. A wrapper that someone has built on stays, and passes its calls through."""

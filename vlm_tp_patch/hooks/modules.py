@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import sys
 
 from .patch import Patch
 
 MODELS = "vllm.model_executor.models"
+NEWEST_TESTED = (0, 36)
 
 
 def source_path(module: str) -> str | None:
@@ -21,6 +23,24 @@ def source_path(module: str) -> str | None:
             if os.path.isfile(path):
                 return path
     return None
+
+
+def version(package: str) -> str | None:
+    from importlib import metadata  # here, to keep `import vlm_tp_patch` quick
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def release(package: str = "vllm") -> tuple[int, ...]:
+    """Return the numbers of the installed version, if any. Not by `packaging`, since only wrapt is sure to be there."""
+    return tuple(int(part) for part in re.findall(r"\d+", version(package) or "")[:3])
+
+
+def is_untested() -> bool:
+    return release()[:2] > NEWEST_TESTED
 
 
 def target_of(patch: Patch) -> str | None:

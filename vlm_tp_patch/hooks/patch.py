@@ -17,6 +17,7 @@ class Patch(NamedTuple):
     needed_if: str
     absent: str = ""  # why it is not needed when no target exists; without this, that is `unsupported`
     moved_if: str = ""  # a model class: if vLLM registers it though no target exists, the target has moved
+    removed: bool = False  # the newest tested release lacks the target too, so later ones may as well
     waits_for: str = ""  # another module that `fix` looks at; importing it from `fix` could be circular
 
 
@@ -30,9 +31,13 @@ class NotNeeded(Exception):
     """The installed code does not have the fault."""
 
 
+class Absent(NotNeeded):
+    """The code to patch was not found: the release is too old to have it, or so new that it has moved."""
+
+
 class Unsupported(Exception):
     """The installed code is not what the patch knows."""
 
 
 class StrictError(RuntimeError):
-    """A patch could not be applied, and VLM_TP_PATCH_STRICT is on."""
+    """A patch could not be applied or has failed, and VLM_TP_PATCH_STRICT is on."""

@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 import wrapt
 
 from .. import settings
 from ..observe import journal
 from ..observe.log import log
-from ..observe.records import GaveUp
+from ..observe.records import GaveUp, summary_of
 from .edits import Edit, Edits
 from .imports import ImportWatcher
 from .modules import MODELS, target_of
 from .notes import Notes
-from .patch import APPLIED, FAILED, NOT_NEEDED, SKIPPED, UNSUPPORTED, NotNeeded, Patch, Status, StrictError, Unsupported
-from .state import Attempt, before_attempt
+from .patch import (
+    APPLIED,
+    FAILED,
+    NOT_NEEDED,
+    SKIPPED,
+    UNSUPPORTED,
+    Absent,
+    NotNeeded,
+    Patch,
+    Status,
+    StrictError,
+    Unsupported,
+)
+from .state import Attempt, before_attempt, when_absent
 
 # A target that has moved is never imported, so it is looked for when these are: vLLM, and its list of models.
 _LANDMARKS = ("vllm", MODELS)
@@ -99,6 +112,13 @@ class Registry:
         log().warning("patch %s is %s, so vLLM runs without it: %s", name, state, reason)
         journal.publish(GaveUp(name, state, reason))
 
+    def fail(self, name: str, error: Exception) -> None:
+        """Roll back a patch whose code has raised `error`, unless that has been done."""
+        log().debug("patch %s has raised", name, exc_info=error)
+        if self.state(name) != FAILED:
+            self.give_up(name, FAILED, summary_of(error))
+        self.enforce()
+
     def enforce(self) -> None:
         for name in dict.fromkeys([*self._attempts, *self.patches]) if self.settings.strict else ():
             state, reason = self._state(name)
@@ -133,18 +153,21 @@ class Registry:
         target = self._imports.imported(target_of(patch) or "")
         if target is None or (patch.waits_for and not self._imports.imported(patch.waits_for)):
             return
-        attempt = Attempt(Edits(patch.name, self._journal), target)
+        attempt = Attempt(Edits(patch.name, self._journal, partial(self.fail, patch.name)), target)
         if self._attempts.setdefault(patch.name, attempt) is not attempt:  # atomic, so only one thread goes on
             return
         try:
             resolve_name(patch.fix)(target, attempt.edits)
         except NotNeeded as reason:
+            state, text = when_absent(patch, str(reason)) if isinstance(reason, Absent) else (NOT_NEEDED, str(reason))
+            if state == UNSUPPORTED:
+                return self.give_up(patch.name, state, text)
             attempt.edits.undo()
-            attempt.state, attempt.reason = NOT_NEEDED, str(reason)
+            attempt.state, attempt.reason = state, text
         except Unsupported as reason:
             self.give_up(patch.name, UNSUPPORTED, str(reason))
         except Exception as error:
-            self.give_up(patch.name, FAILED, f"{type(error).__name__}: {error}")
+            self.fail(patch.name, error)
         else:
             attempt.state, attempt.reason = APPLIED, patch.remedy
 

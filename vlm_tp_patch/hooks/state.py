@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 
 from .edits import Edits
-from .modules import registered_classes, source_path, target_of
+from .modules import NEWEST_TESTED, registered_classes, release, source_path, target_of
 from .patch import NOT_NEEDED, PENDING, UNSUPPORTED, Patch
 
 
@@ -39,4 +39,11 @@ def before_attempt(patch: Patch) -> tuple[str, str]:
         return UNSUPPORTED, f"vLLM has no {patch.targets[0]}"
     if patch.moved_if in registered_classes():
         return UNSUPPORTED, f"vLLM has {patch.moved_if}, but no {patch.targets[0]}"
-    return NOT_NEEDED, patch.absent
+    return when_absent(patch, patch.absent)
+
+
+def when_absent(patch: Patch, reason: str) -> tuple[str, str]:
+    """Return the state of a patch whose code was not found. A later release must have what the newest tested has."""
+    if patch.removed or release() < NEWEST_TESTED:
+        return NOT_NEEDED, reason
+    return UNSUPPORTED, "what it patches in vLLM {}.{} was not found, and may have moved".format(*NEWEST_TESTED)

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .records import CallRecord, Fallback, Record
+from .log import log
+from .records import CallRecord, Fallback, Record, summary_of
 
 # By name, so that importing a reader again does not add it twice. They run inside each call: none may be slow.
 readers: dict[str, Callable[[Record], None]] = {}
 
 
 def publish(record: Record) -> None:
-    for read in readers.values():
-        read(record)
+    """Hand `record` to every reader. One that raises is dropped: bookkeeping must not fail a request."""
+    for name, read in list(readers.items()):
+        try:
+            read(record)
+        except Exception as error:
+            readers.pop(name, None)
+            log().warning("nothing more is recorded for the %s, which raised %s", name, summary_of(error))
 
 
 class TowerJournal:

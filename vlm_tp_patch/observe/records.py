@@ -102,6 +102,11 @@ class GaveUp(NamedTuple):
 Record = Union[ModelBuilt, TowerPlan, CallRecord, EncoderTime, Fallback, Prepared, GaveUp]
 
 
+def summary_of(error: BaseException) -> str:
+    """Return an error's type and message on one line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:500]
+
+
 def any_block(layer: str) -> str:
     """`blocks.7.attn` becomes `blocks.*.attn`."""
     return re.sub(r"\.\d+\b", ".*", layer)

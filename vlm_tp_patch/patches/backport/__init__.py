@@ -8,7 +8,7 @@ from typing import Any
 
 from ...hooks.edits import Edits, need
 from ...hooks.modules import MODELS, registered_classes, source_path
-from ...hooks.patch import NotNeeded, Unsupported
+from ...hooks.patch import Absent, NotNeeded, Unsupported
 
 ARCHITECTURE = "TransformersVisionLanguageModel"
 BACKEND = f"{MODELS}.transformers"
@@ -31,7 +31,7 @@ def _check() -> None:
     if any("multimodal" in name.lower() for name in classes):
         raise NotNeeded("the backend serves images itself")
     if source_path(BACKEND) is None and "TransformersForCausalLM" not in registered_classes():
-        raise NotNeeded("this vLLM has no Transformers backend")
+        raise Absent("this vLLM has no Transformers backend")
     if not is_needed():
         raise Unsupported("it is not known whether this Transformers backend serves images")
     if "TransformersForCausalLM" not in classes:
@@ -44,22 +44,30 @@ def register(module: ModuleType, edits: Edits) -> None:
     edits.set_item(need(module, "ModelRegistry").models, ARCHITECTURE, lazy)
 
 
+def _needs_our_class(config: Any, names: list[str]) -> bool:
+    if not names or ARCHITECTURE in names or getattr(config.hf_config, "vision_config", None) is None:
+        return False
+    wanted = getattr(config.model_impl, "value", config.model_impl)
+    is_native = not set(names).isdisjoint(config.registry.get_supported_archs())
+    return wanted == "transformers" or (wanted == "auto" and not is_native)
+
+
 def resolve(module: ModuleType, edits: Edits) -> None:
     """The one place that decides which configs get our class. vLLM asks for `architectures` before all else."""
     _check()
 
     def architectures(original: Callable[[Any], list[str]], config: Any) -> list[str]:
         names = original(config)
-        if not names or ARCHITECTURE in names or getattr(config.hf_config, "vision_config", None) is None:
-            return names
-        wanted = getattr(config.model_impl, "value", config.model_impl)
-        native = not set(names).isdisjoint(config.registry.get_supported_archs())
-        if wanted == "transformers" or (wanted == "auto" and not native):
+        is_ours = False
+        with edits.or_stock():
+            is_ours = _needs_our_class(config, names)
+        if is_ours:
             from .support import check
 
             check(config.hf_config)
             config.hf_config.architectures = [ARCHITECTURE]
             config.model_impl = "auto"  # or the loader would look our class up in transformers
-        return original(config)
+            return original(config)
+        return names
 
     edits.wrap(need(module, "ModelConfig"), "architectures", architectures)

@@ -60,6 +60,8 @@ def obstacle(config: Any, mode: str) -> str | None:
         return reason
     if lookup(config, "parallel_config.enable_elastic_ep"):
         return "elastic expert parallelism copies a rank's tensors to workers that start later"
+    if lookup(config, "model_share_config"):
+        return "model sharing copies a rank's tensors to other engines"
     transfer = lookup(config, "weight_transfer_config.backend")
     if transfer in SLICING_TRANSFERS:
         if "weights" in (mode, required_mode(config)):

@@ -10,23 +10,28 @@ from typing import Any
 from ... import __version__
 from ...hooks.edits import Edits, need
 from ...hooks.modules import source_path
-from ...hooks.patch import NotNeeded
+from ...hooks.patch import Absent
 from ...hooks.registry import registry
 from ..compat.introspection import lookup
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
     if source_path("vllm.compilation") is None and not hasattr(module, "VllmConfig"):
-        raise NotNeeded("this vLLM has no compile cache")
+        raise Absent("this vLLM has no compile cache")
 
     def cache_key(original: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
         stock = original(config, *args, **kwargs)
-        if lookup(config, "model_config.multimodal_config") is None:
-            return stock
-        ours = repr((__version__, registry.settings.model_facts()))
-        if isinstance(stock, dict):
-            return {**stock, "vlm_tp_patch": ours}
-        return hashlib.sha256((stock + ours).encode()).hexdigest()[: len(stock)]
+        with edits.or_stock():
+            if lookup(config, "model_config.multimodal_config") is not None:
+                return _with_our_facts(stock)
+        return stock
 
     config_class = need(module, "VllmConfig")
     edits.wrap(config_class, need(config_class, "compile_factors", "compute_hash").__name__, cache_key)
+
+
+def _with_our_facts(stock: Any) -> Any:
+    ours = repr((__version__, registry.settings.model_facts()))
+    if isinstance(stock, dict):
+        return {**stock, "vlm_tp_patch": ours}
+    return hashlib.sha256((stock + ours).encode()).hexdigest()[: len(stock)]

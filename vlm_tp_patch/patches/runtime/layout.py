@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 
 from ...encoder.analysis import discover
 from ...encoder.splits.linear import ColumnLinear
+from ...hooks.edits import Edits
+from ...observe.tally import tally
 from ..compat.introspection import lookup
 from ..compat.layers import has_parallel_layers, holds_quantized, is_timm_model
 
@@ -42,6 +45,22 @@ def mark(model: nn.Module, *towers: str) -> None:
 
 def is_changed(model: Any) -> bool:
     return any(isinstance(module, (_Mark, ColumnLinear)) for module in model.modules())
+
+
+def checking(edits: Edits, check: Callable[..., None]) -> Callable[..., Any]:
+    """Return a wrapper that first calls `check`, which may raise LayoutError, with the same arguments."""
+
+    def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with guarding(edits):
+            check(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return wrapper
+
+
+def guarding(edits: Edits) -> AbstractContextManager[None]:
+    """Enclose a check on a layout. One that breaks lets the call through only if this process has split no tower."""
+    return nullcontext() if tally.has_towers else edits.or_stock(LayoutError)
 
 
 def vision_prefixes(model: nn.Module) -> tuple[str, ...]:

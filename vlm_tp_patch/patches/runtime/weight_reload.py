@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...hooks.edits import Edits, need
-from ...hooks.patch import NotNeeded
+from ...hooks.patch import Absent
 from . import layout
 
 Weight = tuple[str, torch.Tensor]
@@ -22,17 +22,19 @@ def apply(module: ModuleType, edits: Edits) -> None:
     if runner and not (
         hasattr(runner, name) and "weights_iterator" in inspect.signature(need(runner, name)).parameters
     ):
-        raise NotNeeded("this vLLM reloads only from checkpoints")
+        raise Absent("this vLLM reloads only from checkpoints")
     signature = inspect.signature(need(owner, name))
 
     def reload(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        given = call.arguments
-        if not given.get("is_checkpoint_format", True) and given.get("weights_iterator") is not None:
-            model = given["self"].get_model() if runner else given["model"]
-            if layout.is_changed(model):
-                given["weights_iterator"] = _checked(model, given["weights_iterator"])
-        return original(*call.args, **call.kwargs)
+        with layout.guarding(edits):
+            call = signature.bind(*args, **kwargs)
+            given = call.arguments
+            if not given.get("is_checkpoint_format", True) and given.get("weights_iterator") is not None:
+                model = given["self"].get_model() if runner else given["model"]
+                if layout.is_changed(model):
+                    given["weights_iterator"] = _checked(model, given["weights_iterator"])
+                    args, kwargs = call.args, call.kwargs
+        return original(*args, **kwargs)
 
     edits.wrap(owner, name, reload)
 
