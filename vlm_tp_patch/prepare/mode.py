@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from . import tensors
 from .threads import Threads
 
 Function = Callable[..., Any]
+Attempt = Callable[..., Any]  # calls a shortcut with the other arguments; on None, stock's code runs
 SMALL = 1 << 14  # elements
 
 # For each trial, the torch functions that it speaks for, and what stands for each.
@@ -42,26 +44,33 @@ _SIGNATURES: dict[Any, inspect.Signature] = {
 }
 
 
+def call(shortcut: Function, *args: Any) -> Any:
+    return shortcut(*args)
+
+
 class InParts(TorchFunctionMode):
-    def __init__(self, threads: Threads, steps: Mapping[Function, Function]) -> None:
+    def __init__(self, threads: Threads, steps: Mapping[Function, Function], attempt: Attempt = call) -> None:
         super().__init__()
-        self._threads, self._steps = threads, steps
+        self._threads, self._steps, self._attempt = threads, steps, attempt
         self.taken = 0  # calls, so that a trial knows that it has tried something
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        step, kwargs = self._steps.get(func), kwargs or {}
-        if step and args and not (type(args[0]) is Tensor and args[0].numel() < SMALL) and _takes(step, args, kwargs):
-            result = step(self._threads, *args, **kwargs)
+        kwargs = kwargs or {}
+        if is_compiling():  # Dynamo traces this method too, and a compiled function has to be stock's
+            return func(*args, **kwargs)
+        step = self._steps.get(func)
+        if step and args and not (type(args[0]) is Tensor and args[0].numel() < SMALL):
+            result = self._attempt(_run, step, self._threads, args, kwargs)
             if result is not None:
                 self.taken += 1
                 return result
         return func(*args, **kwargs)
 
 
-def _takes(step: Function, args: Any, kwargs: Any) -> bool:
+def _run(step: Function, threads: Threads, args: Any, kwargs: Any) -> Any:
     """A call with any further argument, such as `out` or `alpha`, is left to torch."""
     try:
         _SIGNATURES[step].bind(None, *args, **kwargs)
     except TypeError:
-        return False
-    return True
+        return None
+    return step(threads, *args, **kwargs)

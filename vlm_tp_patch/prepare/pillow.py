@@ -6,7 +6,8 @@ A resize is two passes: one changes the length of each row by itself, the other 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -111,17 +112,17 @@ def _cut(image: Image.Image, corner: Size, size: Size) -> Image.Image:
     return strip
 
 
-def without_a_copy(turn: Callable[[Image.Image], Image.Image], image: Image.Image) -> Image.Image:
-    """`turn(image)` for an image that nothing else holds. Where EXIF asks for no turn, Pillow would copy its pixels."""
+@contextmanager
+def without_a_copy(image: Image.Image) -> Iterator[None]:
+    """For an image that nothing else holds. Where EXIF asks for no turn, turning it upright would copy its pixels."""
 
     def hand_over() -> Image.Image:
         image.load()
         return type(image).copy(image) if image.readonly else image._new(image.im)
 
-    if not (_is_plain(image) and image.format == "JPEG" and hasattr(image, "_new")):
-        return turn(image)
-    vars(image)["copy"] = hand_over
+    if _is_plain(image) and image.format == "JPEG" and hasattr(image, "_new"):
+        vars(image)["copy"] = hand_over
     try:
-        return turn(image)
+        yield
     finally:
-        del vars(image)["copy"]
+        vars(image).pop("copy", None)

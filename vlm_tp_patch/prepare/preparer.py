@@ -13,11 +13,13 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torch.compiler import is_compiling
 
 from ..observe import journal
 from ..observe.records import LEFT_AS_STOCK, Fallback, Prepared
 from . import pillow, tables, transforms, trials
 from .mode import STEPS, InParts
+from .tensors import PartlyWritten
 from .threads import Threads
 
 OWNER = "image-preparation"
@@ -78,13 +80,15 @@ class _Lent(threading.local):
     is_preparing = all_gain = False
     shortcuts: Shortcuts | None = None
     mode: InParts | None = None
+    error: Exception | None = None
 
 
 class Preparer:
     """Outside `preparing()`, and on other threads, its wrappers only pass the call on."""
 
-    def __init__(self, numpy_steps: Mapping[str, Function]) -> None:
-        self._numpy_steps = numpy_steps
+    def __init__(self, numpy_steps: Mapping[str, Function], on_error: Callable[[Exception], None]) -> None:
+        """`on_error` is told of an error in a shortcut, once stock's code has got through the same request."""
+        self._numpy_steps, self._on_error = numpy_steps, on_error
         self._shortcuts: dict[int, Shortcuts] = {}
         self._lent = _Lent()
 
@@ -103,23 +107,51 @@ class Preparer:
         if not pixels or self._lent.is_preparing:
             yield
             return
-        if pixels < LEAST_PIXELS:
-            threads = 1
-        if threads > 1 and threads not in self._shortcuts:
-            self._shortcuts[threads] = Shortcuts(threads, self._numpy_steps)
-        shortcuts = self._shortcuts.get(threads)
-        if shortcuts and shortcuts.threads.crowding and not insist:
-            shortcuts = None
-        self._lent.all_gain = all_gain = threads > 2 or pixels >= LEAST_PIXELS_FOR_TWO
-        if shortcuts and torch.get_num_threads() == 1:  # with more, torch divides by itself
-            steps = {stock: step for stock, step in shortcuts.torch_steps().items() if all_gain or stock in REORDERING}
-            self._lent.mode = InParts(shortcuts.threads, steps)
-        self._lent.is_preparing, self._lent.shortcuts, start = True, shortcuts, time.perf_counter()
+        lent, start = self._lent, time.perf_counter()
+        lent.is_preparing, lent.error = True, None
         try:
+            used = self._attempt(self._lend, pixels, threads, insist) or 1
             yield
         finally:
-            self._lent.is_preparing, self._lent.shortcuts, self._lent.mode = False, None, None
-        journal.publish(Prepared(threads if shortcuts else 1, time.perf_counter() - start))
+            error, lent.error = lent.error, None
+            lent.is_preparing, lent.shortcuts, lent.mode = False, None, None
+        if error:
+            self._on_error(error)
+        journal.publish(Prepared(used, time.perf_counter() - start))
+
+    def _lend(self, pixels: int, threads: int, insist: bool) -> int:
+        """Choose this thread's shortcuts, and return how many threads they use."""
+        if pixels < LEAST_PIXELS or threads == 1:
+            return 1
+        if threads not in self._shortcuts:
+            self._shortcuts[threads] = Shortcuts(threads, self._numpy_steps)
+        shortcuts = self._shortcuts[threads]
+        if shortcuts.threads.crowding and not insist:
+            return 1
+        self._lent.all_gain = all_gain = threads > 2 or pixels >= LEAST_PIXELS_FOR_TWO
+        if torch.get_num_threads() == 1:  # with more, torch divides by itself
+            steps = {stock: step for stock, step in shortcuts.torch_steps().items() if all_gain or stock in REORDERING}
+            self._lent.mode = InParts(shortcuts.threads, steps, self._attempt)
+        self._lent.shortcuts = shortcuts
+        return threads
+
+    def _attempt(self, shortcut: Function, *args: Any) -> Any:
+        """Return `shortcut(*args)`, or None if it raises. Stock's code then shows whether the input was at fault."""
+        try:
+            return shortcut(*args)
+        except PartlyWritten:
+            raise
+        except Exception as error:
+            self._lent.error = error
+            return None
+
+    def _shortcuts_for(self, image: Any = None) -> Shortcuts | None:
+        """Decode `image` outside any attempt: Pillow raises for a corrupt file once, and then returns what it has."""
+        if is_compiling() or self._lent.shortcuts is None:
+            return None
+        if isinstance(image, Image.Image):
+            image.load()
+        return self._lent.shortcuts
 
     def on_pixels(self, stock: Function, *args: Any, **kwargs: Any) -> Any:
         """A wrapper for functions whose torch calls are on pixels. On tokens there are many, and each would pay."""
@@ -131,38 +163,48 @@ class Preparer:
             self._lent.mode = mode
 
     def _resize(self, stock: Function, image: Image.Image, *args: Any, **kwargs: Any) -> Any:
-        lent = self._lent.shortcuts
-        if lent and lent.columns_first:
+        def in_strips(lent: Shortcuts) -> Any:
             given = _by_name(stock, image, *args, **kwargs)
             _, size, resample = (given.pop(name, None) for name in ("self", "size", "resample"))
             resample = Image.Resampling.BICUBIC if resample is None else resample
-            if all(value is None for value in given.values()) and pillow.can_resize(image, size, resample):
+            is_plain = all(value is None for value in given.values()) and pillow.can_resize(image, size, resample)
+            if lent.columns_first and is_plain:
                 return pillow.resize(lent.threads, stock, image, size, resample, lent.columns_first(image.size, size))
-        return stock(image, *args, **kwargs)
+            return None
+
+        lent = self._shortcuts_for(image)
+        return (lent and self._attempt(in_strips, lent)) or stock(image, *args, **kwargs)
 
     def _export(self, stock: Function, image: Image.Image) -> Any:
-        lent = self._lent.shortcuts
-        if lent and lent.exports and pillow.can_export(lent.threads, image):
-            return pillow.export(lent.threads, image)
-        return stock(image)
+        def in_strips(threads: Threads) -> Any:
+            return pillow.export(threads, image) if pillow.can_export(threads, image) else None
+
+        lent = self._shortcuts_for(image)
+        return (lent and lent.exports and self._attempt(in_strips, lent.threads)) or stock(image)
 
     def _compose(self, stock: Function, chain: Any, *args: Any, **kwargs: Any) -> Any:
-        lent, kinds = self._lent.shortcuts, sys.modules[TORCHVISION]
-        is_usual = len(args) == 1 and not kwargs and type(chain.transforms) is list
-        if not (lent and lent.looks_up and self._lent.all_gain and is_usual):
+        kinds = sys.modules[TORCHVISION]
+
+        def ends_in_a_table() -> bool:
+            last = chain.transforms[-2:] if type(chain.transforms) is list else []
+            return list(map(type, last)) == [kinds.ToTensor, kinds.Normalize] and not tables.has_hooks(last[1])
+
+        def look_up(threads: Threads) -> Any:
+            return tables.look_up(threads, chain.transforms[-2:], image) if tables.can_look_up(image) else None
+
+        lent, is_usual = self._shortcuts_for(), len(args) == 1 and not kwargs
+        if not (lent and lent.looks_up and self._lent.all_gain and is_usual and self._attempt(ends_in_a_table)):
             return stock(chain, *args, **kwargs)
-        last = chain.transforms[-2:]
-        if list(map(type, last)) != [kinds.ToTensor, kinds.Normalize] or tables.has_hooks(last[1]):
-            return stock(chain, *args)
         image = stock(kinds.Compose(chain.transforms[:-2]), *args)
-        result = tables.look_up(lent.threads, last, image) if tables.can_look_up(image) else None
-        return stock(kinds.Compose(last), image) if result is None else result
+        self._shortcuts_for(image)
+        result = self._attempt(look_up, lent.threads)
+        return stock(kinds.Compose(chain.transforms[-2:]), image) if result is None else result
 
     def _numpy_step(self, name: str, stock: Function, *args: Any, **kwargs: Any) -> Any:
-        lent = self._lent.shortcuts
-        given = _by_name(stock, *args, **kwargs) if lent and name in lent.numpy_steps else None
-        if lent and given:
-            result = getattr(transforms, name)(lent.threads, stock, **given)
-            if result is not None:
-                return result
-        return stock(*args, **kwargs)
+        def by_rows(threads: Threads) -> Any:
+            given = _by_name(stock, *args, **kwargs)
+            return getattr(transforms, name)(threads, stock, **given) if given else None
+
+        lent = self._shortcuts_for()
+        result = self._attempt(by_rows, lent.threads) if lent and name in lent.numpy_steps else None
+        return stock(*args, **kwargs) if result is None else result

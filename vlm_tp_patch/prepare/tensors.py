@@ -85,6 +85,10 @@ def cast(threads: Threads, x: Tensor, dtype: Any) -> Tensor | None:
     return _tensor(out)
 
 
+class PartlyWritten(RuntimeError):
+    """An in-place step has failed after it began to write, so torch's own can't take its place."""
+
+
 def arithmetic(kernel: Callable[..., Tensor], in_place: bool) -> Callable[..., Tensor | None]:
     """For a kernel that rounds each value once, so that it does not matter where its vectors begin."""
 
@@ -98,11 +102,19 @@ def arithmetic(kernel: Callable[..., Tensor], in_place: bool) -> Callable[..., T
             return None
         values = _array(x)
         out = values if in_place else _empty_like(kernel(miniature(x), other), x.shape)
-        if is_number:
-            _by_kernel(threads, lambda own, part: kernel(part, other, out=own), out, values)
-        else:
-            spread = arrays.spread(_array(other), values)
-            _by_kernel(threads, lambda own, part, by: kernel(part, by, out=own), out, values, spread)
+        spread = [] if is_number else [arrays.spread(_array(other), values)]
+        written = []
+
+        def compute(own: Tensor, part: Tensor, by: Any = other) -> None:
+            written.append(in_place)
+            kernel(part, by, out=own)
+
+        try:
+            _by_kernel(threads, compute, out, values, *spread)
+        except Exception as error:
+            if any(written):
+                raise PartlyWritten(f"an in-place {kernel.__name__} stopped halfway") from error
+            raise
         if in_place and not x.is_inference():
             torch.autograd.graph.increment_version(x)  # so that autograd still notices the change
         return x if in_place else _tensor(out)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -36,17 +37,22 @@ class ThreadCount:
 def apply(module: ModuleType, edits: Edits) -> None:
     count = ThreadCount()
     numpy_steps = {name: need(image_transforms, name) for name in ("rescale", "normalize")}
-    preparer = Preparer(numpy_steps)
+    preparer = Preparer(numpy_steps, edits.fail)
 
     def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        chosen = registry.settings.threads
-        with preparer.preparing(processing.pixels(*args, *kwargs.values()), chosen or count(), insist=bool(chosen)):
-            if processing.has_vllms_processor(*args, *kwargs.values()):
-                return preparer.on_pixels(original, *args, **kwargs)
-            return original(*args, **kwargs)
+        chosen, threads, pixels, is_on_pixels = registry.settings.threads, 1, 0, False
+        with edits.or_stock():
+            threads, is_on_pixels = chosen or count(), processing.has_vllms_processor(*args, *kwargs.values())
+            pixels = processing.pixels(*args, *kwargs.values())
+        with preparer.preparing(pixels, threads, insist=bool(chosen)):
+            return preparer.on_pixels(original, *args, **kwargs) if is_on_pixels else original(*args, **kwargs)
 
     def turn(original: Callable[..., Any], image: Any) -> Any:
-        return original(image) if registry.settings.threads == 1 else pillow.without_a_copy(original, image)
+        with ExitStack() as stack:
+            with edits.or_stock():
+                if registry.settings.threads != 1:
+                    stack.enter_context(pillow.without_a_copy(image))
+            return original(image)
 
     for holder, method in processing.decoding_seams():
         edits.wrap(holder, method, turn)
@@ -54,5 +60,5 @@ def apply(module: ModuleType, edits: Edits) -> None:
         edits.wrap(holder, method, prepare)
     for holder, method in processing.pixel_seams(module):
         edits.wrap(holder, method, preparer.on_pixels)
-    edits.after(need(sys.modules["vllm.config"], "VllmConfig"), "__post_init__", count.learn)
+    edits.after(need(sys.modules["vllm.config"], "VllmConfig"), "__post_init__", edits.or_stock()(count.learn))
     preparer.wrap(edits.wrap, image_transforms)
