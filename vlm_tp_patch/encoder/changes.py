@@ -15,3 +15,9 @@ class Change(NamedTuple):
 def make(changes: Iterable[Change]) -> None:
     for change in changes:
         setattr(*change)
+
+
+def undo(changes: Iterable[Change]) -> None:
+    """Remove overrides of methods from their instances, so that the classes' own run again."""
+    for owner, attribute, _ in changes:
+        vars(owner).pop(attribute, None)

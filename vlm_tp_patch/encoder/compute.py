@@ -8,10 +8,12 @@ from torch import nn
 
 from ..observe.journal import TowerJournal
 from . import attend
+from .analysis import user_hooks
 from .analysis.watch import Watch
 from .call import Call
 from .fast.graphs import Graphs
 from .options import Options
+from .ranks.group import Ranks
 from .ranks.protocol import Indivisible, Outdated
 
 
@@ -48,11 +50,12 @@ class Computer:
         finish = self.graphs.start(call)
         return self.eagerly(call) if self._notices_change() or finish is None else finish()
 
-    def share(self, call: Call) -> Any:
+    def share(self, ranks: Ranks, call: Call) -> Any:
         """The same for some of a call's items. Raises Indivisible if no trial covers the model as it is now."""
         finish = self.graphs.start(call)
         self._check_trials()
-        with self.watch.hooks_may_only_look(call.pixels.device):
+        hooks = self.watch.foreign_hooks()
+        with user_hooks.without_collectives(hooks, ranks), user_hooks.only_looking(hooks, call.pixels.device):
             return self.eagerly(call) if finish is None else finish()
 
     def divided(self, call: Call) -> Any:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +13,17 @@ from torch import nn
 
 from ..observe.journal import TowerJournal
 from ..observe.records import ITEMS, NONE, ONE_RANK, RUNS_WHOLE, WEIGHTS, TowerPlan
-from . import stopwatch
+from . import changes, stopwatch
 from .analysis.items import deal
 from .analysis.randomness import RandomState
+from .analysis.user_hooks import all_hook_tables
 from .call import Call
 from .compute import Computer, Hooked
 from .options import Options
 from .ranks import relay, same_inputs
-from .ranks.group import OutOfStep, Ranks
+from .ranks.group import OutOfStep, PeerLost, Ranks
 from .ranks.packet import Packet
-from .ranks.protocol import Indivisible, Outdated, is_alone, together
+from .ranks.protocol import Indivisible, Outdated, is_alone, together, without_tensors
 from .splits import items as items_split
 from .splits import mixed
 from .splits.choice import Choice, Chooser, circumstances, with_one_blank
@@ -43,8 +45,11 @@ class Runner:
         self.shares_items = plan.mode == "data" and ranks.size > 1
         self.chooser = Chooser(model, ranks, journal, options)
         self.computer = Computer(model, journal, options, self.chooser.graphed_divided)
-        self.has_run = False
-        self._contract_broken = False
+        self.has_run = False  # on all ranks together
+        self.overrides: list[changes.Change] = []  # without them, an unsharded tower runs stock's code
+        self._on_error = options.on_error
+        self._contract_broken = self._has_failed = self._is_stock = False
+        self._hook_tables: list[dict[int, Any]] = []
         # What earlier calls sent, by their shape. All ranks remember alike, so the next such call saves a message.
         self._packets: dict[Hashable, Packet | None] = {}
         self._schedules: dict[Hashable, relay.Schedule] = {}
@@ -56,9 +61,12 @@ class Runner:
     @property
     def can_share(self) -> bool:
         """Whether items that came now could be shared out among the ranks."""
-        return self.shares_items and not is_alone()
+        return self.shares_items and not (is_alone() or self._has_failed)
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: Call, stock: Callable[[], Any]) -> Any:
+        """Return the output of `call`. `stock` makes the same call of the method as it was before the split."""
+        if self._is_stock:
+            return stock()
         if _inside.get():  # one of the tower's methods calls another
             return call.run()
         token = _inside.set(True)
@@ -66,7 +74,10 @@ class Runner:
             with self._working():
                 if not self.in_engine and self.ranks.size > 1:
                     same_inputs.check(self.ranks, call.method, {**call.arguments, **circumstances(self.model)})
-                return self._run(call)
+                if self.in_engine and not (self.is_sharded or is_alone()):
+                    return self._run_or_stock(call, stock)
+                with self._timed():
+                    return self._run(call)
         finally:
             _inside.reset(token)
 
@@ -74,30 +85,74 @@ class Runner:
         """Whether such items load the ranks so evenly that the tower could do little better with their parts."""
         return spread_evenly(costs, self.ranks.size, MOST_UNEVEN_IF_DIVISIBLE if self.chooser.divides else MOST_UNEVEN)
 
-    def share(self, costs: Sequence[int], encode: Callable[[list[int]], Any]) -> list[torch.Tensor] | None:
+    def share(
+        self, costs: Sequence[int], encode: Callable[[list[int]], Any], host: nn.Module | None = None
+    ) -> list[torch.Tensor] | None:
         """One tensor for each item, from the host's `encode(item numbers)`, which may run more than the tower.
 
         The caller vouches that the items are independent, and that `encode` works on copies of its input. On None,
-        which all ranks get alike, it has to encode them all itself.
+        which all ranks get alike, it has to encode them all itself. `host` holds all modules that `encode` runs.
         """
         if not self.can_share or len(costs) < 2 or self._contract_broken:
             return None
+
+        def attempt() -> list[torch.Tensor]:
+            self._hook_tables = self._hook_tables or all_hook_tables(host or self.model)
+            with self._timed():
+                outputs = items_split.share_by_contract(self.ranks, costs, encode, self.device, self._hook_tables)
+            self.journal.ran("encoder", ITEMS, len(costs), self._own_count(costs))
+            return outputs
+
         with self._working():
             try:
-                outputs = items_split.share_by_contract(self.ranks, costs, encode, self.device)
+                return together(self.ranks, attempt)[0]
             except Indivisible as reason:
                 self._contract_broken = True
                 self.journal.fell_back(f"the code around the tower {RUNS_WHOLE}", str(reason))
-                return None
-        self.journal.ran("encoder", ITEMS, len(costs), self._own_count(costs))
-        return outputs
+            except PeerLost:
+                raise
+            except Exception as error:
+                self.fail(error)
+        return None
+
+    def fail(self, error: Exception) -> None:
+        """Run stock's code from the next call on. All ranks call it together."""
+        self._has_failed = True
+        self._on_error(error)
+
+    def _run_or_stock(self, call: Call, stock: Callable[[], Any]) -> Any:
+        """Run `call`, and after an error on any rank, `stock` on all. If that fails too, the input is at fault."""
+
+        def attempt() -> Any:
+            with self._timed():
+                return self._run(call)
+
+        failure = None
+        if not self._has_failed:
+            try:
+                return together(self.ranks, attempt)[0]
+            except PeerLost:
+                raise
+            except Exception as error:
+                failure = without_tensors(error)
+        changes.undo(self.overrides)
+        self._is_stock = True
+        try:
+            output, _ = together(self.ranks, stock)
+        except Exception:
+            changes.make(self.overrides)
+            self._is_stock = False
+            raise
+        if failure is not None:
+            self.fail(failure)
+        return output
 
     def _run(self, call: Call) -> Any:
         is_profiled = self.in_engine and not self.has_run
         choice = self._choose(call, is_profiled)
         divided = choice.recipe and division.divided(call, choice.recipe, self.ranks.rank, self.ranks.size)
         self.computer.prepare(call, divided, memory_is_counted=self.in_engine and self.has_run)
-        self.has_run = True
+        self.has_run |= not is_alone()  # an idle rank must not be the only one to take a later call for the first
         tries_left = TRIES
         while choice.split not in (NONE, WEIGHTS):
             tries_left -= 1
@@ -141,7 +196,7 @@ class Runner:
             _remember(self._schedules, shape, schedule)
         if shared:
             sharing = items_split.Sharing(items, shared, joining, self._packets.get(shape))
-            output, packet = items_split.share_call(self.ranks, call, sharing, self.computer.share)
+            output, packet = items_split.share_call(self.ranks, call, sharing, partial(self.computer.share, self.ranks))
             outputs.append(output)
             _remember(self._packets, shape, packet)
         if len(outputs) > 1:
@@ -190,13 +245,15 @@ class Runner:
     def _own_count(self, costs: Sequence[int]) -> int:
         return len(deal(costs, self.ranks.size)[self.ranks.rank])
 
+    def _timed(self) -> AbstractContextManager[None]:
+        return stopwatch.timing(self.device) if self.in_engine and not is_alone() else nullcontext()
+
     @contextmanager
     def _working(self) -> Iterator[None]:
         """On the tower's device, whichever the caller has set. A failure frees the peers."""
         device = self.device
         try:
-            timed = stopwatch.timing(device) if self.in_engine and not is_alone() else nullcontext()
-            with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext(), timed:
+            with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                 yield
         except Exception as error:
             if not is_alone():  # there, the protocol reports it

@@ -1,4 +1,4 @@
-"""Times the towers' calls without waiting for the GPU: a time is published once its kernels are done."""
+"""Times the towers' calls without waiting for the GPU: a time is published by the first call after its end."""
 
 from __future__ import annotations
 
@@ -37,10 +37,7 @@ def timing(device: torch.device) -> Iterator[None]:
 def settle() -> None:
     """Publish the times of the calls that are done."""
     while _queued:
-        try:
-            before, after = _queued.popleft()
-        except IndexError:  # under Ray, the metrics ask from another thread
-            return
+        before, after = _queued.popleft()
         if not (after.query() and before.query()):
             return _queued.appendleft((before, after))
         journal.publish(EncoderTime(before.elapsed_time(after) / 1000))

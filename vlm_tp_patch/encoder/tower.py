@@ -123,6 +123,7 @@ def _plan(model: nn.Module, path: str, name: str, mode: str, ranks: Ranks, optio
         for method in ENTRY_POINTS
         if hasattr(model, method)
     ]
+    tower.runner.overrides = inner
     return Planned([tower], [*inner, *entries, Change(model, "_vlm_tp_tower", tower)])
 
 
@@ -150,9 +151,10 @@ class _Entry:
         given = {**dict(zip(self.positional, args)), **kwargs}  # Signature.bind takes four times as long
         first = self.positional[0] if self.positional else None
         if first in given and len(given) == len(args) + len(kwargs) and self.by_keyword:
-            return self.runner.run(Call(self.method, self.function, self.positional, {first: None, **given}))
-        bundled = {"arguments": args, **kwargs}  # no batch of pixels, so it runs whole
-        return self.runner.run(Call(self.method, self._unpacking, (), bundled))
+            call = Call(self.method, self.function, self.positional, {first: None, **given})
+        else:  # no batch of pixels, so it runs whole
+            call = Call(self.method, self._unpacking, (), {"arguments": args, **kwargs})
+        return self.runner.run(call, lambda: self.__wrapped__(*args, **kwargs))
 
     def _unpacking(self, args: Any, /, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -163,6 +165,7 @@ def _bytes(parameters: Iterable[torch.Tensor]) -> int:
 
 
 def device_memory(device: torch.device) -> int:
+    """Return the bytes that this process can have: on a GPU, without those that other processes hold."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -17,7 +17,7 @@ from torch import nn
 
 from ..changes import Change
 from . import randomness
-from .watch import hook_tables, is_foreign
+from .user_hooks import hook_tables, is_foreign
 
 OFFSETS, OFFSET = 256, 16  # weights of one shape are overlapping windows on one tensor, this many and this far apart
 STATISTICS = {"running_mean": 0.0, "running_var": 1.0}

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 
-from .. import trees
-from ..ranks.protocol import Indivisible
-from .probe import LIBRARIES
-from .randomness import RandomState
+from .user_hooks import GLOBAL_HOOKS, all_hook_tables, foreign_hooks, is_foreign
 
-GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 _OF_TORCH = {"_parameters", "_buffers", "_modules"}  # most are empty, and stay so
 _BOOKKEEPING = vars(nn.Module()).keys() - _OF_TORCH
 
@@ -48,7 +41,7 @@ class Watch:
         self._modules, self._types = modules, list(map(type, modules))
         self._classes = list(dict.fromkeys(map(type, modules)))
         self._forwards = [kind.forward for kind in self._classes]
-        self._hooks = [*GLOBAL_HOOKS, *(table for m in modules for table in hook_tables(m))]
+        self._hooks = all_hook_tables(self.model)
         self._library_hooks = self._keys_of_library_hooks()
 
     def has_changed(self) -> bool:
@@ -61,41 +54,12 @@ class Watch:
 
     def foreign_hooks(self) -> list[tuple[dict[int, Any], int]]:
         """Where the user's hooks are. They are no change: neither a trial nor a graph ever runs them."""
-        return [(table, key) for table in filter(None, self._hooks) for key in table if is_foreign(table[key])]
+        return foreign_hooks(self._hooks)
 
     def _keys_of_library_hooks(self) -> list[int]:
         """Not the global ones, which torch's profilers set."""
         tables = filter(None, self._hooks[len(GLOBAL_HOOKS) :])
         return [key for table in tables for key in table if not is_foreign(table[key])]
-
-    @contextmanager
-    def hooks_may_only_look(self, device: torch.device) -> Iterator[None]:
-        """Raises Indivisible if one of the user's hooks changes a value or draws one, which no trial has covered."""
-        hooks = [(table, key, table[key]) for table, key in self.foreign_hooks()]
-        if not hooks:
-            yield
-            return
-        random = RandomState(device)
-        for table, key, hook in hooks:
-            table[key] = _only_looking(hook)
-        try:
-            yield
-            if random.has_moved():
-                raise Indivisible("a hook draws random numbers")
-        finally:
-            random.restore()
-            for table, key, hook in hooks:
-                if key in table:
-                    table[key] = hook
-
-
-def hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    return module._forward_hooks, module._forward_pre_hooks
-
-
-def is_foreign(hook: Any) -> bool:
-    """The libraries' own hooks are part of the model: they collect its outputs or compute its weights."""
-    return not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(LIBRARIES)
 
 
 def _tables_of(owner: Any) -> list[Any]:
@@ -108,24 +72,3 @@ def _tables_of(owner: Any) -> list[Any]:
         if name not in _BOOKKEEPING
     ]
     return [attributes, *inner]
-
-
-def _only_looking(hook: Callable[..., Any]) -> Callable[..., None]:
-    def look(module: nn.Module, *values: Any) -> None:
-        tensors = trees.tensors(values)
-        before, marks = [x.clone() for x in tensors], _marks(values)
-        result = hook(module, *values)
-        replaced = result is not None and not any(result is value for value in values)
-        if (
-            replaced
-            or marks != _marks(values)
-            or not all(torch.allclose(x, old, 0, 0, equal_nan=True) for x, old in zip(tensors, before))
-        ):
-            raise Indivisible(f"a hook on a {type(module).__name__} changes values")
-
-    return look
-
-
-def _marks(values: Any) -> list[tuple[int, int]]:
-    """They change with a replaced entry, or with a write to rows that this rank does not have."""
-    return [(id(x), 0 if x.is_inference() else x._version) for x in trees.tensors(values)]

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..analysis import layers, probe
-from ..analysis.watch import GLOBAL_HOOKS, is_foreign
+from ..analysis.user_hooks import GLOBAL_HOOKS, is_foreign
 from ..changes import Change
 from ..splits.linear import ColumnLinear, RowLinear, narrow
 from ..splits.sharded_layer import ShardedForward

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..analysis import probe
-from ..analysis.watch import GLOBAL_HOOKS, hook_tables
+from ..analysis.user_hooks import GLOBAL_HOOKS, hook_tables
 from ..attend import noise
 from ..swaps import Swap, swapped
 from .kernels import gelu_form, linear_activation
@@ -83,22 +83,34 @@ class Mlp:
                 with swapped(self._padding(self.down.weight.shape[1] // 2)):
                     self.pads = probe.same(self.stock(x), wanted, TOLERANCE)
 
-    def fast(self, x: torch.Tensor) -> Any:
-        fuses = self.fuses and "forward" not in vars(self.ups[0])
-        run = self._fused if fuses else self.stock
+    def prepare(self, x: torch.Tensor) -> Callable[[], Any]:
+        """Return a function that runs the MLP on `x`. Up to here nothing is sent, so stock's way is still open."""
         extra = self._extra_columns(x) if self.pads else 0
-        if not extra:
-            return run(x)
-        with swapped(self._padding(extra)):
-            return run(x)
+        padding = self._padding(extra) if extra else []
+        fuses = self.fuses and "forward" not in vars(self.ups[0])
+        with swapped(padding):
+            hidden = self._activations(x) if fuses else None
+
+        def finish() -> Any:
+            with swapped(padding):
+                return self.stock(x) if hidden is None else self._project(hidden)
+
+        return finish
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def _fused(self, x: torch.Tensor) -> Any:
+        return self._project(self._activations(x))
+
+    def _activations(self, x: torch.Tensor) -> torch.Tensor:
         assert self.gelu
         with torch._C.DisableTorchFunctionSubclass():  # vLLM's parameters would send each step through Python
-            return probe.first(self.down(linear_activation(x, self.ups[0], self.gelu)))
+            return linear_activation(x, self.ups[0], self.gelu)
+
+    def _project(self, hidden: torch.Tensor) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return probe.first(self.down(hidden))
 
     def _extra_columns(self, x: torch.Tensor) -> int:
         tokens, (outputs, width) = x.shape[:-1].numel(), self.down.weight.shape

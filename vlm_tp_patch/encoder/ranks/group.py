@@ -22,7 +22,11 @@ _TAGS = {"start-up": 0x766C01, "failing": 0x766C02}  # unlike any that the host 
 
 
 class OutOfStep(RuntimeError):
-    """A peer is not where this rank expects it, so nothing more can be agreed with it."""
+    """The ranks met in an exchange, but came from different steps. All of them raise it, from that same exchange."""
+
+
+class PeerLost(OutOfStep):
+    """A peer is absent or waits in another collective, so nothing more can be agreed with it."""
 
 
 class Ranks:
@@ -49,6 +53,10 @@ class Ranks:
 
     def meet(self, patience: timedelta = START_UP) -> None:
         """Wait for every rank, with a time limit. At start-up it goes before each exchange."""
+
+    def all_are_failing(self) -> bool:
+        """Return whether every peer calls this too, within seconds. If not, the group is unusable afterwards."""
+        return self.size == 1
 
     def abandon(self, error: Exception, peers_wait: bool) -> None:
         """Release the peers of this rank, which is about to raise `error`. `peers_wait`: in the tower's all-reduce."""
@@ -141,7 +149,7 @@ def _swap_bytes(group: Any, mine: bytes, device: str) -> list[bytearray]:
 def meet(group: Any, patience: timedelta) -> None:
     absent = _first_absent(group, "start-up", patience)
     if absent is not None:
-        raise OutOfStep(
+        raise PeerLost(
             f"rank {absent} has ended, or did not join rank {group.rank()} within {patience.total_seconds():.0f} s "
             "while vlm_tp_patch set up the model; its own log has the cause"
         )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from .group import OutOfStep, Ranks
+import torch
+
+from .group import OutOfStep, PeerLost, Ranks
 
 T = TypeVar("T")
 _alone: ContextVar[bool] = ContextVar("alone", default=False)
@@ -27,6 +30,7 @@ class Outdated(Indivisible):
 
 class _Report(NamedTuple):
     what: str
+    step: str  # tells apart the steps of one `what`
     failure: str = ""
     refusal: Indivisible | None = None
     news: Any = None
@@ -39,20 +43,18 @@ def together(
 
     The exchange is between the hosts, so on a GPU it overlaps the kernels that `step` has queued.
     """
+    report = _Report(what, getattr(step, "__qualname__", ""))
     try:
         result = step()
-        report = _Report(what, news=tell(result))
+        report = report._replace(news=tell(result))
     except Indivisible as refusal:
-        report = _Report(what, refusal=type(refusal)(*refusal.args))  # a copy, whose traceback holds no tensors
+        report = report._replace(refusal=type(refusal)(*refusal.args))  # a copy, whose traceback holds no tensors
     except OutOfStep:
         raise
     except Exception as error:
-        ranks.exchange(_Report(what, failure=cause(error)))
+        _exchange(ranks, report._replace(failure=cause(error)))
         raise
-    reports = ranks.exchange(report)
-    for rank, theirs in enumerate(reports):
-        if theirs.what != what:  # it failed on its way here, and reports that to an outer step
-            raise OutOfStep(f"rank {rank} never came to {what}: {theirs.failure or 'it is at ' + theirs.what}")
+    reports = _exchange(ranks, report)
     for rank, theirs in enumerate(reports):
         if theirs.failure:
             raise PeerError(f"{what} failed on rank {rank}: {theirs.failure}")
@@ -60,6 +62,58 @@ def together(
         if theirs.refusal is not None:
             raise theirs.refusal
     return result, [theirs.news for theirs in reports]
+
+
+def _exchange(ranks: Ranks, report: _Report) -> list[_Report]:
+    """A rank that has failed on its way to an inner step reports that to an outer one, so the steps may differ."""
+    reports = ranks.exchange(report)
+    if len({(own.what, own.step) for own in reports}) > 1:
+        failures = [f"rank {rank} raised {own.failure}" for rank, own in enumerate(reports) if own.failure]
+        places = [f"rank {rank} is at {own.step}" for rank, own in enumerate(reports)]
+        raise OutOfStep(f"not every rank came to {report.what}: {'; '.join(failures or places)}")
+    return reports
+
+
+def everyones(ranks: Ranks, value: T) -> list[T]:
+    """Return every rank's `value`. Unlike a bare exchange, it notices a peer that has failed on its way here."""
+    return together(ranks, lambda: value, lambda own: own)[1]
+
+
+def or_stock(ranks: Ranks, ours: Callable[[], T], stock: Callable[[], T], on_error: Callable[[Exception], None]) -> T:
+    """Return `ours()`, which may contain vLLM's collectives. If it fails alike on all ranks, return `stock()`.
+
+    `on_error` is told only once `stock` has worked, since otherwise the input is at fault. A failure on some ranks only
+    can't be repaired: NCCL would pair the peers' pending all-reduces with those of the second try.
+    """
+    try:
+        return ours()
+    except Exception as error:
+        if is_alone():  # `together` brings it to all ranks
+            raise
+        if isinstance(error, PeerLost) or not fails_alike(ranks, error):
+            ranks.abandon(error, peers_wait=True)
+            raise PeerLost(f"rank {ranks.rank} can't fall back with its peers after {cause(error)}") from error
+        failure = without_tensors(error)
+    result = stock()
+    on_error(failure)
+    return result
+
+
+def fails_alike(ranks: Ranks, error: Exception) -> bool:
+    """Return whether every rank has raised `error` after the same collectives. Memory may run out at any layer."""
+    if ranks.size == 1:
+        return True
+    is_out_of_memory = isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
+    return ranks.all_are_failing() and set(ranks.exchange(None if is_out_of_memory else cause(error))) == {cause(error)}
+
+
+def without_tensors(error: Exception) -> Exception:
+    """Free what the frames of `error` hold, so that it can be kept while the work is done again."""
+    link: BaseException | None = error
+    while link is not None:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    return error
 
 
 def at_start_up(

@@ -13,8 +13,8 @@ from typing import TypeVar
 
 import torch
 
-from .group import OutOfStep, Ranks
-from .protocol import Indivisible, Outdated, cause, together
+from .group import OutOfStep, PeerLost, Ranks
+from .protocol import Indivisible, Outdated, cause, everyones, together
 
 T = TypeVar("T")
 Schedule = tuple[int, ...]  # the bytes that a rank sends in each all-gather
@@ -45,6 +45,8 @@ def relayed(ranks: Ranks, device: torch.device, known: Schedule | None, compute:
             return result
         except _PeerLeft:
             return None
+        except OutOfStep:
+            raise
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the memory that the rest needs
             relay.run_out()
@@ -79,19 +81,21 @@ class _Relay:
     def run_out(self) -> None:
         try:
             if self.schedule is None:
-                self.ranks.exchange(None)
+                everyones(self.ranks, None)
             for size in (self.schedule or ())[self.done :]:
                 room = torch.empty(self.ranks.size + 1, size, dtype=torch.uint8, device=self.device)
                 self._send(room[1:].view(-1), room[0])
+        except OutOfStep:
+            raise
         except Exception as error:
-            raise OutOfStep(f"rank {self.ranks.rank} failed, and could not free its peers: {cause(error)}") from error
+            raise PeerLost(f"rank {self.ranks.rank} failed, and could not free its peers: {cause(error)}") from error
 
     def _agree(self, schedule: Schedule) -> None:
         self.schedule = ()  # nothing is owed, unless all agree
-        everyones = self.ranks.exchange(schedule)
-        if None in everyones:
+        schedules: list[Schedule | None] = everyones(self.ranks, schedule)
+        if None in schedules:
             raise _PeerLeft
-        if len(set(everyones)) > 1:
+        if len(set(schedules)) > 1:
             raise Indivisible("the ranks' blocks got inputs of different shapes")
         self.schedule = schedule
 

@@ -11,6 +11,7 @@ from .. import trees
 from ..analysis.items import Items, deal
 from ..analysis.joins import Joining
 from ..analysis.randomness import RandomState
+from ..analysis.user_hooks import foreign_hooks, without_collectives
 from ..call import Call
 from ..ranks.group import Ranks
 from ..ranks.packet import Packet, Slot
@@ -97,17 +98,23 @@ def share_call(ranks: Ranks, call: Call, sharing: Sharing, compute: Callable[[Ca
 
 
 def share_by_contract(
-    ranks: Ranks, costs: Sequence[int], encode: Callable[[list[int]], Any], device: torch.device, copies: bool = False
+    ranks: Ranks,
+    costs: Sequence[int],
+    encode: Callable[[list[int]], Any],
+    device: torch.device,
+    hook_tables: Sequence[dict[int, Any]],
+    copies: bool = False,
 ) -> list[torch.Tensor]:
     """For the host's `encode`, which promises one tensor for each of the independent items that it is asked for.
 
-    Without `copies`, any one of the results keeps the whole all-gather's memory.
+    `hook_tables` are those of the modules that it may run. Without `copies`, any one of the results keeps the whole
+    all-gather's memory.
     """
     shares = deal(costs, ranks.size)
     mine, random = shares[ranks.rank], RandomState(device)
 
     def encode_mine() -> list[torch.Tensor]:
-        with working_alone(), ranks.forbid_collectives():
+        with working_alone(), ranks.forbid_collectives(), without_collectives(foreign_hooks(hook_tables)):
             outputs = list(encode(mine)) if mine else []
         if random.has_moved():  # the ranks' generators would drift apart
             raise Indivisible("it draws random numbers")

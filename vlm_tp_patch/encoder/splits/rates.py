@@ -10,7 +10,7 @@ import torch
 
 from ..attend import noise
 from ..ranks.group import Ranks
-from ..ranks.protocol import together
+from ..ranks.protocol import everyones, together
 
 REPEATS = 3  # after one that warms up; the fastest counts
 SMALL = 1024  # bytes from each rank
@@ -38,7 +38,7 @@ def measure(ranks: Ranks, device: torch.device, dtype: torch.dtype) -> Rates:
     latency = _seconds(lambda: gather(SMALL), device, 8, ranks.clock)
     long = _seconds(lambda: gather(large), device, 2, ranks.clock)
     own = Rates(flops, launch, latency, ranks.size * large / max(long - latency, long / 2))
-    flops_of_each, launches, latencies, bandwidths = zip(*ranks.exchange(own))
+    flops_of_each, launches, latencies, bandwidths = zip(*everyones(ranks, own))
     return Rates(min(flops_of_each), max(launches), max(latencies), min(bandwidths))
 
 

@@ -145,5 +145,5 @@ def _as_first_of(ranks: Ranks, config: Any) -> Iterator[None]:
             edits.set(VllmRanks, "gather_into", lambda _, rows, own: ranks.gather_into(rows, own))
             edits.set(VllmRanks, "clock", lambda _: ranks.clock())
             edits.set(VllmRanks, "meet", lambda *_: None)
-            edits.set(Sharer, "hold_against_stock", lambda *_: None)  # without peers, neither way gives real features
+            edits.set(Sharer, "matches_stock", lambda *_: True)  # without peers, neither way gives real features
         yield

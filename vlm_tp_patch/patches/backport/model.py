@@ -65,7 +65,9 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
         def encode(items: Iterable[int]) -> list[torch.Tensor]:
             return [self._encode(images[i], costs[i]) for i in items]
 
-        shared = transformers_backend.share_images(self.towers[0], costs, encode) if self.towers else None
+        shared = (
+            transformers_backend.share_images(self.towers[0], costs, encode, self.vision_side) if self.towers else None
+        )
         return encode(range(len(images))) if shared is None else shared
 
     def _encode(self, tensors: dict[str, torch.Tensor], tokens: int) -> torch.Tensor:

@@ -62,6 +62,9 @@ class VllmRanks(Ranks):
             edits.wrap(GroupCoordinator, "all_gather", all_gather)
             yield
 
+    def all_are_failing(self) -> bool:
+        return self.size == 1 or control.all_are_failing(self.group.cpu_group)
+
     def abandon(self, error: Exception, peers_wait: bool) -> None:
         """The peers always wait, for the language model's all-reduce if not for the tower's.
 
@@ -71,7 +74,7 @@ class VllmRanks(Ranks):
 
         if self.size == 1 or not self.may_end_worker:
             return
-        if get_pp_group().is_last_rank and (control.all_are_failing(self.group.cpu_group) or self.rank == 0):
+        if get_pp_group().is_last_rank and (self.all_are_failing() or self.rank == 0):
             return
         log().critical("the vision encoder failed on rank %d; ending it to free its peers", self.rank, exc_info=error)
         os._exit(1)

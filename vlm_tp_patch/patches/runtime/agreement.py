@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from datetime import timedelta
-from importlib import metadata
 from types import ModuleType
 from typing import Any
 
@@ -16,14 +15,17 @@ from ...encoder.analysis.plans import PLANS
 from ...encoder.ranks.group import Ranks
 from ...encoder.ranks.protocol import at_start_up
 from ...hooks.edits import Edits, need
+from ...hooks.modules import NEWEST_TESTED, is_untested, version
 from ...hooks.patch import FAILED, UNSUPPORTED
 from ...hooks.registry import registry
 from ...observe import journal
+from ...observe.log import log
+from ...observe.records import summary_of
 from ..compat.communicator import VllmRanks
 from ..compat.introspection import arguments
 from ..compat.loading import ModelBuilding
 from ..compat.options import Engine
-from . import data_flag, summary
+from . import data_flag, rebuild, summary
 
 PATIENCE = timedelta(seconds=15)  # for a rank that has already joined the groups
 AFTER_LOADING = timedelta(minutes=15)  # a draft is built after the target's weights are read, at each rank's own pace
@@ -38,28 +40,39 @@ def rank_check(module: ModuleType, edits: Edits) -> None:
     groups = need(module, "get_tp_group"), need(module, "get_pp_group")
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not dist.is_initialized() or dist.get_world_size() == 1:
-            return original(*args, **kwargs)
-        store, mine = dist.distributed_c10d._get_default_store(), _facts()
-        store.set(f"vlm_tp_patch/{dist.get_rank()}", json.dumps(mine))
+        store, mismatch, mine = None, None, dict[str, str]()
+        with edits.or_stock():
+            if dist.is_initialized() and dist.get_world_size() > 1:
+                store = dist.distributed_c10d._get_default_store()
+                try:
+                    mine = _facts()
+                finally:  # or the peers would take this rank for one without the shim
+                    store.set(f"vlm_tp_patch/{dist.get_rank()}", json.dumps(mine))
         result = original(*args, **kwargs)  # forming the groups waits for all their members
-        for rank in sorted({rank for group in groups for rank in group().ranks}):
-            try:
-                store.wait([f"vlm_tp_patch/{rank}"], PATIENCE)
-            except RuntimeError:
-                raise RankMismatch(
-                    f"rank {dist.get_rank()} runs vlm_tp_patch, but rank {rank} does not. "
-                    f"Install it on every machine, and check that {settings.SWITCH} is not 0 there."
-                ) from None
-            theirs = json.loads(store.get(f"vlm_tp_patch/{rank}"))
-            for key, value in mine.items():
-                if theirs.get(key) != value:
-                    raise RankMismatch(
-                        f"ranks differ in {key}: rank {dist.get_rank()} has {value}, rank {rank} has {theirs.get(key)}"
-                    )
+        with edits.or_stock():
+            if mine:
+                mismatch = _first_mismatch(store, mine, sorted({rank for group in groups for rank in group().ranks}))
+        if mismatch:
+            raise RankMismatch(mismatch)
         return result
 
     edits.wrap(module, "initialize_model_parallel", initialize)
+
+
+def _first_mismatch(store: Any, mine: dict[str, str], ranks: list[int]) -> str | None:
+    for rank in ranks:
+        try:
+            store.wait([f"vlm_tp_patch/{rank}"], PATIENCE)
+        except RuntimeError:
+            return (
+                f"rank {dist.get_rank()} runs vlm_tp_patch, but rank {rank} does not. "
+                f"Install it on every machine, and check that {settings.SWITCH} is not 0 there."
+            )
+        theirs = json.loads(store.get(f"vlm_tp_patch/{rank}"))
+        for key, value in mine.items() if theirs else ():
+            if theirs.get(key) != value:
+                return f"ranks differ in {key}: rank {dist.get_rank()} has {value}, rank {rank} has {theirs.get(key)}"
+    return None
 
 
 def _facts() -> dict[str, str]:
@@ -69,45 +82,65 @@ def _facts() -> dict[str, str]:
         "load-check": "off" if registry.state("load-check") in (FAILED, UNSUPPORTED) else "on",
         "registered plans": repr(sorted(PLANS.items())),
     }
-    for package in ("vllm", "timm", "transformers"):
-        try:
-            facts[f"{package} version"] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            facts[f"{package} version"] = "none"
-    return facts
+    return facts | {f"{package} version": version(package) or "none" for package in ("vllm", "timm", "transformers")}
 
 
 def load_check(module: ModuleType, edits: Edits) -> None:
     seam = ModelBuilding(module)
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = arguments(original, *args, **kwargs)
-        engine = Engine(seam.config(given))
-        ranks = VllmRanks(engine) if dist.is_initialized() else Ranks()
+        try:
+            given = arguments(original, *args, **kwargs)
+            engine, is_part_of_another = Engine(seam.config(given)), Engine().config is not None
+            ranks = VllmRanks(engine) if dist.is_initialized() else Ranks()
+            is_first = not is_part_of_another and not (dist.is_initialized() and dist.get_rank())
+        except Exception as error:
+            edits.fail(error)
+            with rebuild.as_stock():
+                return original(*args, **kwargs)
 
         def import_the_class() -> type:  # which applies that model's patches
             model_class = seam.model_class(given)
             registry.refresh()
             return model_class
 
-        def build() -> Any:
+        def construct() -> Any:
             model_class, broken = at_start_up(ranks, import_the_class, lambda _: _broken_patches(), "finding the model")
             _roll_back_together(broken)
-            data_flag.check_data_mode(engine, model_class)
+            data_flag.check_data_mode(engine, model_class, rebuild.is_stock())
             with engine.loading():
                 return original(*args, **kwargs)
 
+        def build() -> tuple[Any, dict[str, list[str]]]:
+            # A rank that fails anywhere in it says so here, to peers that may be waiting in any exchange inside.
+            with registry.notes.listening() as notes:
+                return at_start_up(ranks, construct, what="building the model")[0], notes
+
+        if is_part_of_another:
+            return build()[0]
+        if is_first:
+            _say_if_untested()
         if engine.get("speculative_config"):
             ranks.meet(AFTER_LOADING)
-        # A rank that fails anywhere in it says so here, to peers that may be waiting in any exchange inside.
-        with registry.notes.listening() as notes:
-            model = at_start_up(ranks, build, what="building the model")[0]
-        is_part_of_another = Engine().config is not None
-        if not is_part_of_another and not (dist.is_initialized() and dist.get_rank()):
-            journal.publish(summary.of(model, engine, ranks.size, notes))
+        model, notes = rebuild.build_or_stock(ranks, build, engine.get("compilation_config"))
+        try:
+            if is_first:
+                journal.publish(summary.of(model, engine, ranks.size, notes))
+        except Exception as error:  # this rank alone is here, and the model is built
+            if registry.settings.strict:
+                edits.fail(error)
+            log().warning("what is done for this model can't be described: %s", summary_of(error))
         return model
 
     edits.wrap(module, seam.function, initialize)
+
+
+def _say_if_untested() -> None:
+    if is_untested():
+        text = (
+            "vLLM %s is untested: the newest tested release is %d.%d. Run `vlm-tp-patch verify` before you rely on it"
+        )
+        log().warning(text, version("vllm"), *NEWEST_TESTED)
 
 
 def _broken_patches() -> dict[str, tuple[str, str]]:

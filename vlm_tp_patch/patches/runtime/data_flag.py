@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ...hooks.edits import Edits, need
-from ...hooks.patch import APPLIED, PENDING, NotNeeded, Unsupported
+from ...hooks.patch import APPLIED, PENDING, Absent, Unsupported
 from ...hooks.registry import registry
 from ..compat import encoder_runner
 from ..compat.introspection import lookup
@@ -32,12 +32,17 @@ def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
     has_option = _has_field(need(import_module("vllm.config"), "MultiModalConfig"), OPTION)
     has_flag = _has_field(need(module, "_ModelInfo"), DATA_FLAG)
     if not has_option and not has_flag:
-        raise NotNeeded("this vLLM has no --mm-encoder-tp-mode")
+        raise Absent("this vLLM has no --mm-encoder-tp-mode")
     if not has_option or not has_flag:
         raise Unsupported(f"_ModelInfo has no {DATA_FLAG}" if has_option else f"MultiModalConfig has no {OPTION}")
 
     def inspect_model_cls(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        info, *rest = original(*args, **kwargs)
+        found = original(*args, **kwargs)
+        with edits.or_stock():
+            return (with_data_flag(found[0]), *found[1:])
+        return found
+
+    def with_data_flag(info: Any) -> Any:
         patch = tower_patch(info.architecture)
         if not patch and has_encoder_runner and info.supports_multimodal and not getattr(info, DATA_FLAG):
             patch = OWN_TOWERS
@@ -45,8 +50,9 @@ def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
             info = dataclasses.replace(info, **{DATA_FLAG: True})
             if patch == OWN_TOWERS:
                 with_own_towers.add(info.architecture)
-        return (info, *rest)
+        return info
 
+    @edits.or_stock()
     def keep_for_own_towers(config: Any) -> None:
         """vLLM's layers would obey the option, so they must see it as on stock, however the model comes to be built."""
         is_set = lookup(config, f"multimodal_config.{OPTION}") == "data"
@@ -70,8 +76,9 @@ def _has_field(record: Any, name: str) -> bool:
     return any(field.name == name for field in dataclasses.fields(record))
 
 
-def check_data_mode(engine: Engine, model_class: type) -> None:
+def check_data_mode(engine: Engine, model_class: type, is_stock: bool) -> None:
     """The option was accepted before it was known whether the tower's patch would apply."""
     patch = tower_patch(model_class.__name__)
-    if patch and registry.state(patch) != APPLIED and not getattr(model_class, "supports_encoder_tp_data", False):
+    is_off = patch and (is_stock or registry.state(patch) != APPLIED)
+    if is_off and not getattr(model_class, "supports_encoder_tp_data", False):
         engine.withdraw_data_mode()

@@ -6,8 +6,6 @@ layout, unless they were saved from a split tower where nothing refused that.
 
 from __future__ import annotations
 
-import copy
-import gc
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -23,11 +21,10 @@ from ...hooks.registry import registry
 from ..compat.communicator import VllmRanks
 from ..compat.introspection import arguments, lookup
 from ..compat.weight_paths import Demand, demanding, required_mode
-from . import layout
+from . import layout, rebuild
 
 STOCK = Demand(reason="load format tensorizer holds weights in stock's layout")
 LAYOUTS = (STOCK, Demand("data"), Demand("weights"))
-LAYER_LISTS = ("static_forward_context", "static_all_moe_layers")  # in which layers enter themselves when built
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
@@ -52,8 +49,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
 def _build_to_fit(build: Callable[[], nn.Module], stored: Callable[[], layout.Shapes], compilation: Any) -> nn.Module:
     """The model in the first layout that fits the files of all ranks. Stock's own files cost no second build."""
-    entered = {name: copy.copy(getattr(compilation, name)) for name in LAYER_LISTS if hasattr(compilation, name)}
-    problems = []
+    restore, problems = rebuild.checkpoint(compilation), []
     for demand in LAYOUTS:
         try:
             with demanding(demand):
@@ -72,9 +68,7 @@ def _build_to_fit(build: Callable[[], nn.Module], stored: Callable[[], layout.Sh
                 return model
             problems.append(problem)
             del model
-        for name, before in entered.items():
-            setattr(compilation, name, copy.copy(before))
-        gc.collect()
+        restore()
     raise layout.LayoutError(
         f"These tensorizer files don't hold the vision tower in stock's layout: {problems[0]}. Nor do they fit a split "
         "that vlm_tp_patch can make with these options. Load them with the options and TP size that they were saved "

@@ -50,6 +50,7 @@ def plan(
         device=torch.empty(0).device,  # vLLM builds a model with its device as the default
         graphed_items=graphed_items if engine.allows_graphs else 0,
         kernel=packed_attention,
+        on_error=lambda error: registry.fail(patch, error),
     )
     try:
         return plan_towers({name: t for name, t in towers.items() if not is_skipped(t)}, VllmRanks(engine), options)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -17,12 +17,13 @@ from torch import nn
 
 from ...encoder.fast.mlps import Mlp
 from ...encoder.fast.stacks.stack import Stack
-from ...encoder.ranks.protocol import at_start_up, cause
+from ...encoder.ranks.group import OutOfStep
+from ...encoder.ranks.protocol import at_start_up, cause, or_stock
 from ...encoder.swaps import swapped
 from ...encoder.tower import tower_of
 from ...hooks.edits import Edits
 from ...hooks.modules import source_path
-from ...hooks.patch import NotNeeded
+from ...hooks.patch import Absent
 from ...hooks.registry import registry
 from ...observe.journal import TowerJournal
 from ...observe.records import NO_GRAPHS, NO_PADDING, RUNS_AS_STOCK
@@ -33,7 +34,7 @@ from ..compat.introspection import arguments
 from ..compat.layers import holds_quantized, is_plain_linear, language_parts
 from ..compat.loading import ModelBuilding
 from ..compat.options import Engine
-from ..runtime import room
+from ..runtime import rebuild, room
 
 PATCH, ATTRIBUTE = "fast-kernels", "_vlm_tp_kernels"
 ENCODE = ("embed_multimodal", "get_multimodal_embeddings")  # its earlier name
@@ -44,7 +45,7 @@ FEWEST_BYTES = 2**27  # to spare, for a sample to be worth its memory
 def apply(loader: ModuleType, edits: Edits) -> None:
     seam = ModelBuilding(loader)
     if source_path(room.WORKER) is None:
-        raise NotNeeded("this vLLM has no V1 engine, and does not compile")
+        raise Absent("this vLLM has no V1 engine, and does not compile")
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine, model = Engine(seam.config(arguments(original, *args, **kwargs))), original(*args, **kwargs)
@@ -54,21 +55,18 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         if engine.kernel_obstacle:
             registry.note(PATCH, f"{PATCH} leaves the encoder as it is: {engine.kernel_obstacle}")
             return model
-        kernels = vars(model)[ATTRIBUTE] = Kernels(model, engine)
+        kernels = vars(model)[ATTRIBUTE] = Kernels(model, engine, edits)
         stock = getattr(model, method)
 
         @functools.wraps(stock)
         def encode(*args: Any, **kwargs: Any) -> Any:
-            if not edits.active:
-                return stock(*args, **kwargs)
-            with kernels.in_force():
-                return stock(*args, **kwargs)
+            return kernels.run(functools.partial(stock, *args, **kwargs))
 
         setattr(model, method, encode)
         room.claim(edits, model, kernels.capture, room.HELD)
         return model
 
-    edits.wrap(loader, seam.function, initialize)
+    edits.wrap(loader, seam.function, rebuild.optional(edits, initialize))
 
 
 def kernels_of(model: Any) -> Kernels | None:
@@ -76,12 +74,23 @@ def kernels_of(model: Any) -> Kernels | None:
 
 
 class Kernels:
-    def __init__(self, model: nn.Module, engine: Engine) -> None:
-        self.model, self.engine = model, engine
+    def __init__(self, model: nn.Module, engine: Engine, edits: Edits) -> None:
+        self.model, self.engine, self.edits = model, engine, edits
         self.journal = TowerJournal(PATCH, "the encoder")
         self.stacks: list[Stack] = []
         self._fused: FusedOps | None = None
         self._mlps: dict[nn.Module, Callable[..., Any]] = {}  # -> its forward
+
+    def run(self, encode: Callable[[], Any]) -> Any:
+        """Call stock's `encode` with the faster kernels. They send what stock's do, so one rank may drop them alone."""
+
+        def fast() -> Any:
+            with ExitStack() as swaps:
+                with self.edits.or_stock():
+                    swaps.enter_context(self.in_force())
+                return encode()
+
+        return or_stock(VllmRanks(self.engine), fast, encode, self.edits.fail) if self.edits.active else encode()
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -99,10 +108,16 @@ class Kernels:
         if self._fused is None and self.engine.allows_graphs:
             self._encode_a_sample(spare)
         taken = 0
-        for stack in self.stacks:
+
+        def capture(stack: Stack) -> int:
             with self.in_force():
-                taken += stack.capture(spare - taken)
-            stack.keep(set.intersection(*VllmRanks(self.engine).exchange(stack.sizes)))
+                return stack.capture(spare - taken)
+
+        for stack in self.stacks:
+            step = functools.partial(capture, stack)
+            held, sizes = at_start_up(VllmRanks(self.engine), step, lambda _: stack.sizes, "capturing")  # noqa: B023
+            taken += held
+            stack.keep(set.intersection(*sizes))
             with self.in_force():
                 stack.note()
         return taken
@@ -120,11 +135,17 @@ class Kernels:
         def prepare() -> Any:
             return sample.item_of(self.engine.get("model_config"), Image.new("RGB", SAMPLE_SIZE, "grey"))
 
-        try:
-            item, _ = at_start_up(VllmRanks(self.engine), prepare, what="preparing a sample image")
-            sample.encode(self.model, [item, item], device)
-        except Exception as error:
+        def do_without(error: Exception) -> None:
             self.journal.fell_back(f"it {NO_GRAPHS}", f"a sample image raised {cause(error)}")
+
+        ranks = VllmRanks(self.engine)
+        try:
+            item, _ = at_start_up(ranks, prepare, what="preparing a sample image")
+        except OutOfStep:
+            raise
+        except Exception as error:
+            return do_without(error)
+        or_stock(ranks, lambda: sample.encode(self.model, [item, item], device), list, do_without)
 
     def _survey(self) -> FusedOps:
         """In the first call, when the weights are loaded and LoRA has replaced its layers."""
@@ -134,16 +155,18 @@ class Kernels:
                 self._mlps[module] = functools.partial(self._run_mlp, mlp)
             if self.engine.allows_graphs and isinstance(module, nn.ModuleList) and _is_stack(module):
                 if not any(name.startswith(f"{outer.name}.") for outer in self.stacks):
-                    self.stacks.append(Stack(name, module, self.journal, gaps.find))
+                    self.stacks.append(Stack(name, module, self.journal, gaps.find, self.edits.fail))
         self._fused = FusedOps(modules.values(), self.engine)
         return self._fused
 
     def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or not (_suits_tensor_cores(args[0]) and mlp.is_as_found()):
-            return mlp.stock(*args, **kwargs)
-        if not (mlp.is_tried or torch.cuda.is_current_stream_capturing()):
-            self._try_out(mlp, args[0])
-        return mlp.fast(args[0])
+        fast = None
+        with self.edits.or_stock():
+            if len(args) == 1 and not kwargs and _suits_tensor_cores(args[0]) and mlp.is_as_found():
+                if not (mlp.is_tried or torch.cuda.is_current_stream_capturing()):
+                    self._try_out(mlp, args[0])
+                fast = mlp.prepare(args[0])
+        return fast() if fast else mlp.stock(*args, **kwargs)
 
     def _try_out(self, mlp: Mlp, like: torch.Tensor) -> None:
         reason = "that changed its output in a trial"

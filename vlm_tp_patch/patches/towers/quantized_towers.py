@@ -106,16 +106,19 @@ class WholeTower:
     def __init__(self, patch: str, name: str, model: nn.Module, ranks: VllmRanks) -> None:
         size = sum(param.nbytes for param in model.parameters())
         plan = TowerPlan(patch, name, "data", ranks.size, size, size, (), {}, 0)
-        runner = Runner(model, plan, ranks, journal.TowerJournal(patch, name), Options(patch, "data", graphed_items=0))
+        options = Options(patch, "data", graphed_items=0, on_error=lambda error: registry.fail(patch, error))
+        runner = Runner(model, plan, ranks, journal.TowerJournal(patch, name), options)
         self.tower, self._largest = Tower(plan, runner), 0
         vars(model)["_vlm_tp_tower"] = self.tower  # for `tower_of`
         journal.publish(plan)
 
-    def share_images(self, costs: Sequence[int], encode: Callable[[list[int]], Any]) -> list[torch.Tensor] | None:
+    def share_images(
+        self, costs: Sequence[int], encode: Callable[[list[int]], Any], host: nn.Module
+    ) -> list[torch.Tensor] | None:
         """On None every rank encodes them all. So it does in a call larger than any before, as when vLLM profiles."""
         runner, size = self.tower.runner, self.tower.plan.ranks
         was_profiled, self._largest = sum(costs) <= self._largest, max(sum(costs), self._largest)
         if was_profiled and len(costs) > 1 and spread_evenly(costs, size, min(MOST_LOAD * size, MOST_PADDED)):
-            return runner.share(costs, encode)
+            return runner.share(costs, encode, host)
         runner.journal.ran("encoder", NONE, len(costs), len(costs), TOO_SLOW if len(costs) > 1 else ONE_ITEM)
         return None

@@ -13,14 +13,14 @@ from torch import nn
 
 from ...encoder.analysis.items import take
 from ...encoder.options import GRAPHED_ITEMS
-from ...encoder.ranks.protocol import Indivisible
+from ...encoder.ranks.protocol import Indivisible, or_stock
 from ...encoder.tower import Tower
 from ...hooks.edits import Edits, need
-from ...hooks.patch import UNSUPPORTED, NotNeeded
+from ...hooks.patch import UNSUPPORTED, Absent
 from ...hooks.registry import registry
 from ..compat.layers import is_skipped, is_timm_model
 from ..compat.options import Engine
-from ..runtime import layout
+from ..runtime import layout, rebuild
 from . import build, quantized_mlps
 
 STOCK_SPLIT = "patch_vit_for_tp"  # DeepSeek-VL2's method that shards the MLPs alone
@@ -37,7 +37,7 @@ def openvla(module: ModuleType, edits: Edits) -> None:
 
 def minicpm_v(module: ModuleType, edits: Edits) -> None:
     if not hasattr(module, "MiniCPMVBaseModel") and hasattr(module, "MiniCPMV"):
-        raise NotNeeded("this vLLM has no class for MiniCPM-V 2.0")
+        raise Absent("this vLLM has no class for MiniCPM-V 2.0")
     model_class = need(module, "MiniCPMV2_0", "MiniCPMV2")
     need(model_class, "get_vision_hidden_states")
     # Slices come in too many sizes for CUDA graphs.
@@ -78,7 +78,7 @@ def _split_when_built(
             if then:
                 then(model, tower)
 
-    edits.wrap(model_class, "__init__", construct)
+    edits.wrap(model_class, "__init__", rebuild.optional(edits, construct))
 
 
 @contextmanager
@@ -101,7 +101,7 @@ def _share_slices(model: Any, tower: Tower) -> None:
     """Stock calls the tower once for each slice, so the slices are shared out one level higher."""
     stock = model.get_vision_hidden_states
 
-    def get_vision_hidden_states(data: Any) -> torch.Tensor:
+    def try_sharing(data: Any) -> list[torch.Tensor] | None:
         fields = data if isinstance(data, dict) else vars(data)
         slices = fields["pixel_values"]
         given = [name for name in SLICE_FIELDS if fields.get(name) is not None]
@@ -109,7 +109,10 @@ def _share_slices(model: Any, tower: Tower) -> None:
         def encode(items: list[int]) -> torch.Tensor:
             return stock(_Slices({name: take(fields[name], [1] * len(slices), items) for name in given}))
 
-        shared = tower.runner.share([piece.numel() for piece in slices], encode)
+        return tower.runner.share([piece.numel() for piece in slices], encode, model)
+
+    def get_vision_hidden_states(data: Any) -> torch.Tensor:
+        shared = or_stock(tower.runner.ranks, lambda: try_sharing(data), lambda: None, tower.runner.fail)
         return stock(data) if shared is None else torch.stack(shared)
 
     model.get_vision_hidden_states = get_vision_hidden_states

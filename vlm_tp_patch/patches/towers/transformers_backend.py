@@ -18,6 +18,7 @@ from torch import nn
 from ...encoder.analysis import discover
 from ...encoder.analysis.items import take
 from ...encoder.options import GRAPHED_TRANSFORMERS_ITEMS
+from ...encoder.ranks.protocol import or_stock
 from ...encoder.tower import Planned, Tower
 from ...hooks.edits import Edits
 from ...hooks.patch import NotNeeded
@@ -26,7 +27,7 @@ from ..compat import backend as releases
 from ..compat.communicator import VllmRanks
 from ..compat.layers import is_quantized, is_skipped
 from ..compat.options import Engine
-from ..runtime import layout
+from ..runtime import layout, rebuild
 from . import build, fused_checkpoints, quantized_towers
 
 PATCH = "transformers-towers"
@@ -37,7 +38,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
     if backport.is_needed():
         raise NotNeeded("this backend serves text only; transformers-vlm adds images and splits their towers")
     backend_class, method = releases.layer_swapping(module)
-    edits.wrap(backend_class, method, _replace_layers)
+    edits.wrap(backend_class, method, rebuild.optional(edits, _replace_layers))
     fused_checkpoints.apply(backend_class, edits)
 
 
@@ -122,26 +123,32 @@ def materialize(root: nn.Module) -> None:
                 setattr(module, name, made[param])
 
 
-def share_images(tower: Tower, costs: Sequence[int], encode: Callable[[list[int]], Any]) -> list[torch.Tensor] | None:
+def share_images(
+    tower: Tower, costs: Sequence[int], encode: Callable[[list[int]], Any], host: nn.Module
+) -> list[torch.Tensor] | None:
     """Shares out whole images, projector included, if they spread evenly. On None the tower shares their tiles.
 
     The first call is always the tower's: in it all ranks run the trial and capture, and vLLM measures the memory.
     """
-    return tower.runner.share(costs, encode) if tower.runner.has_run and tower.runner.spreads(costs) else None
+    runner = tower.runner
+    return runner.share(costs, encode, host) if runner.has_run and runner.spreads(costs) else None
 
 
 def _share_in_embed_multimodal(backend: Any, tower: Tower, share: Callable[..., Any]) -> None:
     stock = backend.embed_multimodal
 
-    def embed_multimodal(**inputs: Any) -> Any:
+    def try_sharing(inputs: dict[str, Any]) -> Any:
         images = releases.images_in(inputs) if tower.runner.can_share else None
         if images is None:
-            return stock(**inputs)
+            return None
 
         def encode(chosen: list[int]) -> Any:
             return stock(**{**inputs, **{name: take(inputs[name], rows, chosen) for name, rows in images.rows.items()}})
 
-        shared = share(images.costs, encode)
+        return share(images.costs, encode, backend)
+
+    def embed_multimodal(**inputs: Any) -> Any:
+        shared = or_stock(tower.runner.ranks, lambda: try_sharing(inputs), lambda: None, tower.runner.fail)
         return stock(**inputs) if shared is None else shared
 
     backend.embed_multimodal = embed_multimodal

@@ -14,6 +14,7 @@ from torch import nn
 from ....observe.journal import TowerJournal
 from ....observe.records import NO_GRAPHS
 from ...analysis.probe import Unfit
+from ...analysis.user_hooks import all_hook_tables, foreign_hooks
 from ...analysis.watch import Watch
 from ...ranks.protocol import cause
 from ...swaps import Swap
@@ -22,6 +23,7 @@ from .form import Form
 from .replay import Gaps, Replay
 
 GRAPH_BYTES = 2**17  # what the driver keeps for one, outside torch's count
+HOOKED = "it has hooks, which a replay would not call"
 _is_paused: ContextVar[bool] = ContextVar("paused", default=False)
 
 
@@ -38,8 +40,16 @@ def paused() -> Iterator[None]:
 class Stack:
     """`find_gaps` is asked inside a block's call, where the host's groups are as the tower has set them."""
 
-    def __init__(self, name: str, blocks: nn.ModuleList, journal: TowerJournal, find_gaps: Callable[[], Gaps]) -> None:
+    def __init__(
+        self,
+        name: str,
+        blocks: nn.ModuleList,
+        journal: TowerJournal,
+        find_gaps: Callable[[], Gaps],
+        on_error: Callable[[Exception], None],
+    ) -> None:
         self.name, self.blocks, self.journal, self.find_gaps = name, blocks, journal, find_gaps
+        self._on_error = on_error
         self.replays: dict[nn.Module, dict[int, Replay]] = {}
         self._candidates: dict[nn.Module, list[Form]] | None = {}  # from the calls so far; None after `capture`
         self._gaps: Gaps | None = None
@@ -62,8 +72,8 @@ class Stack:
         candidates, self._candidates = self._candidates, None
         if not candidates:
             return 0
-        if spare <= 0:
-            self._drop("the KV cache can spare 0 bytes")
+        if spare <= 0 or foreign_hooks(all_hook_tables(self.blocks)):
+            self._drop("the KV cache can spare 0 bytes" if spare <= 0 else HOOKED)
             return 0
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
@@ -113,7 +123,14 @@ class Stack:
             watch.note()
 
     def _forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        values, keys = (*args, *kwargs.values()), tuple(kwargs)
+        try:
+            replay = self._replay_for(block, (*args, *kwargs.values()), tuple(kwargs))
+        except Exception as error:  # the eager block sends the same, so the peers need not know
+            replay = None
+            self._on_error(error)
+        return replay() if replay else type(block).forward(block, *args, **kwargs)
+
+    def _replay_for(self, block: nn.Module, values: tuple[Any, ...], keys: tuple[str, ...]) -> Callable[[], Any] | None:
         if self._candidates is not None:
             if block not in self._candidates and not torch.is_autocast_enabled():
                 self._candidates[block], self._gaps = Form.candidates(values, keys), self.find_gaps()
@@ -122,12 +139,12 @@ class Stack:
             count = form.rows_in(values)
             size = form.size_for(count)
             if size in self._sizes and form.fits(values, keys, count) and self._graphs_hold(self._watches[block]):
-                return self.replays[block][size](values, count)
-        return type(block).forward(block, *args, **kwargs)
+                return partial(self.replays[block][size], values, count)
+        return None
 
     def _graphs_hold(self, watch: Watch) -> bool:
         if watch.foreign_hooks():
-            self.journal.fell_back(f"{self.name} {NO_GRAPHS}", "it has hooks, which a replay would not call")
+            self.journal.fell_back(f"{self.name} {NO_GRAPHS}", HOOKED)
             return False
         if watch.has_changed() or (self._holds is None and _addresses(self._reads) != self._addresses):
             self._drop("it has changed since they were captured")

@@ -18,19 +18,19 @@ from ....encoder.analysis.probe import Unfit
 from ....encoder.ranks.protocol import at_start_up
 from ....hooks.edits import Edits
 from ....hooks.modules import MODELS, source_path
-from ....hooks.patch import UNSUPPORTED, NotNeeded
+from ....hooks.patch import UNSUPPORTED, Absent
 from ....hooks.registry import registry
 from ...compat import encoder_runner, unmarked
 from ...compat.communicator import VllmRanks
 from ...compat.introspection import arguments
 from ...compat.layers import has_parallel_layers, is_skipped
 from ...compat.loading import ModelBuilding
+from ...compat.marks import MARK
 from ...compat.options import Engine
-from ...runtime import data_flag, layout, room
+from ...runtime import data_flag, layout, rebuild, room
 from ...runtime.data_flag import OWN_TOWERS as PATCH
 from . import sharing, twin
 from .choosing import ChoosingSharer, Whole
-from .marks import MARK
 from .whole import SPLIT_BY_ANOTHER_PATCH, Builder
 
 Twins = dict[nn.Module, nn.Module]  # a tower -> the same, built for one rank
@@ -42,7 +42,7 @@ def apply(loader: ModuleType, edits: Edits) -> None:
     seam = ModelBuilding(loader)
     has_marks = source_path(encoder_runner.ON_GPU) is not None  # they came with the encoder runner
     if not has_marks and source_path(encoder_runner.EARLIER_RUNNER) is None:
-        raise NotNeeded("this vLLM has no V1 engine, so its own towers run as stock")
+        raise Absent("this vLLM has no V1 engine, so its own towers run as stock")
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = arguments(original, *args, **kwargs)
@@ -62,7 +62,7 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         finally:
             _is_building.reset(token)
 
-    edits.wrap(loader, seam.function, initialize)
+    edits.wrap(loader, seam.function, rebuild.optional(edits, initialize))
 
 
 def _build(construct: Callable[[], nn.Module], interface: Any, engine: Engine, is_asked: bool, edits: Edits) -> Any:

@@ -8,12 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ....encoder import trees
-from ....encoder.analysis import probe
 from ...compat.encoder_runner import Item
-
-# Two right ways of summing differ by a few hundredths after a deep tower in half precision, and a wrong weight by 1.
-TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-3}
-HALF_PRECISION_TOLERANCE = 0.15
 
 
 class Batch(NamedTuple):
@@ -23,17 +18,6 @@ class Batch(NamedTuple):
     encode: Callable[[list[int]], Sequence[torch.Tensor]]  # those with these numbers
     device: torch.device
     witnesses: list[int]  # those whose shared features are held against stock's, the first time
-
-    def agrees(self, outputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> bool:
-        """`wanted` are the witnesses' features."""
-        return all(
-            probe.same(outputs[number].float(), own.float(), tolerance(own))
-            for number, own in zip(self.witnesses, wanted)
-        )
-
-
-def tolerance(features: torch.Tensor) -> float:
-    return TOLERANCES.get(features.dtype, HALF_PRECISION_TOLERANCE)
 
 
 def busiest(costs: Sequence[int], shares: Sequence[Sequence[int]]) -> int:

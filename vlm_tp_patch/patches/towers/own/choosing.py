@@ -14,8 +14,8 @@ from torch import nn
 
 from ....encoder.analysis.items import deal
 from ....encoder.fast.stacks.stack import paused
-from ....encoder.ranks.group import OutOfStep, Ranks
-from ....encoder.ranks.protocol import Indivisible, cause, together
+from ....encoder.ranks.group import Ranks
+from ....encoder.ranks.protocol import together
 from ....encoder.splits import borrowed, rates
 from ....encoder.swaps import Swap, swapped
 from ....observe.records import RUNS_AS_STOCK, STOCK, TOO_SLOW, TowerPlan
@@ -45,8 +45,8 @@ class ChoosingSharer(Sharer):
             plans.append(
                 TowerPlan(OWN_TOWERS, name, "auto", ranks.size, own, own + sharded * (ranks.size - 1), (), {}, 0)
             )
-        self._towers = {name: whole.tower for name, whole in wholes.items()}
-        super().__init__(ranks, self._towers, [plan for plan in plans if plan.whole_bytes])
+        towers = {name: whole.tower for name, whole in wholes.items()}
+        super().__init__(ranks, towers, [plan for plan in plans if plan.whole_bytes])
         self.wholes = wholes
         self.lacks_room = "vLLM has not profiled the engine's memory"
         self._output_bytes = 0
@@ -70,7 +70,7 @@ class ChoosingSharer(Sharer):
         cost = sum(map(cost_of, items))
         if modality in self._work or not cost or not all(map(cost_of, items)):
             return super()._unshared(modality, items, encode, device)
-        with paused(), observing(self._towers, cost) as seen:
+        with paused(), observing(self.towers, cost) as seen:
             outputs = super()._unshared(modality, items, encode, device)
         self._work[modality] = together(self.ranks, seen, lambda own: own)[1][0]
         self._rates = self._rates or rates.measure(self.ranks, device, outputs[0].dtype)
@@ -93,17 +93,12 @@ class ChoosingSharer(Sharer):
         return "" if work.gains(batch.costs, shares, weights, self._rates) else TOO_SLOW
 
     def _share(self, batch: Batch) -> list[torch.Tensor]:
-        try:
-            names = self._work[batch.modality].towers
-            swaps = borrowed.borrow(self.ranks, self._shards(names))
-            for tower, settings, _ in map(self.wholes.__getitem__, names):
-                swaps += [*settings, (vars(tower), "forward", as_the_only_rank()(tower.forward))]
-            with swapped(swaps), paused() if self._shards(names) else nullcontext():
-                return super()._share(batch)
-        except (Indivisible, OutOfStep):
-            raise
-        except Exception as error:
-            raise Indivisible(f"sharing it raised {cause(error)}".partition("\n")[0]) from None
+        names = self._work[batch.modality].towers
+        swaps = borrowed.borrow(self.ranks, self._shards(names))
+        for tower, settings, _ in map(self.wholes.__getitem__, names):
+            swaps += [*settings, (vars(tower), "forward", as_the_only_rank()(tower.forward))]
+        with swapped(swaps), paused() if self._shards(names) else nullcontext():
+            return super()._share(batch)
 
     def _shards(self, names: Iterable[str]) -> list[borrowed.Shard]:
         return [shard for name in names for shard in self.wholes[name].shards]

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from ....encoder import stopwatch
+from ....encoder.analysis import precision
 from ....encoder.analysis.items import deal
-from ....encoder.ranks.group import OutOfStep, Ranks
-from ....encoder.ranks.protocol import Indivisible, together
+from ....encoder.analysis.user_hooks import all_hook_tables
+from ....encoder.fast.stacks.stack import paused
+from ....encoder.ranks.group import PeerLost, Ranks
+from ....encoder.ranks.protocol import Indivisible, everyones, or_stock, together, without_tensors
 from ....encoder.splits.items import share_by_contract
 from ....hooks.edits import Edits
+from ....hooks.registry import registry
 from ....observe import journal
-from ....observe.records import ITEMS, NO_ITEM, NONE, ONE_ITEM, RUNS_WHOLE, TOO_SLOW, TowerPlan
+from ....observe.records import ITEMS, NO_ITEM, NONE, ONE_ITEM, RUNS_WHOLE, TOO_SLOW, TowerPlan, summary_of
 from ...compat import encoder_runner
 from ...compat.encoder_runner import Encode, Item
 from ...runtime.data_flag import OWN_TOWERS
@@ -34,6 +39,7 @@ def sharer_of(model: Any) -> Sharer | None:
 
 def begin(model: nn.Module, sharer: Sharer, edits: Edits) -> None:
     setattr(model, ATTRIBUTE, sharer)
+    sharer.hook_tables = all_hook_tables(model)
     for plan in sharer.plans:
         journal.publish(plan)
     encoder_runner.route(edits, sharer_of)
@@ -46,7 +52,10 @@ class Sharer:
 
     def __init__(self, ranks: Ranks, towers: Mapping[str, nn.Module], plans: Sequence[TowerPlan]) -> None:
         self.ranks, self.plans, self._tiles = ranks, plans, Tiles(ranks, towers, self._shared)
+        self.towers = towers
+        self.hook_tables: list[dict[int, Any]] = []  # of the whole model, whose encoder may run more than its towers
         self.journal = journal.TowerJournal(OWN_TOWERS, "the encoder")
+        self._failure = ""
         self._largest: dict[str, int] = {}  # the cost of a modality's largest call that was not shared
         self._refused: dict[str, str] = {}  # a kind of batch -> why it can't be shared
         self._tried: set[tuple[str, int]] = set()  # the kinds and ranks whose features have been held against stock's
@@ -59,29 +68,37 @@ class Sharer:
 
     def rehearse(self, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         """vLLM's calls at start-up are not shared: any later call may not be, and kernels are tuned on every rank."""
-        outputs = self._by_modality(self._unshared, items, encode, device)
-        self._set_aside(max(sum(x.nbytes for x in outputs), self._tiles.output_bytes), device)
-        return outputs
+
+        def run() -> list[torch.Tensor]:
+            outputs = self._by_modality(self._unshared, items, encode, device)
+            self._set_aside(max(sum(x.nbytes for x in outputs), self._tiles.output_bytes), device)
+            return outputs
+
+        return or_stock(self.ranks, run, partial(encode, items), self._fail)
 
     def step(self, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
-        with stopwatch.timing(device):
-            return self._by_modality(self._run, items, encode, device)
+        def run() -> list[torch.Tensor]:
+            with stopwatch.timing(device):
+                return self._by_modality(self._run, items, encode, device)
+
+        return or_stock(self.ranks, run, partial(encode, items), self._fail)
+
+    def _fail(self, error: Exception) -> None:
+        """Share nothing from now on. All ranks call it together."""
+        self._failure = summary_of(error)
+        registry.fail(OWN_TOWERS, error)
 
     def _by_modality(
         self, run: Callable[..., list[torch.Tensor]], items: list[Item], encode: Encode, device: torch.device
     ) -> list[torch.Tensor]:
         """Their costs can't be compared."""
         outputs: dict[int, torch.Tensor] = {}
-        try:
-            for modality in dict.fromkeys(kind for kind, _ in items):
-                numbers = [number for number, (kind, _) in enumerate(items) if kind == modality]
-                own = run(modality, [items[n] for n in numbers], encode, device)
-                if len(own) != len(numbers):  # vLLM would check that only after this call
-                    raise ValueError(f"the encoder returned {len(own)} tensors for {len(numbers)} items")
-                outputs.update(zip(numbers, own))
-        except OutOfStep as error:
-            self.ranks.abandon(error, peers_wait=True)
-            raise
+        for modality in dict.fromkeys(kind for kind, _ in items):
+            numbers = [number for number, (kind, _) in enumerate(items) if kind == modality]
+            own = run(modality, [items[n] for n in numbers], encode, device)
+            if len(own) != len(numbers):  # vLLM would check that only after this call
+                raise ValueError(f"the encoder returned {len(own)} tensors for {len(numbers)} items")
+            outputs.update(zip(numbers, own))
         return [outputs[number] for number in range(len(items))]
 
     def _run(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
@@ -99,24 +116,38 @@ class Sharer:
         return outputs
 
     def _shared(self, batch: Batch) -> list[torch.Tensor] | str:
-        """Or why not."""
+        """Run the batch data-parallel. Return its outputs, or the reason for falling back, the same on all ranks."""
         if sum(map(bool, batch.costs)) < 2:
             return ONE_ITEM if any(batch.costs) else NO_ITEM
-        shares = deal(batch.costs, self.ranks.size)
-        if reason := self._refused.get(batch.kind) or self._why_not(batch, shares):
+        if reason := self._failure or self._refused.get(batch.kind):
             return reason
+
+        def attempt() -> tuple[list[list[int]], list[torch.Tensor] | str]:
+            shares = deal(batch.costs, self.ranks.size)
+            return shares, self._why_not(batch, shares) or self._share(batch)
+
         try:
-            outputs = self._share(batch)
-            busy = {(batch.kind, rank) for rank, share in enumerate(shares) if share}
-            if batch.witnesses and not busy <= self._tried:
-                self.hold_against_stock(batch, outputs)
-                self._tried |= busy
+            (shares, outputs), _ = together(self.ranks, attempt)
         except Indivisible as refusal:
-            self._refused[batch.kind] = str(refusal)
-            self.journal.fell_back(f"every {batch.kind} {self.CONSEQUENCE}", str(refusal))
-            return str(refusal)
+            return self._refuse(batch, str(refusal))
+        except PeerLost:
+            raise
+        except Exception as error:
+            self._fail(without_tensors(error))
+            return self._failure
+        if isinstance(outputs, str):
+            return outputs
+        checked = {(batch.kind, rank) for rank, share in enumerate(shares) if set(share) & set(batch.witnesses)}
+        if not checked <= self._tried and not self.matches_stock(batch, outputs):
+            return self._refuse(batch, "a whole tower on a rank's share gave other features than stock's way")
+        self._tried |= checked
         self.journal.ran(batch.modality, ITEMS, len(batch.costs), len(shares[self.ranks.rank]))
         return outputs
+
+    def _refuse(self, batch: Batch, reason: str) -> str:
+        self._refused[batch.kind] = reason
+        self.journal.fell_back(f"every {batch.kind} {self.CONSEQUENCE}", reason)
+        return reason
 
     def _witnesses(self, costs: list[int]) -> list[int]:
         """vLLM's contract vouches for items, and the towers are the same either way."""
@@ -132,12 +163,22 @@ class Sharer:
 
     def _share(self, batch: Batch) -> list[torch.Tensor]:
         """Only items go into the encoder's cache, where each needs memory of its own."""
-        return share_by_contract(self.ranks, batch.costs, batch.encode, batch.device, batch.kind == batch.modality)
+        copies = batch.kind == batch.modality
+        return share_by_contract(self.ranks, batch.costs, batch.encode, batch.device, self.hook_tables, copies)
 
-    def hold_against_stock(self, batch: Batch, outputs: list[torch.Tensor]) -> None:
-        wanted = batch.encode(batch.witnesses)
-        if not all(together(self.ranks, lambda: batch.agrees(outputs, wanted), bool)[1]):
-            raise Indivisible("a whole tower on a rank's share gave other features than stock's way")
+    def matches_stock(self, batch: Batch, outputs: list[torch.Tensor]) -> bool:
+        """Encode each witness stock's way, and again in float32. One at a time, since that doubles the activations."""
+
+        def encode(number: int) -> torch.Tensor:
+            return batch.encode([number])[0]
+
+        verdicts = []
+        with paused():
+            for number in batch.witnesses:
+                stock = encode(number)
+                exact = precision.in_float32(partial(encode, number), self.towers.values(), stock)
+                verdicts.append(precision.is_same_result(outputs[number], stock, exact))
+        return all(everyones(self.ranks, all(verdicts)))
 
     def _unshared(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         self._largest[modality] = max(self._largest.get(modality, 0), sum(map(cost_of, items)))

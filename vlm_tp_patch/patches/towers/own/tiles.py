@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from ....encoder import trees
-from ....encoder.analysis import probe
+from ....encoder.analysis import precision
 from ....encoder.attend import noise
 from ....encoder.ranks.group import Ranks
 from ....encoder.ranks.protocol import Indivisible, cause, is_alone
 from ....encoder.swaps import swapped
-from .batch import Batch, tolerance
+from .batch import Batch
 
 Share = Callable[[Batch], "list[torch.Tensor] | str"]  # or why not
 MOST_CHANNELS = 4
@@ -100,7 +100,7 @@ class Tiles:
             if not _has_rows(output, len(numbers)):
                 raise Indivisible("it does not return one tensor with a row for each tile")
             if not is_alone():  # stock's way, on all ranks
-                self._axes[kind] = output[0].dim_order()
+                self._axes[kind] = self._axes[kind] or output[0].dim_order()
             return output
 
         def encode(numbers: list[int]) -> Sequence[torch.Tensor]:
@@ -108,7 +108,8 @@ class Tiles:
                 # The same kernels have to give the same bits. NaN would not do: FlashAttention reads past a tile's end.
                 twice = run(numbers[:1] * 2)
                 is_unmoved = all(torch.equal(run(numbers[:1] * 2, other=1 - n)[n], twice[n]) for n in (0, 1))
-                if not (is_unmoved and probe.same(twice[0].float(), twice[1].float(), tolerance(twice))):
+                exact = precision.in_float32(lambda: run(numbers[:1] * 2), [self._towers[name]], twice)
+                if not (is_unmoved and precision.is_same_result(twice[1], twice[0], exact[0])):
                     raise Indivisible("a tile's features depend on the other tiles, or on its place")
                 self._independent.add(kind)
             return run(numbers).unbind()

@@ -16,6 +16,7 @@ from ....encoder.ranks.protocol import cause
 from ....encoder.splits.borrowed import Shard
 from ....encoder.swaps import Swap
 from ....hooks.edits import Edits
+from ...compat import marks
 from ...compat.layers import (
     has_parallel_layers,
     is_plain_linear,
@@ -26,7 +27,6 @@ from ...compat.layers import (
 from ...compat.loading import count_as_compiled
 from ...compat.options import Engine
 from ...compat.solitude import as_the_only_rank
-from . import marks
 
 
 class _Enough(BaseException):

@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from ....encoder.ranks.protocol import cause
+from ...compat import marks
 from ...compat.layers import holds_quantized, is_skipped
 from ...compat.solitude import as_the_only_rank
-from . import marks
 
 SPLIT_BY_ANOTHER_PATCH = ("MiniCPMV2_0",)  # it is served under the name of its later versions
 

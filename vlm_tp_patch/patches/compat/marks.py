@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ....hooks.edits import Edits
+from ...hooks.edits import Edits
 
 MARK = "_mark_tower_model"
 Around = Callable[[int, nn.Module], AbstractContextManager[None]]  # takes the number of a mark, and the model
