@@ -5,7 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+import re
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -13,11 +16,15 @@ import torch
 from torch import nn
 
 from ....encoder import trees
+from ....encoder.swaps import swapped
 from ....hooks.edits import Edits, need
+from ....hooks.modules import MODELS
+from ....observe.records import summary_of
+from ...compat import marks
 from ...compat.layers import cuts_a_group
 from ...compat.loading import ModelBuilding, set_weight_loader
 from .decide import REFUSAL, padded, padding_of
-from .plan import PROJECTIONS, Counts, Padding
+from .plan import COUNTS, PROJECTIONS, Counts, Padding
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
@@ -25,14 +32,16 @@ def apply(loader: ModuleType, edits: Edits) -> None:
     signature = inspect.signature(need(loader, seam.function))
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(*args, **kwargs)
-        given = call.arguments
-        model_config = given.get("model_config") or seam.config(given).model_config
-        padding = padding_of(model_config)
+        padding = refusal = None
+        with edits.or_stock():
+            call = signature.bind(*args, **kwargs)
+            given = call.arguments
+            model_config = given.get("model_config") or seam.config(given).model_config
+            padding, refusal = padding_of(model_config), getattr(model_config, REFUSAL, None)
         if padding is None or Counts.of(model_config.hf_text_config) == padding.after:  # or a part of the model
             model = original(*args, **kwargs)
-            if hasattr(model_config, REFUSAL) and any(map(cuts_a_group, model.modules())):
-                raise ValueError(getattr(model_config, REFUSAL))
+            if refusal and any(map(cuts_a_group, model.modules())):
+                raise ValueError(refusal)
             return model
         model_config = padded(model_config)
         if "model_config" in given:
@@ -40,12 +49,54 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         if "vllm_config" in given:
             given["vllm_config"] = copy.copy(given["vllm_config"])
             given["vllm_config"].model_config = model_config
-        model = original(*call.args, **call.kwargs)
+        with _towers_unpadded(padding, model_config.hf_text_config):
+            model = original(*call.args, **call.kwargs)
         _pad_on_loading(model, padding)
+        _load_by_the_checkpoints_counts(model, padding)
         getattr(loader, "record_metadata_for_reloading", lambda _: None)(model)  # a reload restores the loaders
         return model
 
     edits.wrap(loader, seam.function, initialize)
+
+
+def _unpadded(padding: Padding, configs: Iterable[Any]) -> AbstractContextManager[None]:
+    """Inside, these padded text configs have the checkpoint's counts."""
+    counts = [(name, old) for name, old, new in zip(COUNTS, padding.before, padding.after) if old != new]
+    places = [
+        (config, getattr(config, "attribute_map", {}).get(name, name), old)
+        for config in configs
+        for name, old in counts
+    ]
+    return swapped([(vars(config), name, old) for config, name, old in places])
+
+
+def _towers_unpadded(padding: Padding, text_config: Any) -> AbstractContextManager[Any]:
+    """A projector may take its width from the language model's MLP, as NVLM's does."""
+    interface = getattr(sys.modules.get(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
+    if not hasattr(interface, marks.MARK):
+        return nullcontext()
+    return marks.following(interface, lambda *_: _unpadded(padding, [text_config]))
+
+
+def _load_by_the_checkpoints_counts(model: Any, padding: Padding) -> None:
+    """A model may reshape a stored tensor by its config before the layer's loader pads it, as Mistral's does."""
+    stock = model.load_weights
+    configs = [own for m in model.modules() if (own := vars(m).get("config")) and Counts.of(own) == padding.after]
+
+    @functools.wraps(stock)
+    def load_weights(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with _unpadded(padding, configs):
+                return stock(*args, **kwargs)
+        except (AssertionError, RuntimeError) as error:
+            if not re.search("shape|size", str(error)) and str(error):
+                raise
+            raise ValueError(
+                f"vlm_tp_patch can't pad this model for TP={padding.size}: with {padding.changes()}, a weight does not "
+                f"fit ({summary_of(error)}). Use a TP size that divides these counts."
+            ) from error
+
+    model.load_weights = load_weights
 
 
 def _pad_on_loading(model: nn.Module, padding: Padding) -> None:

@@ -28,7 +28,12 @@ NEED_STOCKS_SHAPES = {
     "speculative_config": "a draft model may not fit",
     "kv_transfer_config": "the KV cache is sent to other engines",
     "weight_transfer_config": "weights are sent to it in their own shapes",
+    "model_share_config": "engines copy each other's weights in stock's shapes",
 }
+
+
+class Refusal(ValueError):
+    """Neither stock nor the padding can start this model at this TP size."""
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
@@ -36,7 +41,8 @@ def apply(module: ModuleType, edits: Edits) -> None:
     model_config = need(sys.modules.get("vllm.config.model", module), "ModelConfig")
 
     def decide(original: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
-        _decide(config)
+        with edits.or_stock(Refusal):
+            _decide(config)
         return original(config, *args, **kwargs)
 
     def as_if_padded(original: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,9 +83,10 @@ def _decide(config: Any) -> None:
         return
     vars(model).pop(PLAN, None)
     vars(model).pop(REFUSAL, None)
-    counts, groups = Counts.of(model.hf_text_config), _groups(model)
-    if counts is None or size == 1:
+    counts = Counts.of(model.hf_text_config) if size > 1 else None
+    if counts is None:
         return
+    groups = _groups(model)
     misfit = _misfit(model, counts, groups or PLAIN)
     if not misfit(size):
         return
@@ -100,7 +107,7 @@ def _decide(config: Any) -> None:
             f"{reason}. These TP sizes fit its counts: {sizes}."
         )
         if counts.heads % size:
-            raise ValueError(text) from None
+            raise Refusal(text) from None
         setattr(model, REFUSAL, text)
         return registry.note(PATCH, text)  # only stock knows if it shards what the other counts stand for
     setattr(model, PLAN, padding)

@@ -11,6 +11,7 @@ from .groups import TILE, Groups
 
 ALIGNMENT = 8  # of a rank's MLP columns, for tensor cores
 PLAIN = Groups()
+COUNTS = ("num_attention_heads", "num_key_value_heads", "intermediate_size")  # their names in a config
 Sources = list[Optional[int]]  # for each padded row, the checkpoint's row; None for zeros
 
 
@@ -21,7 +22,9 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, config: Any) -> Counts | None:
-        """Of a Hugging Face text config, if it has these plain numbers."""
+        """Of a Hugging Face text config, if it has these plain numbers, and the same in every layer."""
+        if set(getattr(config, "per_layer_attributes", None) or ()) & {*COUNTS, "head_dim"}:
+            return None
         heads, width = (getattr(config, name, None) for name in ("num_attention_heads", "intermediate_size"))
         counts: Any = heads, getattr(config, "num_key_value_heads", None) or heads, width
         return cls(*counts) if all(isinstance(count, int) and count > 0 for count in counts) else None
