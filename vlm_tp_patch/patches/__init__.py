@@ -5,8 +5,6 @@ The code of a patch is imported only when its target is.
 
 from ..hooks.patch import Patch
 
-NEWEST_TESTED = (0, 36)
-
 _HERE = __name__
 _MODELS = "vllm.model_executor.models"
 _LOADER = "vllm.model_executor.model_loader"
@@ -147,6 +145,24 @@ PATCHES = (
         needed_if="always",
     ),
     Patch(
+        "act-order-check",
+        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        f"{_HERE}.fixes.act_order:apply",
+        fault="With activation order (GPTQ's `desc_act`), Marlin can give wrong tokens at TP>1.",
+        remedy="stops start-up if a quantized kernel's result on a shard differs from its result on the whole layer",
+        needed_if="always; it tries the kernel that vLLM has picked",
+    ),
+    Patch(
+        "granite-speech",
+        (f"{_MODELS}.granite_speech",),
+        f"{_HERE}.fixes.granite_speech:softmax",
+        fault="The audio encoder takes a softmax over each rank's columns: wrong features at TP>1.",
+        remedy="gathers the columns before Granite Speech's softmax; this changes outputs at TP>1, to those of TP=1",
+        needed_if="a trial call hands a column-parallel layer's output to the softmax",
+        absent="this vLLM has no Granite Speech",
+        moved_if="GraniteSpeechForConditionalGeneration",
+    ),
+    Patch(
         "logits-types",
         ("vllm.model_executor.layers.logits_processor",),
         f"{_HERE}.fixes.annotations:logits",
@@ -171,6 +187,7 @@ PATCHES = (
         needed_if="the norms have no loader, or vLLM's plain row-parallel one",
         absent=_NO_CHAMELEON,
         moved_if="ChameleonForConditionalGeneration",
+        removed=True,
     ),
     Patch(
         "chameleon-logits",
@@ -181,6 +198,7 @@ PATCHES = (
         needed_if="a trial call without logits raises",
         absent=_NO_CHAMELEON,
         moved_if="ChameleonForConditionalGeneration",
+        removed=True,
     ),
     Patch(
         "chameleon-swin-norm",
@@ -191,6 +209,7 @@ PATCHES = (
         needed_if="a trial call of the layer returns a residual that it has already added",
         absent=_NO_CHAMELEON,
         moved_if="ChameleonForConditionalGeneration",
+        removed=True,
     ),
     Patch(
         "chameleon-image-dtype",
@@ -201,6 +220,7 @@ PATCHES = (
         needed_if="a trial's pixels are cast to the config's dtype",
         absent=_NO_CHAMELEON,
         moved_if="ChameleonForConditionalGeneration",
+        removed=True,
     ),
     Patch(
         "medusa-logits",
@@ -211,6 +231,7 @@ PATCHES = (
         needed_if="a trial call without logits raises",
         absent=_NO_MEDUSA,
         moved_if="Medusa",
+        removed=True,
     ),
     Patch(
         "medusa-token-map",
@@ -221,6 +242,7 @@ PATCHES = (
         needed_if="a trial load leaves it behind, or does not report it",
         absent=_NO_MEDUSA,
         moved_if="Medusa",
+        removed=True,
     ),
     Patch(
         "medusa-head-size",
@@ -231,6 +253,7 @@ PATCHES = (
         needed_if="a trial model's heads are as large as the whole vocabulary",
         absent=_NO_MEDUSA,
         moved_if="Medusa",
+        removed=True,
     ),
     Patch(
         "medusa-draft-tp",
@@ -240,6 +263,7 @@ PATCHES = (
         remedy="runs Medusa and MLPSpeculator drafts on one rank in the V0 engine",
         needed_if="vLLM has V0 speculative decoding",
         absent="this vLLM has no V0 speculative decoding; 0.9.2 is the last release that has it",
+        removed=True,
     ),
     Patch(
         "processes",
@@ -262,7 +286,7 @@ PATCHES = (
         (f"{_LOADER}.loader", f"{_LOADER}.utils"),
         f"{_HERE}.runtime.agreement:load_check",
         fault="A patch could fail on some ranks only.",
-        remedy="rolls back on all ranks a patch that failed on one, before the model is built",
+        remedy="rolls back on all ranks a patch that failed on one, and then builds the model as stock",
         needed_if="always",
     ),
     Patch(
@@ -271,7 +295,7 @@ PATCHES = (
         f"{_HERE}.runtime.metrics:export",
         fault="A running server would not show what the shim does.",
         remedy="exports `vlm_tp_patch_*` on /metrics",
-        needed_if="the API server can ask its workers",
+        needed_if="the API server can ask its engines",
         absent=_NO_V1,
     ),
     Patch(
@@ -279,9 +303,17 @@ PATCHES = (
         ("vllm.v1.engine.core",),
         f"{_HERE}.runtime.metrics:answer",
         fault="As for metrics.",
-        remedy="lets the engine fetch its workers' counts",
+        remedy="lets the engine read its first worker's counts",
         needed_if="vLLM has the V1 engine",
         absent=_NO_V1,
+    ),
+    Patch(
+        "metrics-worker",
+        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        f"{_HERE}.runtime.metrics:report",
+        fault="As for metrics.",
+        remedy="has an engine's first worker write its counts where the engine reads them",
+        needed_if="always",
     ),
     Patch(
         "compile-cache",
@@ -309,7 +341,7 @@ PATCHES = (
     ),
     Patch(
         "weight-cache",
-        (f"{_LOADER}.weight_cache.daemon",),
+        ("vllm.preload.daemon", f"{_LOADER}.weight_cache.daemon"),
         f"{_HERE}.runtime.weight_cache:apply",
         fault="Engines would take a split tower in the weight cache for stock's.",
         remedy="leaves the tower as stock builds it in the daemons of `vllm preload`",

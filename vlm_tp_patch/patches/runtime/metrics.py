@@ -1,53 +1,66 @@
 """Puts the shim's counts on vLLM's /metrics.
 
-Only an API server exports metrics. Whenever it logs its statistics, it asks each engine, which asks its workers.
-Each count is handed over once, so several API servers add up to the whole.
+Only an API server exports metrics. Whenever it logs its statistics, it asks each engine, which reads what its first
+worker has written. Each count is handed over once, so several API servers add up to the whole.
 """
 
 from __future__ import annotations
 
 import asyncio
 import functools
+import os
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ... import __version__
-from ...encoder import stopwatch
 from ...hooks.edits import Edits, need
-from ...hooks.patch import APPLIED, NotNeeded
+from ...hooks.patch import Absent
 from ...hooks.registry import registry
+from ...observe import journal, tally_file
 from ...observe.log import log
 from ...observe.tally import METRICS, Count, tally
+from ..compat.introspection import arguments
+from ..compat.loading import ModelBuilding
 
 PREFIX, QUESTION = "vlm_tp_patch_", "vlm_tp_patch_counts"
+READER = "workers' metrics"
 
 
 def export(module: ModuleType, edits: Edits) -> None:
     front_end = need(module, "AsyncLLM")
     if not hasattr(front_end, "collective_rpc"):
-        raise NotNeeded("this vLLM's API server can't ask its workers")
+        raise Absent("this vLLM's API server can't ask its engines")
     asking: WeakKeyDictionary[Any, asyncio.Task[bool]] = WeakKeyDictionary()
 
+    @edits.or_stock()
+    def begin(llm: Any) -> None:
+        if llm.log_stats:
+            _add(tally.take())
+
     def do_log_stats(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
-        _add(tally.take())
-        last = asking.get(llm)
-        if last is None or (last.done() and not last.cancelled() and last.result()):
-            asking[llm] = asyncio.ensure_future(_ask_engines(llm.engine_core))  # vLLM's own log does not wait for it
+        with edits.or_stock():
+            _add(tally.take())
+            last = asking.get(llm)
+            if last is None or last.done():  # vLLM's own log does not wait for it
+                is_quiet = last is not None and not last.cancelled() and not last.result()
+                asking[llm] = asyncio.ensure_future(_ask_engines(llm.engine_core, is_quiet))
         return original(llm, *args, **kwargs)
 
-    edits.after(front_end, "__init__", lambda llm: _add(tally.take()) if llm.log_stats else None)
+    edits.after(front_end, "__init__", begin)
     edits.wrap(front_end, "do_log_stats", do_log_stats)
 
 
-async def _ask_engines(client: Any) -> bool:
-    """Whether it is worth asking again. `collective_rpc` would drop the answers of all engines but the first."""
+async def _ask_engines(client: Any, is_quiet: bool) -> bool:
+    """Add each engine's counts, and return whether all answered. Only the first failure in a row is logged."""
     try:
         for engine in list(getattr(client, "core_engines", None) or [client.core_engine]):
             _add(await client._call_utility_async(QUESTION, engine=engine))
     except Exception as error:
-        log().info("the metrics no longer count the workers' calls, because asking an engine raised %r", error)
+        if not is_quiet:
+            log().info("the metrics lag behind, because asking an engine raised %r", error)
         return False
     return True
 
@@ -70,17 +83,35 @@ def _counters() -> dict[str, Any]:
 
 
 def answer(module: ModuleType, edits: Edits) -> None:
+    def start(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            with edits.or_stock():
+                if arguments(original, engine, *args, **kwargs).get("log_stats"):
+                    vars(engine)[READER] = stack.enter_context(tally_file.offered())
+            original(engine, *args, **kwargs)
+
     def counts(engine: Any) -> list[Count]:
-        """Asking the workers holds up the engine's next step, so it is done only once unless they have split towers."""
-        own = tally.take()
-        if not vars(engine).get("_vlm_tp_asks", registry.state("processes") == APPLIED):
-            return own
-        engine._vlm_tp_asks, first_ranks = engine.model_executor.collective_rpc(_workers_counts)[0]
-        return own + first_ranks
+        return (vars(engine)[READER].take() if READER in vars(engine) else []) + tally.take()
 
-    edits.set(need(module, "EngineCore"), QUESTION, counts)
+    edits.wrap(need(module, "EngineCore"), "__init__", start)
+    edits.set(module.EngineCore, QUESTION, counts)
 
 
-def _workers_counts(_: Any) -> tuple[bool, list[Count]]:
-    stopwatch.settle()
-    return tally.has_towers, tally.take()
+def report(loader: ModuleType, edits: Edits) -> None:
+    @edits.or_stock()
+    def open_the_file() -> None:
+        from vllm.distributed import get_pp_group, get_tp_group
+
+        path = os.environ.get(tally_file.VARIABLE)
+        if path and READER not in journal.readers and get_tp_group().rank_in_group == get_pp_group().rank_in_group == 0:
+            try:
+                writer = journal.readers[READER] = tally_file.Writer(path)
+            except FileNotFoundError:
+                return log().info("the metrics leave out the encoder's calls: its engine is on another machine")
+            writer()
+
+    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        open_the_file()
+        return original(*args, **kwargs)
+
+    edits.wrap(loader, ModelBuilding(loader).function, initialize)

@@ -18,14 +18,18 @@ from ... import settings
 from ...encoder.analysis.plans import PLANS, Plan
 from ...hooks.edits import Edits, need
 from ...hooks.registry import registry
+from ...observe import tally_file
 
 ENGINE_MODULES = ("vllm.engine.llm_engine", "vllm.v1.engine.llm_engine", "vllm.v1.engine.async_llm")
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
     def reduce(original: Callable[..., Any], config: Any, protocol: int) -> Any:
-        create, args, *rest = original(config, protocol)
-        return (arrive, (settings.for_workers(), dict(PLANS), create, args), *rest)
+        stock = original(config, protocol)
+        with edits.or_stock():
+            create, args, *rest = stock
+            return (arrive, (settings.for_workers() | tally_file.for_workers(), dict(PLANS), create, args), *rest)
+        return stock
 
     edits.wrap(need(module, "ParallelConfig"), "__reduce_ex__", reduce)
     edits.set_item(os.environ, settings.SWITCH, "1")
