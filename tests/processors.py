@@ -108,6 +108,26 @@ def _deepseek_vl2(folder):
         (folder / name).write_text(json.dumps(config))
 
 
+def _nemotron_vl(folder):
+    """vLLM's processor for it resizes inside torch.compile."""
+    import transformers as hf
+
+    from vlm_tp_patch.harness.checkpoints.common import tokenizer
+
+    class RemoteConfig(hf.PreTrainedConfig):
+        model_type = "NemotronH_Nano_VL_V2"
+
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.text_config, self.vision_config = hf.NemotronHConfig(), hf.PreTrainedConfig(args={})
+
+    hf.AutoConfig.register(RemoteConfig.model_type, RemoteConfig, exist_ok=True)
+    tokenizer(["<image>", "<video>", "<img>", "</img>"]).save_pretrained(folder)
+    config = {"architectures": [RemoteConfig.model_type], "model_type": RemoteConfig.model_type}
+    config.update(force_image_size=256, patch_size=16, downsample_ratio=0.5, use_thumbnail=True)
+    (folder / "config.json").write_text(json.dumps({**config, "norm_mean": [0.4] * 3, "norm_std": [0.3] * 3}))
+
+
 ARCHITECTURES = {
     qwen2_5_vl: "Qwen2_5_VL",
     qwen3_vl: "Qwen3VL",
@@ -119,7 +139,7 @@ ARCHITECTURES = {
     internvl: "InternVL",
     blip2: "Blip2",
 }
-ENV = {"VLM_TP_HARNESS_TINY": '{"depth": 1, "embed_dim": 48, "num_heads": 3}'}
+ENV = {"VLM_TP_HARNESS_TINY": '{"depth": 1, "embed_dim": 48, "num_heads": 3}', "TORCHDYNAMO_DISABLE": "0"}
 
 
 def _save(family):
@@ -130,7 +150,9 @@ def _save(family):
     if family == "smolvlm":
         return smolvlm()
     folder = Path(environment.scratch(), f"processor-{family}")
-    if not folder.exists():
+    if family == "nemotron_vl":  # every process has to register its config
+        _nemotron_vl(folder)
+    elif not folder.exists():
         folder.mkdir()
         if family == "deepseek_vl2":
             _deepseek_vl2(folder)

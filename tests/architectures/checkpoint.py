@@ -90,7 +90,7 @@ def _small(options: dict) -> dict:
     depth, new_depth = options.get("num_hidden_layers"), small.get("num_hidden_layers")
     for name, value in options.items():
         if name == "per_layer_config":
-            small[name] = {}
+            small[name] = _small_overrides(value or {}, options, small)
         elif isinstance(value, dict):
             small[name] = _small(value)
         elif isinstance(value, list) and len(value) == depth and small[name] == value:  # one entry for each layer
@@ -106,6 +106,20 @@ def _small(options: dict) -> dict:
         elif name in ("deepstack_visual_indexes", "fullatt_block_indexes"):
             small[name] = value and [1]
     return small
+
+
+def _small_overrides(by_layer: dict, options: dict, small: dict) -> dict:
+    """Keep those of the first and the last layer, which are the two that stay, in their ratio to the common counts."""
+    places = {0: "0", options["num_hidden_layers"] - 1: str(small["num_hidden_layers"] - 1)} if by_layer else {}
+
+    def scaled(name: str, value):
+        return max(1, value * small[name] // options[name]) if type(value) is int and options.get(name) else value
+
+    return {
+        places[int(layer)]: {name: scaled(name, value) for name, value in overrides.items()}
+        for layer, overrides in by_layer.items()
+        if int(layer) in places
+    }
 
 
 def _set_token_ids(options: dict, processor, words) -> None:

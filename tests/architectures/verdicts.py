@@ -34,7 +34,7 @@ def judge(
         remarks.append(f"stock at TP=2: {stocks_fault}")
     if fault and parts and all(_as_in_some_part(rank, parts) for rank in patched) and not _fault(patched, patched[0]):
         remarks.append(REGROUPED)
-    elif fault and not _as_stock(patched, stock):
+    elif fault and not (isinstance(patched, str) and patched == stock):  # other features are wrong, even if stock's
         return Result(name, WRONG, "; ".join([fault, *remarks]))
     if isinstance(patched, str):
         return Result(name, NOT_TRIED, "; ".join(remarks))
@@ -59,12 +59,6 @@ def _fault(ranks: list | str, reference) -> str | None:
         difference(output, reference.outputs[call], call) for rank in ranks for call, output in rank.outputs.items()
     )
     return next(filter(None, found), None)
-
-
-def _as_stock(patched: list | str, stock: list | str) -> bool:
-    if isinstance(patched, str) or isinstance(stock, str):
-        return patched == stock
-    return not any(_fault([ours], theirs) for ours, theirs in zip(patched, stock))
 
 
 def _as_in_some_part(rank, parts: dict) -> bool:

@@ -22,6 +22,11 @@ def test_the_command_finds_images_videos_and_clips_shared():
     assert "image 5" in internvl and whisper == "Whisper: shared; audio 50%"
 
 
+def test_granite_speech_gives_the_features_of_one_rank_where_stock_does_not():
+    result = run.run("GraniteSpeechForConditionalGeneration")
+    assert result.verdict == verdicts.SHARED and "stock at TP=2: several audios.0 is off by" in result.remarks
+
+
 def test_a_model_that_marks_its_tower_before_it_is_a_module():
     assert run.run("GLM4VForCausalLM", "data").verdict == verdicts.SHARED
 

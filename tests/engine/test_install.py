@@ -6,7 +6,7 @@ import sysconfig
 import venv
 
 import pytest
-from support import ROOT, output
+from support import IS_ON, ROOT, output
 
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
 
@@ -30,8 +30,15 @@ def test_install_and_verify(form, tmp_path):
     installed = {package["name"] for package in json.loads(output(pip, "list", "--format=json"))}
     assert installed - {"pip", "setuptools"} == {"vlm-tp-patch", "wrapt"}
 
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # vLLM, without a second download
     command, clean = tmp_path / "env/bin/vlm-tp-patch", {"PYTHONPATH": None}
+    if form == "wheel":  # a new install starts switched off
+        output(command, "enable", env=clean)
+        assert output(command.with_name("python"), "-c", IS_ON, env=clean) == "on=True"
+        output(pip, "uninstall", "-y", "vlm-tp-patch")
+        output(pip, "install", wanted)
+    assert output(command.with_name("python"), "-c", IS_ON, env=clean) == "on=False"
+
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # vLLM, without a second download
     where = output(command.with_name("python"), "-c", "import vlm_tp_patch as p; print(p.__file__)", env=clean)
     assert where.startswith(str(site))
     assert "2 of 2 hold" in output(command, "verify", "--case", "deepseek-vl2", env=clean)

@@ -37,7 +37,7 @@ class Counting:
         return total
 
     def spare(self, available):
-        return room.spare_bytes(self, available, False)
+        return room.spare_bytes(self, available)
 
 
 def _serve(args, requests):

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import wrapt
 from architectures import run
+from encoders import Encoder
 from own_models import qwen
 from quantized import FP8, save_llava, use_plain_kernels
 from safetensors.torch import load_file
@@ -16,37 +17,11 @@ from support import OFF
 
 from vlm_tp_patch.harness import model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.observe import journal
-from vlm_tp_patch.observe.records import ITEMS, STOCK, CallRecord
+from vlm_tp_patch.observe.records import ITEMS, STOCK
 from vlm_tp_patch.patches.towers.kernels import kernels_of
 from vlm_tp_patch.patches.towers.own.sharing import sharer_of
 
 PRUNED = {"video_pruning_rate": 0.5}
-
-
-class Encoder:
-    """One rank's encoder runner, as a GPU worker has it, with four images and four videos."""
-
-    def __init__(self, model, args):
-        from architectures import media
-        from vllm.v1.worker.gpu.mm.encoder_cache import EncoderCache
-        from vllm.v1.worker.gpu.mm.encoder_runner import EncoderRunner
-
-        self.model, self.args, self.records = model, args, []
-        self.runner = EncoderRunner(model, 64, 64, EncoderCache(), torch.float32, torch.device("cpu"))
-        calls, _ = media.calls(runners.engine_config(args).model_config, is_heavy=False)
-        self.images, self.videos = calls["several images"], calls["several videos"]
-        journal.readers["test"] = self.records.append
-
-    def profile(self):
-        self.runner.execute_mm_encoder(2 * self.images + 2 * self.videos)
-
-    def step(self, items):
-        """Its features, and how the call was divided."""
-        from architectures.encode import step
-
-        self.records.clear()
-        return step(self.runner, items), [record.split for record in self.records if isinstance(record, CallRecord)]
 
 
 def _play(story, args):
@@ -123,6 +98,42 @@ def test_a_whole_tower_that_fails_or_is_wrong_on_one_rank_is_not_used(fault, rea
         assert_features(steps, _stocks_twice())
         assert steps[0][1] == [STOCK]
     assert reason in finished.log
+
+
+def _with_a_hook_that_calls(collective, encoder):
+    """It is added after the trials."""
+    from vllm.distributed import get_tp_group
+
+    def hook(*_):
+        count = torch.ones(1)
+        count = get_tp_group().all_reduce(count) if collective == "vllm" else dist.all_reduce(count) or count
+        assert count == dist.get_world_size()
+
+    steps = _twice(encoder)
+    encoder.model.visual.merger.register_forward_hook(hook)
+    return [*steps, encoder.step(encoder.images)]
+
+
+@pytest.mark.parametrize("collective", ["vllm", "torch"])
+def test_a_hook_that_calls_a_collective_runs_on_every_rank(collective):
+    log = check(functools.partial(_with_a_hook_that_calls, collective), [ITEMS, ITEMS, STOCK])
+    assert "calls a collective, which needs every rank" in log
+
+
+def _slightly_off_while_whole(error, encoder):
+    def hook(layer, _, output):
+        return (output[0] * (1 + error), output[1]) if layer.tp_size == 1 else None
+
+    for merger in encoder.model.visual.merger, *encoder.model.visual.deepstack_merger_list:
+        merger.linear_fc2.register_forward_hook(hook)
+    return _twice(encoder)
+
+
+@pytest.mark.parametrize(("error", "split"), [(0, ITEMS), (0.05, STOCK)])
+def test_in_half_precision_a_shared_call_may_differ_by_rounding_only(error, split):
+    story, args = functools.partial(_slightly_off_while_whole, error), {**qwen(2), "dtype": "bfloat16"}
+    for steps in process.call(_sharing, 2, _play, story, args, timeout=120).value:
+        assert [own for _, own in steps] == [[split]] * 2
 
 
 def _with_embeddings_and_cache_hits(encoder):

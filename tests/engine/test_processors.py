@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from processors import ENV, Processor
+from support import OFF
 
 from vlm_tp_patch.harness import environment, images, process, runners
 from vlm_tp_patch.observe.records import Fallback, Prepared
@@ -147,6 +148,23 @@ def test_many_requests_at_once(run):
 def test_every_trial_passes_and_uninstall_ends_the_help(run):
     assert not [record for record in run.records if isinstance(record, Fallback)]
     assert run.value[3] <= 0
+
+
+def prepare_in_compiled_code():
+    """Dynamo traces the processor as on a server. Only Inductor, which would take a minute, is left out."""
+    import torch
+
+    torch.compiler.set_stance(force_backend="aot_eager")
+    processor = Processor("nemotron_vl", max_model_len=4096)
+    found = [digest(processor(images.photograph(*size))) for size in ((400, 300), (1280, 960))]
+    return found, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.vllm("newest")
+def test_a_processor_that_uses_torch_compile():
+    env = {**ENV, "VLM_TP_PATCH_THREADS": "3", "VLM_TP_PATCH_STRICT": "1"}
+    (stock, _), (ours, graphs) = (process.call(prepare_in_compiled_code, env={**env, **own}).value for own in (OFF, {}))
+    assert ours == stock and graphs
 
 
 def prepare_one(tp):

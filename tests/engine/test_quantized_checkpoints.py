@@ -119,6 +119,26 @@ def test_activation_order_is_not_padded(tmp_path):
     assert "can't pad it, because its quantization has activation order" in failure.value.log
 
 
+def _load_with_a_kernel_that_is_wrong_on_shards(args):
+    """As Marlin is on a GPU, where tests/gpu has it: it takes a shard's inputs to lie in whole groups."""
+    import quantized
+
+    def in_whole_groups(tensors, scheme, stock=quantized.dequantize):
+        is_shard = len(tensors["g_idx"]) < len(tensors["scales"]) * scheme["group_size"]
+        return stock(tensors, {**scheme, "desc_act": not is_shard})
+
+    quantized.dequantize = in_whole_groups
+    _load(args)
+
+
+@pytest.mark.vllm("0.9.2")
+def test_activation_order_starts_only_on_a_kernel_that_is_right_on_a_shard(tmp_path):
+    args = process.call(save_decoder, tmp_path, FORMATS["gptq-act-order"], 2, 2, 512, env=OFF).value
+    process.call(on_ranks, 2, _load, args, env={"VLM_TP_PATCH_STRICT": "1"}, timeout=120)
+    with pytest.raises(RunFailed, match=r"activation order .* off by \d+% on a shard of model.layers"):
+        process.call(on_ranks, 2, _load_with_a_kernel_that_is_wrong_on_shards, args, timeout=120)
+
+
 def _load(args):
     use_plain_kernels()
     with model_level.loaded(args):

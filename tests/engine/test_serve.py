@@ -3,8 +3,10 @@
 import contextlib
 import io
 import json
+import os
 import random
 import re
+import signal
 import sys
 import time
 from collections import Counter
@@ -139,6 +141,23 @@ def test_real_smolvlm_on_three_ranks(tmp_path):
 def test_real_smolvlm_on_two_ranks_which_do_not_divide_its_heads(tmp_path):
     ask_smolvlm(tmp_path, 2)
     assert "query heads 9 to 12, KV heads 3 to 4" in (tmp_path / "server.log").read_text()
+
+
+def test_a_stuck_worker_holds_up_neither_the_metrics_nor_vllms_time_limit(tmp_path):
+    """It comes back once, late, and the next answer must not be a reply to anything else."""
+    case = CASES["llava-3-heads"]
+    env = {**case.env, "VLM_TP_PATCH": "1", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "8"}
+    with serving(tmp_path, case.checkpoint(), "--model-impl=transformers", "--max-model-len=512", env=env) as server:
+        [worker] = [pid for pid in process.members(server.pid) if b"Worker_TP1" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+        os.kill(worker, signal.SIGSTOP)
+        before = server.counts()
+        os.kill(worker, signal.SIGCONT)
+        assert server.chat(content(case.prompts()[1])) == like(reference(case.name)[1])
+        assert any(key[0] == "encoder_calls_total" for key in server.counts() - before)
+        os.kill(worker, signal.SIGSTOP)
+        server.counts()
+        server.timeout = 40
+        assert server.chat(content(case.prompts()[0])) == 500
 
 
 def test_soak(tmp_path):

@@ -175,7 +175,7 @@ def _shards_into_a_live_model(subject):
 
 
 def _daemons_model(subject):
-    from vllm.model_executor.model_loader.weight_cache.daemon import WeightCacheDaemon
+    from vllm.preload.daemon import WeightCacheDaemon
 
     with subject.side("weights") as config:
         return WeightCacheDaemon(config, dist.get_rank(), dist.get_rank(), "unused").get_model()
@@ -184,7 +184,7 @@ def _daemons_model(subject):
 def _cache(subject, writer, reader):
     """All that `--load-format ipc_cache` does but for the socket and CUDA's handles."""
     from vllm.model_executor.model_loader.utils import build_model_from_processed_weights
-    from vllm.model_executor.model_loader.weight_cache.utils import collect_tensors
+    from vllm.preload.utils import collect_tensors
 
     tensors, kinds, aliases = collect_tensors(_daemons_model(subject) if writer == "daemon" else subject.load(writer))
     manifest = {"tensors": {name: {"is_param": kind == "param"} for name, kind in kinds.items()}}

@@ -108,9 +108,6 @@ def test_images_are_shared_after_recovery_has_replaced_the_cpu_group():
     assert on_two(TIMM, _after_recovery) == [(None, [2])] * 2
 
 
-ONE_ITEM_ALONE = {"VLM_TP_PATCH_MODE": "data"}  # in which one item takes no message among the ranks
-
-
 def _fail_on_all_then_on_rank_1(args, option):
     from vllm.engine.arg_utils import EngineArgs
 
@@ -125,7 +122,7 @@ def _fail_on_all_then_on_rank_1(args, option):
             model.vision.forward_features(tiles(1)[:, :2])
         if dist.get_rank() == 0:
             return "went on"
-        model.vision.norm.register_forward_hook(lambda *_: 1 / 0)
+        model.vision.patch_embed.register_forward_hook(lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             model.vision.forward_features(tiles(1))
         return "raised"
@@ -135,13 +132,30 @@ def _fail_on_all_then_on_rank_1(args, option):
     "option", [{"enable_fault_tolerance": True}, {"distributed_executor_backend": "external_launcher"}]
 )
 def test_a_worker_that_is_not_ours_to_end_only_raises(option):
-    assert on_two(TIMM, _fail_on_all_then_on_rank_1, option, env=ONE_ITEM_ALONE) == ["went on", "raised"]
+    assert on_two(TIMM, _fail_on_all_then_on_rank_1, option, env=WEIGHTS) == ["went on", "raised"]
 
 
 def test_any_other_worker_that_fails_alone_is_ended():
     with pytest.raises(RunFailed) as failure:
-        on_two(TIMM, _fail_on_all_then_on_rank_1, {}, env=ONE_ITEM_ALONE)
+        on_two(TIMM, _fail_on_all_then_on_rank_1, {}, env=WEIGHTS)
     assert failure.value.log.count("ending it to free its peers") == 1 and not failure.value.hung
+
+
+def _three_slices_and_then_one(args):
+    """No profiling run comes first, so the last of four ranks is idle in the tower's first call."""
+    slices, published = list(tiles(3, 56)), []
+    journal.readers["test"] = published.append
+    with model_level.loaded(args) as model:
+        features = [model.get_vision_hidden_states({"pixel_values": own}) for own in (slices, slices[:1])]
+        dist.barrier()  # where the language model's all-reduce would be
+    return features, [own.own_items for own in published if isinstance(own, records.CallRecord)][:1]
+
+
+def test_a_rank_that_was_idle_in_the_first_call_stays_in_step():
+    job = _three_slices_and_then_one, engine_args("minicpm-v", skip_mm_profiling=True)
+    [(wanted, _)] = call("minicpm-v", on_ranks, 1, *job, env=OFF).value
+    found = call("minicpm-v", on_ranks, 4, *job, env={"VLM_TP_PATCH_MODE": "data"}, timeout=60).value
+    assert [(difference(features, wanted), items) for features, items in found] == [(None, [1])] * 3 + [(None, [0])]
 
 
 def _by_contract(args):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from medusa_drafts import medusa_heads, wanted_medusa_tokens
-from support import COMMAND, OFF, engine_args, output, run
+from support import COMMAND, OFF, call, engine_args, output, run
 
 import vlm_tp_patch
 from vlm_tp_patch.harness import model_level
@@ -101,13 +101,29 @@ def states(path, **env):
 
 
 def test_a_renamed_class_on_an_unknown_release(tmp_path):
-    path = edited(tmp_path, (DEEPSEEK, "DeepseekVLV2ForCausalLM", "DeepseekVL2Model"))
+    """The weight cache's daemon has moved too. Older releases have none, but this one can't be among them."""
+    renamed = DEEPSEEK, "DeepseekVLV2ForCausalLM", "DeepseekVL2Model"
+    path = moved(tmp_path, "vllm/preload/daemon.py", "vllm/preload/server.py", renamed)
     (tmp_path / "vllm-0.99.0.dist-info").mkdir()
     (tmp_path / "vllm-0.99.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.99.0\n")
     done, report, found = states(path, VLLM_LOGGING_LEVEL="WARNING")
     assert found["deepseek-vl2"][0] == "unsupported" and "has no DeepseekVLV2ForCausalLM" in found["deepseek-vl2"][1]
     assert done.returncode == 1 and done.stderr.count("patch deepseek-vl2 is unsupported") == 1
     assert report["untested"] and found["openvla"][0] == "applied"
+    assert found["weight-cache"][0] == "unsupported" and found["chameleon-logits"][0] == "not-needed"
+
+
+def _build_on_an_unknown_release(args, folder):
+    sys.path.insert(0, str(folder))
+    with model_level.loaded(args):
+        pass
+
+
+def test_an_untested_release_gets_one_line_in_the_servers_log(tmp_path):
+    (tmp_path / "vllm-0.99.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.99.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.99.0\n")
+    finished = call("deepseek-vl2", on_ranks, 2, _build_on_an_unknown_release, engine_args("deepseek-vl2"), tmp_path)
+    assert finished.log.count("vLLM 0.99.0 is untested") == 1
 
 
 @pytest.mark.vllm("0.5.4")

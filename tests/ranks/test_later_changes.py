@@ -64,6 +64,25 @@ def test_the_result_follows_the_change(mode, count, in_a_copy):
     assert ranks(2, change_each, mode, count, in_a_copy, link="free") == [dict.fromkeys(CHANGES)] * 2
 
 
+def with_a_hook_that_calls_a_collective(mode):
+    """Two items leave the third rank idle."""
+    whole, x, sums = vit(), noise(2, 3, 32, 32), []
+    model = vlm_tp_patch.parallelize(copy.deepcopy(whole), mode=mode)
+    model(x)
+
+    def count_ranks(*_):
+        dist.all_reduce(count := torch.ones(()))
+        sums.append(int(count))
+
+    model.norm.register_forward_hook(count_ranks)
+    outcome = compared(lambda m: m(x), model, whole)
+    return outcome.difference, sums, "calls a collective" in outcome.fallbacks
+
+
+def test_a_hook_may_call_a_collective_though_a_rank_would_be_idle():
+    assert ranks(3, with_a_hook_that_calls_a_collective, "data", timeout=60) == [(None, [3, 3], True)] * 3
+
+
 def train_on_one_rank():
     model, x = vlm_tp_patch.parallelize(vit()), noise(1, 3, 32, 32)
     model(x)

@@ -44,7 +44,7 @@ def test_an_awkward_width_is_padded_for_one_call_if_that_is_worth_the_launches(m
     monkeypatch.setattr(mlps, "FEWEST_FLOPS", flops)
     widths, x = [], torch.randn(2048, 16)
     module = Gated(30, lambda inner: widths.append(inner.shape[-1]) or inner)
-    torch.testing.assert_close(tried(module).fast(x), module(x))
+    torch.testing.assert_close(tried(module).prepare(x)(), module(x))
     assert widths[-2:] == [width, 30] and tried(Gated(32)) is None
 
 
@@ -59,7 +59,7 @@ def test_gelu_joins_the_product_unless_the_mlp_does_more():
     module = Plain(lambda inner: calls.append(1) or inner)
     mlp, wanted = tried(module), module(x)
     calls.clear()
-    torch.testing.assert_close(mlp.fast(x), wanted)
+    torch.testing.assert_close(mlp.prepare(x)(), wanted)
     assert not calls
     assert not any(tried(Plain(between)).fuses for between in (lambda x: 1.1 * x, lambda x: x.clamp(max=6e4)))
 
@@ -69,7 +69,7 @@ def test_layers_of_different_types_keep_them_when_padded(monkeypatch):
     monkeypatch.setattr(mlps, "FEWEST_FLOPS", 0)
     module, x = Gated(30, torch.Tensor.float).bfloat16(), torch.randn(2048, 16).bfloat16()
     module.down.float()
-    torch.testing.assert_close(tried(module).fast(x), module(x), rtol=0, atol=0.02)
+    torch.testing.assert_close(tried(module).prepare(x)(), module(x), rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize(

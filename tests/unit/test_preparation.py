@@ -32,7 +32,8 @@ class Guest:
     """A preparer with its wrappers in place. It keeps the records, and counts the steps that it took over."""
 
     def __init__(self, monkeypatch, edits):
-        self.preparer, self.divided, self.records = Preparer(STEPS), 0, []
+        self.divided, self.records, self.errors = 0, [], []
+        self.preparer = Preparer(STEPS, self.errors.append)
         self.preparer.wrap(edits.wrap, image_transforms)
         divide = Threads.divide
 
@@ -54,7 +55,7 @@ class Guest:
         wanted = step()
         with self.preparing(**request):
             ours = self.preparer.on_pixels(step)
-        assert describe(ours) == describe(wanted)
+        assert describe(ours) == describe(wanted) and not self.errors
         return self.divided > 0
 
 
@@ -240,9 +241,24 @@ def test_an_upright_jpeg_is_not_copied(kind, orientation):
     exif[0x0112] = orientation
     photograph(80, 60).save(file, kind, exif=exif)
     wanted, opened = ImageOps.exif_transpose(Image.open(file)), Image.open(file)
-    ours = pillow.without_a_copy(ImageOps.exif_transpose, opened)
+    with pillow.without_a_copy(opened):
+        ours = ImageOps.exif_transpose(opened)
     assert describe(ours) == describe(wanted) and type(ours) is type(wanted)
     assert (ours.im is opened.im) == (kind == "JPEG" and orientation == 1)
+
+
+@pytest.mark.parametrize("kind", ["resize", "cast", "table"])
+def test_a_shortcut_that_raises_is_replaced_by_stocks_step(guest, monkeypatch, kind):
+    steps = {
+        "resize": partial(photograph(900, 700).resize, (448, 448)),
+        "cast": pixels(3, 896, 1680).float,
+        "table": partial(Compose([ToTensor(), Normalize(0.4, 0.3)]), photograph(900, 700)),
+    }
+    wanted = steps[kind]()
+    with guest.preparing():
+        monkeypatch.setattr(Threads, "divide", lambda *_: 1 / 0)
+        ours = guest.preparer.on_pixels(steps[kind])
+    assert describe(ours) == describe(wanted) and list(map(type, guest.errors)) == [ZeroDivisionError]
 
 
 def test_views_and_steps_in_place_still_share_their_memory(guest):

@@ -1,0 +1,130 @@
+"""An error in the shim's own code means stock's way and a line in the log, on all ranks alike. Strict mode stops."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from architectures.run import share_whatever_it_costs
+from encoders import Encoder
+from faults import inject
+from own_models import qwen
+from support import OFF, call, engine_args, reference
+
+import vlm_tp_patch
+from vlm_tp_patch.harness import RunFailed, compare_logprobs, model_level, runners
+from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.harness.ranks import on_ranks
+
+STRICT = {"VLM_TP_PATCH_STRICT": "1"}
+TIMM, BACKEND, NATIVE = "deepseek-vl2", "llava-onevision", "own-llava"
+# The patches that only save time: a model that has each, and a function of its building and of its calls.
+TOWERS = [
+    ("own-towers", NATIVE, "patches/towers/own/twin.py:compare"),
+    ("own-towers", NATIVE, "encoder/splits/borrowed.py:borrow"),
+    ("fast-kernels", NATIVE, "patches/towers/kernels.py:Kernels.__init__"),
+    ("fast-kernels", NATIVE, "patches/towers/kernels.py:Kernels._survey"),
+    ("deepseek-vl2", TIMM, "patches/towers/build.py:plan"),
+    ("deepseek-vl2", TIMM, "encoder/splits/items.py:share_call"),
+    ("transformers-towers", BACKEND, "patches/towers/build.py:plan"),
+    ("transformers-towers", BACKEND, "encoder/runner.py:Runner._choose"),
+    ("openvla", "openvla", "patches/towers/build.py:plan"),
+]
+# The patches that run for every model, and a function of each.
+EVERYWHERE = {
+    "head-padding": "patches/fixes/padding/decide.py:_decide",
+    "vocab-padding": "patches/fixes/vocab.py:pad",
+    "encoder-tp-mode": "patches/runtime/data_flag.py:encoder_tp_mode.<locals>.with_data_flag",
+    "image-preparation": "patches/compat/processing.py:pixels",
+    "processes": "settings.py:for_workers",
+    "rank-check": "patches/runtime/agreement.py:_first_mismatch",
+    "compile-cache": "patches/runtime/compile_cache.py:_with_our_facts",
+    "metrics-engine": "observe/tally_file.py:offered",
+    "metrics-worker": "patches/runtime/metrics.py:report.<locals>.open_the_file",
+    "sharded-state": "patches/runtime/sharded_state.py:_check_loading_in_place",
+}
+
+
+def subject(case):
+    return {**qwen(2), "limit_mm_per_prompt": {"image": 4, "video": 0}} if case == NATIVE else engine_args(case)
+
+
+def _encode(args):
+    with model_level.loaded(args) as model:
+        encoder = Encoder(model, args)
+        encoder.profile()
+        features = [encoder.step(encoder.images)[0] for _ in range(2)]
+        dist.barrier()  # where the language model's all-reduce would be
+    return features, {record.name for record in vlm_tp_patch.status() if record.state == "failed"}
+
+
+def _encode_with_an_error(args, place, rank):
+    share_whatever_it_costs()
+    inject(place, rank=rank)
+    return on_ranks(2, _encode, args)
+
+
+@functools.cache
+def stocks_features(case):
+    return call(case, on_ranks, 1, _encode, subject(case), env=OFF).value[0][0]
+
+
+@pytest.mark.parametrize("rank", [None, 1], ids=["on all ranks", "on one"])
+@pytest.mark.parametrize(("patch", "case", "place"), TOWERS)
+def test_a_tower_falls_back_to_stock(patch, case, place, rank):
+    finished = call(case, _encode_with_an_error, subject(case), place, rank)
+    for features, _ in finished.value:
+        torch.testing.assert_close(features, stocks_features(case), rtol=1e-4, atol=1e-4)
+    alone = rank == 1 and place.endswith("_survey")  # its kernels send what stock's do
+    assert [failed for _, failed in finished.value] == [set() if alone else {patch}, {patch}]
+    assert finished.log.count(f"patch {patch} is failed, so") == 2 - alone and "Injected" in finished.log
+
+
+@pytest.mark.parametrize(("patch", "case", "place"), [TOWERS[0], TOWERS[1], TOWERS[3], TOWERS[5]])
+def test_strict_mode_makes_a_towers_error_fatal(patch, case, place):
+    with pytest.raises(RunFailed) as failure:
+        call(case, _encode_with_an_error, subject(case), place, 1, env=STRICT)
+    assert not failure.value.hung and f"STRICT is on and patch {patch} is failed" in failure.value.log
+
+
+def _generate_with_errors(places, args, prompts):
+    import pickle
+
+    inject(*places)
+    config = runners.engine_config(args)
+    pickle.dumps(config.parallel_config), config.compute_hash()  # as for a spawned worker, and a compiled model
+    return runners.generate({**args, "disable_log_stats": False}, prompts)
+
+
+def test_an_engine_answers_though_every_patch_on_its_way_raises():
+    job = _generate_with_errors, list(EVERYWHERE.values()), engine_args(BACKEND), CASES[BACKEND].prompts()
+    finished = call(BACKEND, *job)
+    compare_logprobs(reference(BACKEND), finished.value)
+    assert [patch for patch in EVERYWHERE if f"patch {patch} is failed, so" not in finished.log] == []
+
+
+@pytest.mark.parametrize("patch", ["head-padding", "vocab-padding"])
+def test_strict_mode_makes_any_other_error_fatal(patch):
+    with pytest.raises(RunFailed) as failure:
+        call(BACKEND, _generate_with_errors, [EVERYWHERE[patch]], engine_args(BACKEND), [], env=STRICT)
+    assert not failure.value.hung and f"STRICT is on and patch {patch} is failed" in failure.value.log
+
+
+def _sample_while_rank_1_runs_out_of_memory(args):
+    """The sample for the CUDA graphs goes through stock's sharded tower, with its all-reduces."""
+    from vlm_tp_patch.patches.towers.kernels import kernels_of
+
+    def run_out(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    with model_level.loaded(args) as model:
+        if dist.get_rank():
+            model.visual.blocks[1].register_forward_pre_hook(run_out)
+        kernels_of(model)._encode_a_sample(2**40)
+        dist.barrier()
+
+
+def test_one_ranks_error_between_all_reduces_ends_the_start():
+    with pytest.raises(RunFailed) as failure:
+        call(NATIVE, on_ranks, 2, _sample_while_rank_1_runs_out_of_memory, qwen(2), timeout=60)
+    assert not failure.value.hung and "no room" in failure.value.log and "free its peers" in failure.value.log
