@@ -1,6 +1,6 @@
 """Time vLLM's processors with and without image-preparation, and print the table of docs/performance.md.
 
-Run it beside vLLM 0.35, on an idle machine.
+Run it beside the newest vLLM, on an idle machine.
 """
 
 from __future__ import annotations

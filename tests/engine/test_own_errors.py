@@ -33,7 +33,7 @@ TOWERS = [
 # The patches that run for every model, and a function of each.
 EVERYWHERE = {
     "head-padding": "patches/fixes/padding/decide.py:_decide",
-    "vocab-padding": "patches/fixes/vocab.py:pad",
+    "vocab-padding": "patches/fixes/vocab.py:apply.<locals>.with_padding",
     "encoder-tp-mode": "patches/runtime/data_flag.py:encoder_tp_mode.<locals>.with_data_flag",
     "image-preparation": "patches/compat/processing.py:pixels",
     "processes": "settings.py:for_workers",

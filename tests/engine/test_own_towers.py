@@ -75,7 +75,6 @@ def images(*sizes, seed=0):
     return PLACEHOLDER * len(sizes), {"image": [pattern(*size, seed + n) for n, size in enumerate(sizes)]}
 
 
-@pytest.mark.vllm("newest", "0.26")
 @pytest.mark.parametrize("env", [{}, DATA])
 def test_qwen3_vl_shares_images_and_videos_where_that_pays(env):
     """By default, the first call of each kind is stock's, and the first that is shared is held against stock's."""
@@ -131,7 +130,6 @@ def _spare_bytes(args):
     return [llm.collective_rpc("spare", args=(available,))[0] for available in (10**12, 10**5)]
 
 
-@pytest.mark.vllm("newest", "0.26")
 def test_a_worker_spares_a_tenth_of_its_kv_cache_unless_the_longest_request_needs_it():
     assert process.call(_spare_bytes, qwen(2), env=SMALL_CACHE).value == [10**11, 0]
 

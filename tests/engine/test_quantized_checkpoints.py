@@ -111,7 +111,7 @@ def test_awq_with_three_groups_gives_the_tokens_of_one_rank(tmp_path):
         process.call(on_ranks, 2, _load, args, env=OFF, timeout=120)
 
 
-@pytest.mark.vllm("0.9.2", "0.26")
+@pytest.mark.vllm("0.9.2")
 def test_activation_order_is_not_padded(tmp_path):
     args = process.call(save_decoder, tmp_path, FORMATS["gptq-act-order"], env=OFF).value
     with pytest.raises(RunFailed) as failure:

@@ -148,7 +148,9 @@ def test_a_stuck_worker_holds_up_neither_the_metrics_nor_vllms_time_limit(tmp_pa
     case = CASES["llava-3-heads"]
     env = {**case.env, "VLM_TP_PATCH": "1", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "8"}
     with serving(tmp_path, case.checkpoint(), "--model-impl=transformers", "--max-model-len=512", env=env) as server:
-        [worker] = [pid for pid in process.members(server.pid) if b"Worker_TP1" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+        [worker] = [
+            pid for pid in process.members(server.pid) if b"Worker_TP1" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        ]
         os.kill(worker, signal.SIGSTOP)
         before = server.counts()
         os.kill(worker, signal.SIGCONT)

@@ -145,24 +145,12 @@ def test_a_rank_that_fails_in_weights_mode_holds_its_peer_until_the_groups_time_
     assert not failure.value.hung and "by zero" in failure.value.log and "timeout" in failure.value.log
 
 
-def _allow_an_empty_table_of_videos():
-    """Stock vLLM 0.26 passes one, and transformers 5.17 fails on it."""
-    from transformers import Qwen3VLModel
-
-    @functools.wraps(stock := Qwen3VLModel.get_rope_index)
-    def get_rope_index(self, *args, video_grid_thw=None, **kwargs):
-        return stock(self, *args, **kwargs)
-
-    Qwen3VLModel.get_rope_index = get_rope_index
-
-
 def start_engine(args, port, **changes):
     """As this rank of vLLM's, uncompiled, and small enough to share the GPU."""
     rank, size = dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", NCCL_HOSTID=f"host{rank}")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    _allow_an_empty_table_of_videos()
     options = {"distributed_executor_backend": "external_launcher", "seed": 0, "disable_custom_all_reduce": True}
     options.update(gpu_memory_utilization=0.03, kv_cache_memory_bytes=2**27, tensor_parallel_size=size, dtype="float16")
     options.update(compilation_config={"mode": 0, "cudagraph_mode": "NONE"})

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from quantized import FORMATS, dequantize, prompts_for_llava, quantize, save_decoder, save_llava
+from quantized import FORMATS, prompts_for_llava, save_decoder, save_llava
 from support import OFF
 from test_nccl import _engine, free_port, in_the_engine, over_nccl
 from torch.utils.cpp_extension import CUDA_HOME
-from towers import error
 
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, environment, runners
 
@@ -57,30 +56,15 @@ def test_three_heads_too(tmp_path, name):
     check_decoder(tmp_path, name, env={"VLLM_DISABLED_KERNELS": others}, heads=3, kv_heads=1)
 
 
-def _marlins_errors():
-    """For a layer with activation order and no padding: on all of its inputs, and on the first of two ranks'."""
-    from vllm import _custom_ops as ops
-    from vllm.model_executor.layers.quantization.utils import marlin_utils as marlin
-    from vllm.scalar_type import scalar_types
-
-    scheme, side, errors = FORMATS["gptq-act-order"], 4096, []
-    stored = quantize(torch.randn(side, side), scheme)
-    for inputs in side, side // 2:
-        g_idx, order = marlin.marlin_sort_g_idx(stored["g_idx"][:inputs].cuda())
-        weight = ops.gptq_marlin_repack(stored["qweight"][: inputs // 8].contiguous().cuda(), order, inputs, side, 4)
-        scales = marlin.marlin_permute_scales(stored["scales"].cuda(), inputs, side, 128)
-        layer = weight, scales, g_idx[:0], g_idx, order, marlin.marlin_make_workspace_new(g_idx.device)
-        x = torch.randn(8, inputs).half()
-        got = marlin.apply_gptq_marlin_linear(x.cuda(), *layer, scalar_types.uint4b8, side, inputs, inputs == side)
-        errors.append(error(got.cpu(), x.float() @ dequantize(stored, scheme)[:, :inputs].T))
-    return errors
-
-
-@pytest.mark.skipif(environment.release()[:2] != (0, 26), reason="it holds the refusal against this release's kernel")
-def test_marlin_is_wrong_on_a_shard_with_activation_order():
-    [(whole, shard)] = over_nccl(1, _marlins_errors)
-    print("errors", whole, shard)
-    assert whole < 0.01 and shard > 0.05
+@pytest.mark.skipif(environment.release()[:2] != (0, 26), reason="it needs a release that serves activation order")
+def test_activation_order_is_refused_where_marlin_is_wrong_on_a_shard(tmp_path):
+    args = save_decoder(tmp_path, FORMATS["gptq-act-order"], 16, 16, 4096)
+    [(wanted, *_)] = in_the_engine(1, args, PROMPTS, {"VLM_TP_PATCH_STRICT": "1"})
+    with pytest.raises(AssertionError):
+        compare_logprobs(wanted, in_the_engine(2, args, PROMPTS, OFF)[0][0], TOLERANCES["gptq"], TOLERANCES["gptq"])
+    with pytest.raises(RunFailed, match=r"activation order .* off by \d+% on a shard") as failure:
+        in_the_engine(2, args, PROMPTS, {})
+    print(failure.value)
 
 
 def _in_bfloat16(*args):

@@ -166,26 +166,3 @@ def test_an_encoder_only_worker_stores_stocks_features(tmp_path, mode, split):
     env = {"VLM_TP_PATCH_MODE": mode}
     (stored, calls), _ = over_nccl(2, _encode_only, qwen2_5(), free_port(), tmp_path, env=env)
     assert len(stored) == 4 and error(stored, wanted) < 0.03 and [own for own, *_ in calls] == [split] * 2
-
-
-def _kv_cache(args, port, share):
-    """Its tokens with `share` of the GPU, the graphs that the encoder has, and why it has none."""
-    published = recorded()
-    llm = started(args, port, dtype="bfloat16", kv_cache_memory_bytes=None, gpu_memory_utilization=share)
-    [stacks] = llm.apply_model(lambda model: getattr(kernels_of(model), "stacks", []))
-    cache = llm.llm_engine.vllm_config.cache_config
-    reasons = [record.reason for record in published if isinstance(record, records.Fallback)]
-    return cache.num_gpu_blocks * cache.block_size, sum(len(stack.replays) for stack in stacks), reasons
-
-
-def test_graphs_take_their_memory_from_the_kv_cache_unless_the_longest_request_needs_it():
-    """vLLM measures free memory, so nothing else may use the GPU meanwhile."""
-    [(stock, *_)] = over_nccl(1, _kv_cache, qwen2_5(), free_port(), 0.04, env=OFF)
-    [(patched, graphs, _)] = over_nccl(1, _kv_cache, qwen2_5(), free_port(), 0.04)
-    assert graphs and 0.9 * stock < patched < stock
-    longest = int(0.9 * stock)
-    tight = {"max_model_len": longest, "max_num_batched_tokens": 8192}
-    [(tokens, graphs, reasons)] = over_nccl(
-        1, _kv_cache, {**qwen2_5(), **tight}, free_port(), 0.04, env={"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
-    )
-    assert tokens >= longest and not graphs and "can spare 0" in reasons[0]

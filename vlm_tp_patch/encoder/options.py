@@ -21,6 +21,5 @@ class Options(NamedTuple):
     # An engine gives all ranks the same input, batches items as it likes, and measures memory in the first call.
     in_engine: bool = True
     kernel: Kernel | None = None  # for attention among packed patches
-    on_error: Callable[[Exception], None] = lambda _: (
-        None
-    )  # told once an engine's tower has fallen back to stock's code
+    # It is told once an engine's tower has fallen back to stock's code.
+    on_error: Callable[[Exception], None] = lambda _: None

@@ -20,17 +20,20 @@ def apply(module: ModuleType, edits: Edits) -> None:
     if not {"num_embeddings", "padding_size"} <= signature.parameters.keys():
         raise Unsupported("VocabParallelEmbedding takes no num_embeddings and padding_size")
 
+    def with_padding(call: inspect.BoundArguments) -> inspect.BoundArguments:
+        call.apply_defaults()
+        given = call.arguments
+        size, step = 1 if given.get("disable_tp") else world_size(), given["padding_size"]
+        base = given.get("org_num_embeddings") or given["num_embeddings"]
+        if pad(base, step) % size or pad(given["num_embeddings"] - base, step) % size:
+            given["padding_size"] = math.lcm(step, size)
+            registry.note("vocab-padding", f"pads the vocabulary ({base} to {pad(base, given['padding_size'])})")
+        return call
+
     def build(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with edits.or_stock():
-            bound = signature.bind(*args, **kwargs)
-            bound.apply_defaults()
-            given = bound.arguments
-            size, step = 1 if given.get("disable_tp") else world_size(), given["padding_size"]
-            base = given.get("org_num_embeddings") or given["num_embeddings"]
-            if pad(base, step) % size or pad(given["num_embeddings"] - base, step) % size:
-                given["padding_size"] = math.lcm(step, size)
-                registry.note("vocab-padding", f"pads the vocabulary ({base} to {pad(base, given['padding_size'])})")
-                args, kwargs = bound.args, bound.kwargs
+            call = with_padding(signature.bind(*args, **kwargs))
+            args, kwargs = call.args, call.kwargs
         original(*args, **kwargs)
 
     edits.wrap(embedding, "__init__", build)

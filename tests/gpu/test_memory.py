@@ -1,0 +1,61 @@
+"""What the shim takes from the KV cache. vLLM measures free memory, so nothing else may use the GPU meanwhile."""
+
+import logging
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import support
+from own_models import qwen2_5
+from test_nccl import free_port, over_nccl, recorded
+from test_vllms_towers import started
+
+from vlm_tp_patch.observe import records
+from vlm_tp_patch.patches.towers.kernels import kernels_of
+
+pytestmark = pytest.mark.gpu
+HOLD = (
+    "import torch; x = torch.empty(torch.cuda.mem_get_info()[0] - (5 << 30), dtype=torch.int8, device=0); input('\\n')"
+)
+CACHES = {
+    "extensible": {"gpu_memory_utilization": None, "enable_extensible_kv_cache": True},
+    "profiled": {"gpu_memory_utilization": 0.04, "enable_extensible_kv_cache": False},
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def another_process_holds_all_but_5_gib():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with support.started([sys.executable, "-c", HOLD], os.environ, **pipes) as holder:
+        assert holder.stdout.readline()
+        yield
+
+
+def _kv_cache(args, port, options):
+    """Return its tokens, the encoder's graphs, why it has none, and the share of it that the log says they take."""
+    published, lines = recorded(), []
+    logging.getLogger("vlm_tp_patch").addHandler(handler := logging.Handler())
+    handler.emit = lambda record: lines.append(record.getMessage())
+    llm = started(args, port, dtype="bfloat16", kv_cache_memory_bytes=None, **options)
+    [stacks] = llm.apply_model(lambda model: getattr(kernels_of(model), "stacks", []))
+    cache = llm.llm_engine.vllm_config.cache_config
+    reasons = [record.reason for record in published if isinstance(record, records.Fallback)]
+    logged = sum(int(own) / int(of) for own, of in re.findall(r"takes (\d+) MB of the KV cache's (\d+)", str(lines)))
+    return cache.num_gpu_blocks * cache.block_size, sum(len(stack.replays) for stack in stacks), reasons, logged
+
+
+@pytest.mark.parametrize("kind", CACHES)
+def test_graphs_cost_the_kv_cache_what_the_log_says_unless_the_longest_request_needs_it(kind):
+    def start(env=None, **changes):
+        [found] = over_nccl(1, _kv_cache, {**qwen2_5(), **changes}, free_port(), CACHES[kind], env=env)
+        print(kind, found)
+        return found
+
+    (stock, *_), (patched, graphs, _, logged) = start(support.OFF), start()
+    assert graphs and 0 < logged <= 0.1 and 1 - patched / stock == pytest.approx(logged, abs=0.02)
+    longest = int(0.85 * stock)
+    env = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+    tokens, graphs, reasons, _ = start(env, max_model_len=longest, max_num_batched_tokens=8192)
+    assert tokens >= longest and not graphs and "can spare 0" in reasons[0]
