@@ -23,8 +23,9 @@ def test_the_command_finds_images_videos_and_clips_shared():
 
 
 def test_granite_speech_gives_the_features_of_one_rank_where_stock_does_not():
+    """Its clips are not shared, since their features depend on how far they are padded."""
     result = run.run("GraniteSpeechForConditionalGeneration")
-    assert result.verdict == verdicts.SHARED and "stock at TP=2: several audios.0 is off by" in result.remarks
+    assert result.verdict == verdicts.LEFT_ALONE and "stock at TP=2: several audios.0 is off by" in result.remarks
 
 
 def test_a_model_that_marks_its_tower_before_it_is_a_module():

@@ -70,4 +70,4 @@ def test_no_architecture_loses_its_engine_config():
     served, lost = process.call(_sweep, env=env).value
     print(len(served), "architectures")
     assert not lost
-    assert len(served) > 150 and {"Gemma4ForConditionalGeneration", "LlamaForCausalLM"} <= served
+    assert len(served) > 200 and {"Gemma4ForCausalLM", "Qwen3VLForConditionalGeneration"} <= served
