@@ -92,7 +92,7 @@ def _generate_with_errors(places, args, prompts):
 
     inject(*places)
     config = runners.engine_config(args)
-    pickle.dumps(config.parallel_config), config.compute_hash()  # as for a spawned worker, and a compiled model
+    pickle.dumps(config.parallel_config), config.compile_factors()  # as for a spawned worker, and a compiled model
     return runners.generate({**args, "disable_log_stats": False}, prompts)
 
 
@@ -119,7 +119,7 @@ def _sample_while_rank_1_runs_out_of_memory(args):
 
     with model_level.loaded(args) as model:
         if dist.get_rank():
-            model.visual.blocks[1].register_forward_pre_hook(run_out)
+            model.visual.blocks[1].mlp.register_forward_pre_hook(run_out)
         kernels_of(model)._encode_a_sample(2**40)
         dist.barrier()
 

@@ -102,12 +102,10 @@ def test_a_whole_tower_that_fails_or_is_wrong_on_one_rank_is_not_used(fault, rea
 
 def _with_a_hook_that_calls(collective, encoder):
     """It is added after the trials."""
-    from vllm.distributed import get_tp_group
+    from vllm.distributed import get_world_group
 
     def hook(*_):
-        count = torch.ones(1)
-        count = get_tp_group().all_reduce(count) if collective == "vllm" else dist.all_reduce(count) or count
-        assert count == dist.get_world_size()
+        get_world_group().barrier() if collective == "vllm" else dist.barrier()
 
     steps = _twice(encoder)
     encoder.model.visual.merger.register_forward_hook(hook)

@@ -157,6 +157,7 @@ def prepare_in_compiled_code():
     torch.compiler.set_stance(force_backend="aot_eager")
     processor = Processor("nemotron_vl", max_model_len=4096)
     found = [digest(processor(images.photograph(*size))) for size in ((400, 300), (1280, 960))]
+    found = [{**own, "mm_hashes": None} for own in found]  # they include the checkpoint's folder
     return found, torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 

@@ -11,6 +11,7 @@ from test_nccl import _engine, free_port, in_the_engine, over_nccl
 from torch.utils.cpp_extension import CUDA_HOME
 
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, environment, runners
+from vlm_tp_patch.hooks.modules import source_path
 
 pytestmark = pytest.mark.gpu
 PROMPTS = [Prompt("Once upon a time"), Prompt("1, 2, 3,"), Prompt("A longer prompt takes another kernel. " * 3)]
@@ -21,7 +22,12 @@ TOLERANCES = {"awq": 0.05, "gptq": 0.05, "fp8": 0.3}
 def check(args, prompts, tolerance, stocks_error, env=None):
     """What each patched rank returned."""
     env = {"VLLM_USE_DEEP_GEMM": "0", **(env or {})}  # it takes bfloat16 only, and its warm-up needs nvcc
-    [(wanted, *_)] = in_the_engine(1, args, prompts, {**env, **OFF})
+    try:
+        [(wanted, *_)] = in_the_engine(1, args, prompts, {**env, **OFF})
+    except RunFailed as failure:
+        if "PTX was compiled with an unsupported toolchain" in str(failure):
+            pytest.skip("the driver is too old for stock's kernel")
+        raise
     ranks = in_the_engine(2, args, prompts, env)
     for answers, *_ in ranks:
         print("logprobs differ by", compare_logprobs(wanted, answers, tolerance, near_tie=tolerance))
@@ -67,6 +73,11 @@ def test_activation_order_is_refused_where_marlin_is_wrong_on_a_shard(tmp_path):
     print(failure.value)
 
 
+def has_built_deepgemm():
+    source = source_path("vllm.third_party.deep_gemm")
+    return source and any(Path(source).parent.glob("_C*.so"))
+
+
 def _in_bfloat16(*args):
     start = runners.start_engine
     runners.start_engine = lambda options: start({**options, "dtype": "bfloat16"})
@@ -76,6 +87,7 @@ def _in_bfloat16(*args):
     return answers, should_use_deepgemm_for_fp8_linear(torch.bfloat16, (256, 256))
 
 
+@pytest.mark.skipif(not has_built_deepgemm(), reason="this vLLM comes without DeepGEMM")
 @pytest.mark.skipif(not (CUDA_HOME and Path(CUDA_HOME, "bin/nvcc").exists()), reason="DeepGEMM needs nvcc")
 def test_block_fp8_on_deepgemm(tmp_path):
     args, found = save_decoder(tmp_path, FORMATS["fp8-block"]), []

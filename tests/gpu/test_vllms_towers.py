@@ -20,6 +20,7 @@ from vlm_tp_patch.harness import Answer, compare_logprobs
 from vlm_tp_patch.harness.bench import own
 from vlm_tp_patch.harness.bench.subject import Load
 from vlm_tp_patch.harness.images import pattern
+from vlm_tp_patch.hooks.modules import source_path
 from vlm_tp_patch.observe import records
 from vlm_tp_patch.patches.towers.kernels import kernels_of
 
@@ -123,7 +124,7 @@ def _stream(args, port, placeholder):
     return finished, calls_in(published), times, fallbacks, len(replays)
 
 
-@pytest.mark.parametrize("runner", ["0", "1"])
+@pytest.mark.parametrize("runner", ["0", "1"] if source_path("vllm.v1.worker.gpu_model_runner") else ["1"])
 @pytest.mark.parametrize(("name", "mode"), [("qwen2.5", "auto"), ("gemma3", "auto"), ("qwen2.5", "data")])
 def test_a_stream_of_requests_over_nccl(name, mode, runner):
     """In both model runners of a release that has two."""

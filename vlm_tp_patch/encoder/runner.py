@@ -109,11 +109,15 @@ class Runner:
             except Indivisible as reason:
                 self._contract_broken = True
                 self.journal.fell_back(f"the code around the tower {RUNS_WHOLE}", str(reason))
+                return None
             except PeerLost:
                 raise
             except Exception as error:
-                self.fail(error)
-        return None
+                failure = without_tensors(error)
+            self._has_failed = True
+            outputs, _ = together(self.ranks, lambda: list(encode(list(range(len(costs))))))
+        self.fail(failure)  # only now, since the input is at fault if that has failed too
+        return outputs
 
     def fail(self, error: Exception) -> None:
         """Run stock's code from the next call on. All ranks call it together."""

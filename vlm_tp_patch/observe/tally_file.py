@@ -54,7 +54,7 @@ def offered() -> Iterator[Reader]:
         try:
             yield Reader(open(named.name))
         finally:
-            del os.environ[VARIABLE]
+            os.environ.pop(VARIABLE, None)  # another thread may have started an engine too
 
 
 class Writer:

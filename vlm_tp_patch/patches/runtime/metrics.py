@@ -22,7 +22,6 @@ from ...hooks.registry import registry
 from ...observe import journal, tally_file
 from ...observe.log import log
 from ...observe.tally import METRICS, Count, tally
-from ..compat.introspection import arguments
 from ..compat.loading import ModelBuilding
 
 PREFIX, QUESTION = "vlm_tp_patch_", "vlm_tp_patch_counts"
@@ -86,8 +85,7 @@ def answer(module: ModuleType, edits: Edits) -> None:
     def start(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
         with ExitStack() as stack:
             with edits.or_stock():
-                if arguments(original, engine, *args, **kwargs).get("log_stats"):
-                    vars(engine)[READER] = stack.enter_context(tally_file.offered())
+                vars(engine)[READER] = stack.enter_context(tally_file.offered())
             original(engine, *args, **kwargs)
 
     def counts(engine: Any) -> list[Count]:

@@ -18,7 +18,7 @@ from ...observe.log import log
 from ...observe.records import summary_of
 
 T = TypeVar("T")
-SUSPECT = "vlm_tp_patch_suspect"  # an attribute of an error: the innermost optional patch that it has passed
+SUSPECT = "vlm_tp_patch_suspect"  # an attribute of an error: the innermost optional patch that it or its cause passed
 LAYER_LISTS = ("static_forward_context", "static_all_moe_layers")  # in which layers enter themselves when built
 _is_stock: ContextVar[bool] = ContextVar("building as stock", default=False)
 
@@ -32,7 +32,7 @@ def optional(edits: Edits, wrapper: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return wrapper(original, *args, **kwargs)
         except Exception as error:
-            vars(error).setdefault(SUSPECT, edits.owner)
+            vars(error).setdefault(SUSPECT, getattr(error.__context__, SUSPECT, edits.owner))
             raise
 
     return marked
