@@ -1,5 +1,6 @@
 """An error in the shim's own code means stock's way and a line in the log, on all ranks alike. Strict mode stops."""
 
+import asyncio
 import functools
 
 import pytest
@@ -14,7 +15,9 @@ from support import OFF, call, engine_args, reference
 import vlm_tp_patch
 from vlm_tp_patch.harness import RunFailed, compare_logprobs, model_level, runners
 from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.harness.images import pattern
 from vlm_tp_patch.harness.ranks import on_ranks
+from vlm_tp_patch.hooks.edits import Edits
 
 STRICT = {"VLM_TP_PATCH_STRICT": "1"}
 TIMM, BACKEND, NATIVE = "deepseek-vl2", "llava-onevision", "own-llava"
@@ -42,6 +45,9 @@ EVERYWHERE = {
     "metrics-engine": "observe/tally_file.py:offered",
     "metrics-worker": "patches/runtime/metrics.py:report.<locals>.open_the_file",
     "sharded-state": "patches/runtime/sharded_state.py:_check_loading_in_place",
+    "head-padding-build": "patches/fixes/padding/decide.py:padding_of",
+    "load-check": "patches/compat/options.py:Engine.__init__",
+    "act-order-check": "patches/compat/options.py:Engine.__init__",
 }
 
 
@@ -108,6 +114,39 @@ def test_strict_mode_makes_any_other_error_fatal(patch):
     with pytest.raises(RunFailed) as failure:
         call(BACKEND, _generate_with_errors, [EVERYWHERE[patch]], engine_args(BACKEND), [], env=STRICT)
     assert not failure.value.hung and f"STRICT is on and patch {patch} is failed" in failure.value.log
+
+
+def _counts_after_errors(args):
+    """Return the encoder's calls after a question to the engine that fails, and after one that does not."""
+    from prometheus_client import REGISTRY
+    from vllm import SamplingParams
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    async def calls(llm):
+        await llm.do_log_stats()
+        await asyncio.sleep(1)
+        samples = (sample for family in REGISTRY.collect() for sample in family.samples)
+        return sum(sample.value for sample in samples if sample.name == "vlm_tp_patch_encoder_calls_total")
+
+    async def main():
+        llm = AsyncLLM.from_vllm_config(runners.engine_config(args))
+        request = {"prompt": "<image>", "multi_modal_data": {"image": pattern(60, 45, 0)}}
+        async for _ in llm.generate(request, SamplingParams(max_tokens=1), "0"):
+            pass
+        with Edits() as edits:
+            edits.wrap(type(llm.engine_core), "_call_utility_async", lambda *_, **__: 1 / 0)
+            first = await calls(llm)
+        second = await calls(llm)
+        inject("patches/runtime/metrics.py:_add")
+        await calls(llm)
+        return first, second
+
+    return asyncio.run(main())
+
+
+def test_the_metrics_outlast_an_engines_error_and_vllms_log_outlasts_theirs():
+    finished = call(TIMM, _counts_after_errors, engine_args(TIMM))
+    assert finished.value == (0, 1) and "patch metrics is failed, so" in finished.log
 
 
 def _sample_while_rank_1_runs_out_of_memory(args):

@@ -226,7 +226,7 @@ def _reload_checkpoint(subject, side, reload_mode="auto"):
 
 
 def _planned_update(subject):
-    """What the nccl and sparse_disk transfers do with what they receive."""
+    """What the nccl, sparse_disk and sharded_rdt transfers do with what they receive."""
     from vllm.distributed.weight_transfer.base import ParamMeta
     from vllm.model_executor.model_loader import reload
 
@@ -271,8 +271,17 @@ def _elastic(subject):
         return _layout(get_model(vllm_config=config))
 
 
+def _model_share(subject):
+    from vllm.config.model_share import ModelShareConfig
+    from vllm.model_executor.model_loader import get_model
+
+    with subject.side("data") as config:
+        config.model_share_config = ModelShareConfig()  # an engine that loads a checkpoint, and offers it to others
+        return _layout(get_model(vllm_config=config))
+
+
 def _record_slices(subject, side):
-    """The dry run in which sharded RDT learns what each rank needs."""
+    """The dry run in which 0.35's sharded RDT learns what each rank needs."""
     from vllm.distributed.weight_transfer.sharded_rdt_fake import BakeSink, FakeRDTTensor
 
     model, sink = subject.load(side), BakeSink()
@@ -376,6 +385,7 @@ def _trials(args, folder, hugging_face):
         "planned": partial(_planned_update, timm),
         "sparse": partial(_sparse_update, timm),
         "elastic": partial(_elastic, timm),
+        "model share": partial(_model_share, timm),
         ("slices", "data"): partial(_record_slices, timm, "data"),
         ("slices", "weights"): partial(_record_slices, timm, "weights"),
         ("quantized", True): partial(_quantized, timm, True),
@@ -484,10 +494,12 @@ def test_a_weight_transfer_gets_a_layout_that_it_can_fill(outcomes, mode, backen
     assert outcomes["transfer", mode, backend] == layout
 
 
-def test_elastic_expert_parallelism_gets_stocks_layout(outcomes):
-    assert outcomes["elastic"] == "stock"
+@pytest.mark.parametrize("feature", ["elastic", "model share"])
+def test_engines_that_copy_each_others_tensors_get_stocks_layout(outcomes, feature):
+    assert outcomes[feature] == "stock"
 
 
+@pytest.mark.vllm("0.35")
 def test_slices_can_be_recorded_in_data_mode_only(outcomes):
     assert outcomes["slices", "data"] is True
     assert refused(outcomes["slices", "weights"], "VLM_TP_PATCH_MODE=data")

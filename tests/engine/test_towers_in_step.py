@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from faults import inject
 from qwen import save_qwen3_vl
 from support import OFF, call, engine_args
 from sweep.compare import difference
@@ -23,6 +24,7 @@ from vlm_tp_patch.observe import journal, records
 from vlm_tp_patch.patches.compat.communicator import VllmRanks
 
 TIMM, BACKEND = "deepseek-vl2", "llava-onevision"
+UNSPLIT = {"VLM_TP_PATCH_SKIP": "minicpm-v"}  # stock can't build MiniCPM-V 2.0
 WEIGHTS = {"VLM_TP_PATCH_MODE": "weights"}
 
 
@@ -153,9 +155,22 @@ def _three_slices_and_then_one(args):
 
 def test_a_rank_that_was_idle_in_the_first_call_stays_in_step():
     job = _three_slices_and_then_one, engine_args("minicpm-v", skip_mm_profiling=True)
-    [(wanted, _)] = call("minicpm-v", on_ranks, 1, *job, env=OFF).value
+    [(wanted, _)] = call("minicpm-v", on_ranks, 1, *job, env=UNSPLIT).value
     found = call("minicpm-v", on_ranks, 4, *job, env={"VLM_TP_PATCH_MODE": "data"}, timeout=60).value
     assert [(difference(features, wanted), items) for features, items in found] == [(None, [1])] * 3 + [(None, [0])]
+
+
+def _slices_with_an_error(args):
+    inject("encoder/splits/items.py:share_by_contract.<locals>.encode_mine", rank=1)
+    return _three_slices_and_then_one(args)[0]
+
+
+def test_slices_that_one_rank_fails_to_share_are_encoded_by_all():
+    args = engine_args("minicpm-v")
+    [(wanted, _)] = call("minicpm-v", on_ranks, 1, _three_slices_and_then_one, args, env=UNSPLIT).value
+    finished = call("minicpm-v", on_ranks, 2, _slices_with_an_error, args, timeout=60)
+    assert [difference(features, wanted) for features in finished.value] == [None] * 2
+    assert finished.log.count("patch minicpm-v is failed, so") == 2
 
 
 def _by_contract(args):
