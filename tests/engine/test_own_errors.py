@@ -131,7 +131,7 @@ def _counts_after_errors(args):
     async def main():
         llm = AsyncLLM.from_vllm_config(runners.engine_config(args))
         request = {"prompt": "<image>", "multi_modal_data": {"image": pattern(60, 45, 0)}}
-        async for _ in llm.generate(request, SamplingParams(max_tokens=1), "0"):
+        async for _ in llm.generate(request, SamplingParams(max_tokens=1, temperature=0), "0"):
             pass
         with Edits() as edits:
             edits.wrap(type(llm.engine_core), "_call_utility_async", lambda *_, **__: 1 / 0)
