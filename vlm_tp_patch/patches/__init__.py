@@ -58,7 +58,7 @@ PATCHES = (
         "transformers-towers",
         (f"{_MODELS}.transformers.base", f"{_MODELS}.transformers"),
         f"{_HERE}.towers.transformers_backend:apply",
-        fault="Most of the tower is replicated, and 0.35 crashes if TP does not divide the vision heads.",
+        fault="Most of the tower is replicated, and TP has to divide the vision heads.",
         remedy="splits the tower and projector of a model on the Transformers backend",
         needed_if="the backend serves images",
         absent=_NO_BACKEND,
