@@ -18,6 +18,7 @@ from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.hooks.edits import Edits
+from vlm_tp_patch.hooks.registry import registry
 
 STRICT = {"VLM_TP_PATCH_STRICT": "1"}
 TIMM, BACKEND, NATIVE = "deepseek-vl2", "llava-onevision", "own-llava"
@@ -114,6 +115,22 @@ def test_strict_mode_makes_any_other_error_fatal(patch):
     with pytest.raises(RunFailed) as failure:
         call(BACKEND, _generate_with_errors, [EVERYWHERE[patch]], engine_args(BACKEND), [], env=STRICT)
     assert not failure.value.hung and f"STRICT is on and patch {patch} is failed" in failure.value.log
+
+
+def _meetings_after_a_rollback(args):
+    from vllm.v1.worker import gpu_worker
+
+    with model_level.loaded(args):
+        registry.fail("fast-kernels", RuntimeError())
+    seams = gpu_worker.Worker.determine_available_memory, gpu_worker.measure_kv_cache_blocks
+    stay = [any(edit.after is seam for edit in registry.edits()) for seam in seams]
+    vlm_tp_patch.uninstall()
+    return stay, registry.edits()
+
+
+def test_a_rank_that_drops_its_kernels_alone_still_sizes_the_kv_cache_with_its_peers():
+    """tests/gpu/test_memory.py starts such an engine."""
+    assert call(NATIVE, on_ranks, 1, _meetings_after_a_rollback, qwen(2)).value == [([True] * 2, [])]
 
 
 def _counts_after_errors(args):

@@ -151,7 +151,7 @@ def test_every_trial_passes_and_uninstall_ends_the_help(run):
 
 
 def prepare_in_compiled_code():
-    """Dynamo traces the processor as on a server. Only Inductor, which would take a minute, is left out."""
+    """Return the results and the count of graphs. Only Inductor, which would take a minute, is left out."""
     import torch
 
     torch.compiler.set_stance(force_backend="aot_eager")
@@ -164,8 +164,8 @@ def prepare_in_compiled_code():
 @pytest.mark.vllm("newest")
 def test_a_processor_that_uses_torch_compile():
     env = {**ENV, "VLM_TP_PATCH_THREADS": "3", "VLM_TP_PATCH_STRICT": "1"}
-    (stock, _), (ours, graphs) = (process.call(prepare_in_compiled_code, env={**env, **own}).value for own in (OFF, {}))
-    assert ours == stock and graphs
+    stock, ours = (process.call(prepare_in_compiled_code, env={**env, **own}).value for own in (OFF, {}))
+    assert ours == stock and stock[1]
 
 
 def prepare_one(tp):

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import support
+from faults import inject
 from own_models import qwen2_5
 from test_nccl import free_port, over_nccl, recorded
 from test_vllms_towers import started
@@ -25,7 +26,7 @@ CACHES = {
 }
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture
 def another_process_holds_all_but_5_gib():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with support.started([sys.executable, "-c", HOLD], os.environ, **pipes) as holder:
@@ -46,6 +47,7 @@ def _kv_cache(args, port, options):
     return cache.num_gpu_blocks * cache.block_size, sum(len(stack.replays) for stack in stacks), reasons, logged
 
 
+@pytest.mark.usefixtures("another_process_holds_all_but_5_gib")
 @pytest.mark.parametrize("kind", CACHES)
 def test_graphs_cost_the_kv_cache_what_the_log_says_unless_the_longest_request_needs_it(kind):
     def start(env=None, **changes):
@@ -59,3 +61,14 @@ def test_graphs_cost_the_kv_cache_what_the_log_says_unless_the_longest_request_n
     env = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
     tokens, graphs, reasons, _ = start(env, max_model_len=longest, max_num_batched_tokens=8192)
     assert tokens >= longest and not graphs and "can spare 0" in reasons[0]
+
+
+def _without_kernels_on_rank_1(*args):
+    inject("patches/towers/kernels.py:Kernels._survey", rank=1)
+    return _kv_cache(*args)[:2]
+
+
+def test_an_engine_starts_after_one_rank_has_dropped_its_kernels():
+    options = {**CACHES["extensible"], "gpu_memory_utilization": 0.1}
+    first, second = over_nccl(2, _without_kernels_on_rank_1, qwen2_5(), free_port(), options)
+    assert first == second and first[0] and not first[1]

@@ -80,7 +80,7 @@ def test_enable_disable_and_a_leftover_file(tmp_path, monkeypatch):
         return output(interpreter, "-m", "vlm_tp_patch", name)
 
     assert output(interpreter, "-c", IS_ON) == "on=False"
-    command("enable"), command("enable")
+    assert command("enable") == command("enable") and "installed elsewhere" in command("enable")  # it has no RECORD
     assert output(interpreter, "-c", IS_ON) == "on=True" and "on for this environment" in command("status")
     assert output(interpreter, "-c", IS_ON, env=OFF) == "on=False"
     assert "Removed" in command("disable") and "not enabled" in command("disable")

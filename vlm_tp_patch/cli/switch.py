@@ -19,8 +19,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def enable(args: argparse.Namespace) -> int:
-    startup.enable()
-    print(f"Wrote {startup.pth_file()}. The shim is on in every new Python here, until it is uninstalled or upgraded.")
+    end = "it is uninstalled or upgraded" if startup.enable() else "`disable`: the package is installed elsewhere"
+    print(f"Wrote {startup.pth_file()}. The shim is on in every new Python here, until {end}.")
     return 0
 
 

@@ -43,6 +43,7 @@ class Registry:
         self.installed = False
         self._attempts: dict[str, Attempt] = {}
         self._journal: list[Edit] = []
+        self.lasting = Edits("start-up", self._journal)  # those that no rollback on one rank alone may take away
         self.notes = Notes()
         self._warned_of: set[str] = set()
         self._imports = ImportWatcher(self._imported)
@@ -74,6 +75,8 @@ class Registry:
         self.installed = False
         while self._attempts:
             self._attempts.popitem()[1].edits.undo()
+        self.lasting.undo()
+        self.lasting = Edits("start-up", self._journal)
         self.notes = Notes()
 
     def refresh(self) -> None:

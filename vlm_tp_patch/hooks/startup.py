@@ -7,7 +7,6 @@ import os
 import signal
 import sysconfig
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
@@ -29,9 +28,11 @@ def pth_file() -> Path:
     return Path(sysconfig.get_path("purelib")) / PTH_NAME
 
 
-def enable() -> None:
-    _list_as_installed(True)
+def enable() -> bool:
+    """Return whether uninstalling the package will switch it off again."""
+    is_listed = _list_as_installed(True)
     pth_file().write_text(PTH_LINE)
+    return is_listed
 
 
 def disable() -> None:
@@ -39,15 +40,16 @@ def disable() -> None:
     _list_as_installed(False)
 
 
-def _list_as_installed(is_listed: bool) -> None:
-    """Keep the .pth file in the package's RECORD, so that uninstalling removes it and a new install starts off."""
-    for distribution in metadata.distributions(name="vlm-tp-patch"):
-        for file in distribution.files or ():
-            if file.name == "RECORD" and file.parent.suffix == ".dist-info":
-                record = Path(file.locate())
-                entry = os.path.relpath(pth_file(), record.parents[1])
-                rows = list(csv.reader(record.read_text(encoding="utf-8").splitlines()))
-                wanted = [row for row in rows if row[:1] != [entry]] + [[entry, "", ""]] * is_listed
-                if wanted != rows:
-                    with record.open("w", encoding="utf-8", newline="") as out:
-                        csv.writer(out).writerows(wanted)
+def _list_as_installed(is_listed: bool) -> bool:
+    """Keep the .pth file in the package's RECORD, so that uninstalling removes it and a new install starts off.
+
+    Return False if the package is installed elsewhere, such as below a venv: pip removes nothing outside its own site.
+    """
+    records = list(pth_file().parent.glob("vlm_tp_patch-*.dist-info/RECORD"))
+    for record in records:
+        rows = list(csv.reader(record.read_text(encoding="utf-8").splitlines()))
+        wanted = [row for row in rows if row[:1] != [PTH_NAME]] + [[PTH_NAME, "", ""]] * is_listed
+        if wanted != rows:
+            with record.open("w", encoding="utf-8", newline="") as out:
+                csv.writer(out).writerows(wanted)
+    return bool(records)

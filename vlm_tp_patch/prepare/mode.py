@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -46,6 +49,22 @@ _SIGNATURES: dict[Any, inspect.Signature] = {
 
 def call(shortcut: Function, *args: Any) -> Any:
     return shortcut(*args)
+
+
+def may_compile(*arguments: Any) -> bool:
+    """Return whether the class of an argument, such as a processor, or its module holds a compiled function.
+
+    Dynamo guards on the stack of modes, so such a function would compile again, in a live request, once with and once
+    without ours.
+    """
+    return any(map(_holds_compiled, map(type, arguments)))
+
+
+@functools.cache
+def _holds_compiled(kind: type) -> bool:
+    homes = [home for base in kind.__mro__ for home in (base, sys.modules.get(base.__module__)) if home]
+    marks = (vars(own) for home in homes for own in list(vars(home).values()) if type(own) is FunctionType)
+    return any("_torchdynamo_orig_callable" in own and not own.get("_torchdynamo_disable") for own in marks)
 
 
 class InParts(TorchFunctionMode):

@@ -18,7 +18,7 @@ from torch.compiler import is_compiling
 from ..observe import journal
 from ..observe.records import LEFT_AS_STOCK, Fallback, Prepared
 from . import pillow, tables, transforms, trials
-from .mode import STEPS, InParts
+from .mode import STEPS, InParts, may_compile
 from .tensors import PartlyWritten
 from .threads import Threads
 
@@ -157,7 +157,8 @@ class Preparer:
         """A wrapper for functions whose torch calls are on pixels. On tokens there are many, and each would pay."""
         mode, self._lent.mode = self._lent.mode, None
         try:
-            with mode or contextlib.nullcontext():
+            is_used = mode and self._attempt(may_compile, *args, *kwargs.values()) is False
+            with mode if mode and is_used else contextlib.nullcontext():
                 return stock(*args, **kwargs)
         finally:
             self._lent.mode = mode

@@ -104,7 +104,7 @@ def _measure(config: Any, ranks: Ranks, calls: Sequence[list[Item]]) -> Figures:
         with torch.inference_mode():
             for items in calls:  # as vLLM's profiling run
                 sharer.rehearse(items, encode, device) if sharer else encode(items)
-            held = sum(take(sys.maxsize) for take in room.claims_of(model).values()) if on_gpu else 0
+            held = sum(claim.take(sys.maxsize) for claim in room.claims_of(model)) if on_gpu else 0
             weights = sum(param.nbytes for param in model.parameters() if not param.is_meta)
             common = {"setup_s": time.perf_counter() - start, "weights_mb": weights / 1e6, "kv_cache_mb": held / 1e6}
             run = (lambda items: sharer.step(items, encode, device)) if sharer else encode

@@ -98,10 +98,8 @@ def answer(module: ModuleType, edits: Edits) -> None:
 def report(loader: ModuleType, edits: Edits) -> None:
     @edits.or_stock()
     def open_the_file() -> None:
-        from vllm.distributed import get_pp_group, get_tp_group
-
         path = os.environ.get(tally_file.VARIABLE)
-        if path and READER not in journal.readers and get_tp_group().rank_in_group == get_pp_group().rank_in_group == 0:
+        if path and READER not in journal.readers and _is_first_worker():
             try:
                 writer = journal.readers[READER] = tally_file.Writer(path)
             except FileNotFoundError:
@@ -113,3 +111,10 @@ def report(loader: ModuleType, edits: Edits) -> None:
         return original(*args, **kwargs)
 
     edits.wrap(loader, ModelBuilding(loader).function, initialize)
+
+
+def _is_first_worker() -> bool:
+    from vllm import distributed
+
+    getters = (getattr(distributed, f"get_{kind}_group", None) for kind in ("tp", "pp", "pcp"))
+    return not any(group().rank_in_group for group in getters if group)

@@ -167,7 +167,11 @@ class Sharer:
         return share_by_contract(self.ranks, batch.costs, batch.encode, batch.device, self.hook_tables, copies)
 
     def matches_stock(self, batch: Batch, outputs: list[torch.Tensor]) -> bool:
-        """Encode each witness stock's way, and again in float32. One at a time, since that doubles the activations."""
+        """Encode each witness stock's way, and again in float32.
+
+        One at a time: a share has at most half of the largest call that vLLM has profiled, so its float32 activations
+        fit in that call's memory. A weight's float32 copy fits where the borrowed weights were.
+        """
 
         def encode(number: int) -> torch.Tensor:
             return batch.encode([number])[0]
