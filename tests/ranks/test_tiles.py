@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from towers import ranks
 
-from vlm_tp_patch.encoder.ranks.group import TorchRanks
+from vlm_tp_patch.encoder.ranks.group import TorchRanks, all_are_failing
 from vlm_tp_patch.encoder.splits import borrowed
 from vlm_tp_patch.encoder.swaps import swapped
 from vlm_tp_patch.observe import journal, records
@@ -100,16 +100,19 @@ def test_room_is_taken_for_the_tiles_features_where_they_outweigh_the_items():
     assert ranks(2, _room_for_a_pooled_item) == [ROOM, ROOM]
 
 
+class WithRollCall(TorchRanks):
+    def all_are_failing(self):
+        return all_are_failing(dist.group.WORLD)
+
+
 def _two_tensors_for_one_item():
     pixels = torch.randn(1, 3, 4, 4)
-    with pytest.raises(ValueError) as raised:
-        item = ("image", {"x": SimpleNamespace(data=pixels)})
-        Sharer.of_whole(TorchRanks(), {}).step([item], lambda _: [pixels, pixels], pixels.device)
-    return str(raised.value)
+    item = ("image", {"x": SimpleNamespace(data=pixels)})
+    return len(Sharer.of_whole(WithRollCall(), {}).step([item], lambda _: [pixels, pixels], pixels.device))
 
 
 def test_an_encoder_that_returns_too_many_tensors_is_not_cut_short():
-    assert ranks(2, _two_tensors_for_one_item) == ["the encoder returned 2 tensors for 1 items"] * 2
+    assert ranks(2, _two_tensors_for_one_item) == [2, 2]  # for vLLM's own check to refuse
 
 
 def _borrowed(dtype):
