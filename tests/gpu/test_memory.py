@@ -18,16 +18,16 @@ from vlm_tp_patch.patches.towers.kernels import kernels_of
 
 pytestmark = pytest.mark.gpu
 HOLD = (
-    "import torch; x = torch.empty(torch.cuda.mem_get_info()[0] - (5 << 30), dtype=torch.int8, device=0); input('\\n')"
+    "import torch; x = torch.empty(torch.cuda.mem_get_info()[0] - (8 << 30), dtype=torch.int8, device=0); input('\\n')"
 )
 CACHES = {
     "extensible": {"gpu_memory_utilization": None, "enable_extensible_kv_cache": True},
-    "profiled": {"gpu_memory_utilization": 0.04, "enable_extensible_kv_cache": False},
+    "profiled": {"gpu_memory_utilization": 0.08, "enable_extensible_kv_cache": False},
 }
 
 
 @pytest.fixture
-def another_process_holds_all_but_5_gib():
+def another_process_holds_all_but_8_gib():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with support.started([sys.executable, "-c", HOLD], os.environ, **pipes) as holder:
         assert holder.stdout.readline()
@@ -47,7 +47,7 @@ def _kv_cache(args, port, options):
     return cache.num_gpu_blocks * cache.block_size, sum(len(stack.replays) for stack in stacks), reasons, logged
 
 
-@pytest.mark.usefixtures("another_process_holds_all_but_5_gib")
+@pytest.mark.usefixtures("another_process_holds_all_but_8_gib")
 @pytest.mark.parametrize("kind", CACHES)
 def test_graphs_cost_the_kv_cache_what_the_log_says_unless_the_longest_request_needs_it(kind):
     def start(env=None, **changes):

@@ -39,7 +39,7 @@ from ..runtime import rebuild, room
 PATCH, ATTRIBUTE = "fast-kernels", "_vlm_tp_kernels"
 ENCODE = ("embed_multimodal", "get_multimodal_embeddings")  # its earlier name
 SAMPLE_SIZE = 1792, 1792  # as many patches as the largest graph takes
-FEWEST_BYTES = 2**27  # to spare, for a sample to be worth its memory
+FEWEST_BYTES = 2**28  # to spare for a sample: the libraries keep about 100 MB of a try, even if no graph is kept
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
