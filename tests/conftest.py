@@ -13,6 +13,7 @@ OLD_LIBRARIES = {"0.5.4": "old_timm", "0.9.2": "old_transformers"}
 
 def pytest_addoption(parser):
     parser.addoption("--each-test-once", action="store_true", help="beside vLLM, leave out the tests that need none")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -28,6 +29,8 @@ def pytest_collection_modifyitems(config, items):
     installed = environment.version("vllm") or "none"
 
     def belongs(item):
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            return False
         if item.path.parent.name == "engine":
             marker = item.get_closest_marker("vllm")
             return installed.startswith(

@@ -61,7 +61,7 @@ def _start_with_an_odd_worker(args, change, rank):
 @pytest.mark.parametrize(
     "change, rank, message",
     [
-        (without_the_shim, 1, "rank 0 runs vlm_tp_patch, but rank 1 does not"),
+        pytest.param(without_the_shim, 1, "rank 0 runs vlm_tp_patch, but rank 1 does not", marks=pytest.mark.slow),
         (without_the_shim, 0, "rank 1 runs vlm_tp_patch, but rank 0 does not"),
         (another_version, 1, "ranks differ in vlm_tp_patch version"),
         (another_mode, 0, "ranks differ in VLM_TP_PATCH_MODE"),
@@ -143,7 +143,9 @@ def _generate_while_the_encoder_raises(args, prompts, rank):
         return time.monotonic() - start
 
 
-@pytest.mark.parametrize("mode, rank", [("data", 1), ("weights", 1), ("weights", 0)])
+@pytest.mark.parametrize(
+    "mode, rank", [("data", 1), ("weights", 1), pytest.param("weights", 0, marks=pytest.mark.slow)]
+)
 def test_an_error_in_one_ranks_encoder_ends_the_request(mode, rank):
     job = _generate_while_the_encoder_raises, engine_args(CASE), CASES[CASE].prompts(), rank
     run = call(CASE, *job, env={"VLM_TP_PATCH_MODE": mode}, timeout=120)

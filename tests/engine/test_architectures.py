@@ -14,6 +14,7 @@ from vlm_tp_patch.hooks.edits import Edits
 from vlm_tp_patch.patches.towers.own.sharing import sharer_of
 
 
+@pytest.mark.slow
 def test_the_command_finds_images_videos_and_clips_shared():
     names = ["Qwen2_5OmniThinker", "InternVLChatModel", "WhisperForConditionalGeneration"]
     omni, internvl, whisper, _, counts = output(sys.executable, ROOT / "scripts/architectures.py", *names).splitlines()

@@ -12,7 +12,7 @@ GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
 
 
 @pytest.mark.vllm("0.9.2")
-@pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.parametrize("form", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_install_and_verify(form, tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "gpu"))

@@ -7,8 +7,11 @@ from support import COMMAND, run
 
 from vlm_tp_patch.harness.cases import CASES
 
+SLOW = dict.fromkeys(["own-qwen2.5-vl", "own-internvl", "own-gemma3", "own-llava"], pytest.mark.slow)
+OWN = [pytest.param(name, marks=SLOW.get(name, ())) for name, case in CASES.items() if case.is_vllms_own]
 
-@pytest.mark.parametrize("case", [name for name, case in CASES.items() if case.is_vllms_own])
+
+@pytest.mark.parametrize("case", OWN)
 def test_each_rank_encodes_its_share(case):
     done = run(COMMAND, "verify", "--json", "--case", case, "--mode", "data", "--require-split")
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]

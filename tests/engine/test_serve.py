@@ -86,7 +86,7 @@ def content(prompt):
     return [picture(next(images)) if part == "<image>" else {"type": "text", "text": part} for part in parts]
 
 
-@pytest.mark.parametrize("mode", ["data", "weights"])
+@pytest.mark.parametrize("mode", ["data", pytest.param("weights", marks=pytest.mark.slow)])
 def test_deepseek_vl2(mode, tmp_path):
     """Data mode by the variable and vLLM's own option; weights mode by `vlm-tp-patch run`."""
     case, options = CASES["deepseek-vl2"], ["--max-model-len=2048", "--limit-mm-per-prompt.image=2"]
@@ -134,6 +134,7 @@ def ask_smolvlm(folder, tp, *options):
     return server.work
 
 
+@pytest.mark.slow
 def test_real_smolvlm_on_three_ranks(tmp_path):
     work.assert_images_are_shared(ask_smolvlm(tmp_path, 3, "--model-impl=transformers"), 3, most=0.6)
 
