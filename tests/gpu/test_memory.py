@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import support
+import torch
 from faults import inject
 from own_models import qwen2_5
 from test_nccl import free_port, over_nccl, recorded
@@ -20,10 +21,6 @@ pytestmark = pytest.mark.gpu
 HOLD = (
     "import torch; x = torch.empty(torch.cuda.mem_get_info()[0] - (8 << 30), dtype=torch.int8, device=0); input('\\n')"
 )
-CACHES = {
-    "extensible": {"gpu_memory_utilization": None, "enable_extensible_kv_cache": True},
-    "profiled": {"gpu_memory_utilization": 0.08, "enable_extensible_kv_cache": False},
-}
 
 
 @pytest.fixture
@@ -48,10 +45,13 @@ def _kv_cache(args, port, options):
 
 
 @pytest.mark.usefixtures("another_process_holds_all_but_8_gib")
-@pytest.mark.parametrize("kind", CACHES)
+@pytest.mark.parametrize("kind", ["extensible", "profiled"])
 def test_graphs_cost_the_kv_cache_what_the_log_says_unless_the_longest_request_needs_it(kind):
+    share = (6 << 30) / torch.cuda.get_device_properties(0).total_memory if kind == "profiled" else None
+    options = {"gpu_memory_utilization": share, "enable_extensible_kv_cache": kind == "extensible"}
+
     def start(env=None, **changes):
-        [found] = over_nccl(1, _kv_cache, {**qwen2_5(), **changes}, free_port(), CACHES[kind], env=env)
+        [found] = over_nccl(1, _kv_cache, {**qwen2_5(), **changes}, free_port(), options, env=env)
         print(kind, found)
         return found
 
@@ -69,6 +69,6 @@ def _without_kernels_on_rank_1(*args):
 
 
 def test_an_engine_starts_after_one_rank_has_dropped_its_kernels():
-    options = {**CACHES["extensible"], "gpu_memory_utilization": 0.1}
+    options = {"gpu_memory_utilization": 0.1, "enable_extensible_kv_cache": True}
     first, second = over_nccl(2, _without_kernels_on_rank_1, qwen2_5(), free_port(), options)
     assert first == second and first[0] and not first[1]
