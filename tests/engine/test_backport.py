@@ -13,7 +13,8 @@ pytestmark = pytest.mark.vllm("0.9.2")
 CASE = "llava-onevision"
 
 
-@pytest.mark.parametrize("tp", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("tp", [1, 3])
 def test_real_smolvlm_on_wide_and_tall_photographs(tp, tmp_path):
     prompts, wanted = smolvlm_case()
     args = {"model": smolvlm(), "model_impl": "transformers", "dtype": "float32", "tensor_parallel_size": tp}

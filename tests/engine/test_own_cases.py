@@ -7,11 +7,11 @@ from support import COMMAND, run
 
 from vlm_tp_patch.harness.cases import CASES
 
-SLOW = dict.fromkeys(["own-qwen2.5-vl", "own-internvl", "own-gemma3", "own-llava"], pytest.mark.slow)
-OWN = [pytest.param(name, marks=SLOW.get(name, ())) for name, case in CASES.items() if case.is_vllms_own]
+SLOW = {"own-qwen2.5-vl", "own-qwen2-audio", "own-internvl", "own-gemma3", "own-llava"}
+OWN = [name for name, case in CASES.items() if case.is_vllms_own]
 
 
-@pytest.mark.parametrize("case", OWN)
+@pytest.mark.parametrize("case", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in OWN])
 def test_each_rank_encodes_its_share(case):
     done = run(COMMAND, "verify", "--json", "--case", case, "--mode", "data", "--require-split")
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]

@@ -108,6 +108,7 @@ def test_deepseek_vl2(mode, tmp_path):
     assert [info["supports_multimodal_encoder_tp_data"] for info in cached] == [False]
 
 
+@pytest.mark.slow
 def test_data_parallel_engines_and_two_api_servers(tmp_path):
     case = CASES["llava-3-heads"]
     options = ["--model-impl=transformers", "--max-model-len=512", "--data-parallel-size=2", "--api-server-count=2"]
@@ -163,6 +164,7 @@ def test_a_stuck_worker_holds_up_neither_the_metrics_nor_vllms_time_limit(tmp_pa
         assert server.chat(content(case.prompts()[0])) == 500
 
 
+@pytest.mark.slow
 def test_soak(tmp_path):
     """Two waves of 500 requests at once. A tenth are cancelled, and a tenth have a broken image."""
     case, chance = CASES["llava-onevision"], random.Random(0)

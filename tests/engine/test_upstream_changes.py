@@ -83,6 +83,7 @@ def test_renamed_attributes_and_new_arguments_give_the_right_result(tmp_path):
         assert error < 1e-5 and state == "applied" and f"{mode} mode on 2 ranks" in reason
 
 
+@pytest.mark.slow
 def test_different_forwards_are_left_whole(tmp_path):
     found = run_deepseek(
         tmp_path,

@@ -241,7 +241,7 @@ def on_a_photograph():
     return outcome, half_precision_ratio(whole, vlm_tp_patch.parallelize, cat, torch.bfloat16)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_real_weights():
     for outcome, ratio in ranks(2, on_a_photograph, link="free"):
         assert outcome.difference is None and outcome.share <= 0.6 and ratio <= 1.5
