@@ -158,6 +158,7 @@ def top_five(mode):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_real_weights_give_the_same_top_five_on_1_2_and_5_ranks():
     ((wanted, logits),) = ranks(1, top_five, None)
     assert wanted[0][0] in range(281, 286) and wanted[1][0] in (967, 968)  # ImageNet's cats; espresso or cup

@@ -242,6 +242,7 @@ def on_a_photograph():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_real_weights():
     for outcome, ratio in ranks(2, on_a_photograph, link="free"):
         assert outcome.difference is None and outcome.share <= 0.6 and ratio <= 1.5
