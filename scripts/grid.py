@@ -45,12 +45,12 @@ def subjects(folder):
 
 @contextlib.contextmanager
 def forcing(split):
-    from vlm_tp_patch.encoder.splits import costs
+    from vlm_tp_patch.encoder import cost_model
 
     def to_divide(work, setting, sizes):
         return tuple(range(len(sizes))) if split == "tokens" else ()
 
-    with mock.patch.multiple(costs, to_divide=to_divide, spread_evenly=lambda *_: False):
+    with mock.patch.multiple(cost_model, to_divide=to_divide, spread_evenly=lambda *_: False):
         yield
 
 

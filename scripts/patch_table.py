@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vlm_tp_patch.patches import PATCHES
+from vlm_tp_patch.integration.catalog import PATCHES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/patches.md"
 MARK = "<!-- scripts/patch_table.py writes the rest -->\n"

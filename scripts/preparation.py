@@ -14,7 +14,7 @@ from pathlib import Path
 
 import vlm_tp_patch
 from vlm_tp_patch.harness import environment, images, process
-from vlm_tp_patch.prepare import cores
+from vlm_tp_patch.preprocess import cores
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from processors import ENV, Processor

@@ -1,1 +1,1 @@
-../vlm_tp_patch/hooks/boot/sitecustomize.py
+../vlm_tp_patch/patching/boot/sitecustomize.py

@@ -3,8 +3,8 @@
 import torch
 
 from vlm_tp_patch.harness import runners
-from vlm_tp_patch.observe import journal
-from vlm_tp_patch.observe.records import CallRecord
+from vlm_tp_patch.telemetry import events
+from vlm_tp_patch.telemetry.records import CallRecord
 
 
 class Encoder:
@@ -19,7 +19,7 @@ class Encoder:
         self.runner = EncoderRunner(model, 64, 64, EncoderCache(), torch.float32, torch.device("cpu"))
         calls, _ = media.calls(runners.engine_config(args).model_config, is_heavy=False)
         self.images, self.videos = calls["several images"], calls.get("several videos", [])
-        journal.readers["test"] = self.records.append
+        events.readers["test"] = self.records.append
 
     def profile(self):
         self.runner.execute_mm_encoder(2 * self.images + 2 * self.videos)

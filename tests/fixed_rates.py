@@ -12,7 +12,7 @@ def fix(link):
     def replace(rates):
         rates.measure = lambda *_: rates.Rates(*LINKS[link])
 
-    wrapt.register_post_import_hook(replace, "vlm_tp_patch.encoder.splits.rates")
+    wrapt.register_post_import_hook(replace, "vlm_tp_patch.encoder.rates")
 
 
 def with_link(link, function, *args):

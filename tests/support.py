@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vlm_tp_patch.harness import Prompt, environment, process, runners
 from vlm_tp_patch.harness.cases import CASES
-from vlm_tp_patch.observe.records import TowerPlan
+from vlm_tp_patch.telemetry.records import TowerPlan
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ROOT / "tests"

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten
 from vlm_tp_patch.encoder.tower import tower_of
 from vlm_tp_patch.harness import process
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.observe import journal, records
+from vlm_tp_patch.telemetry import events, records
 
 
 def ranks(size, function, *args, link="dear", **options):
@@ -63,13 +63,13 @@ class Outcome(NamedTuple):
 def compared(call, split, whole):
     """`call(split)` against `call(whole)`. The work is counted on a repeat, since the first call may run a trial."""
     published, outputs, products = [], [], []
-    journal.readers["test"] = published.append
+    events.readers["test"] = published.append
     for model in whole, split, split:
         torch.manual_seed(1)
         with torch.no_grad(), Arithmetic() as arithmetic:
             outputs.append(call(model))
         products.append(arithmetic.products)
-    del journal.readers["test"]
+    del events.readers["test"]
     fallbacks = "; ".join(record.describe() for record in published if isinstance(record, records.Fallback))
     found = difference(outputs[1], outputs[0]) or difference(outputs[2], outputs[0])
     return Outcome(found, products[2] / products[0], fallbacks)

@@ -6,13 +6,13 @@ import sys
 from typing import Any
 
 from . import settings as _settings
-from .hooks.patch import Status
-from .hooks.registry import registry as _registry
-from .observe import journal as _journal
-from .observe import records as _records
-from .observe.log import log as _log
-from .observe.tally import tally as _tally
-from .patches import PATCHES as _PATCHES
+from .integration.catalog import PATCHES as _PATCHES
+from .patching.patch import Status
+from .patching.registry import registry as _registry
+from .telemetry import events as _journal
+from .telemetry import records as _records
+from .telemetry.counters import tally as _tally
+from .telemetry.log import log as _log
 
 __version__ = "0.2.0"
 __all__ = ["Status", "install", "parallelize", "register_plan", "status", "uninstall"]
@@ -56,7 +56,7 @@ def register_plan(
     lets weights mode try it; `heads` and `widths` name the attributes that hold its head count and
     its inner width.
     """
-    from .encoder.analysis.plans import PLANS, Plan
+    from .encoder.inspect.plans import PLANS, Plan
 
     if not isinstance(class_name, str) or isinstance(widths, str):
         raise TypeError("register_plan() takes the name of a class, and widths as a tuple of names")

@@ -12,9 +12,9 @@ from sweep.arithmetic import Arithmetic
 from sweep.compare import difference
 from sweep.subjects import one_line
 
-from vlm_tp_patch.encoder import trees
+from vlm_tp_patch.encoder import pytree
 from vlm_tp_patch.harness import model_level
-from vlm_tp_patch.observe import journal
+from vlm_tp_patch.telemetry import events
 
 from . import weights
 
@@ -46,7 +46,7 @@ def encode(engine_args: dict, calls: dict, is_patched: bool = False) -> Encoded:
     from vllm.v1.worker.gpu.mm.encoder_runner import EncoderRunner
 
     done = Encoded({}, {}, [], weights.SHAPES)
-    journal.readers["architectures"] = done.records.append
+    events.readers["architectures"] = done.records.append
     with model_level.loaded({**engine_args, "load_format": weights.FORMAT}) as model:
         runner = EncoderRunner(model, 64, 64, EncoderCache(), torch.float32, torch.device("cpu"))
         if is_patched:
@@ -78,7 +78,7 @@ def for_profiling(calls: dict) -> list:
 
 
 def _values(item) -> int:
-    return sum(tensor.numel() for field in item.values() for tensor in trees.tensors(field.data))
+    return sum(tensor.numel() for field in item.values() for tensor in pytree.tensors(field.data))
 
 
 def step(runner, items: list) -> list:

@@ -91,7 +91,7 @@ def _run(name: str, mode: str, time_limit: int) -> Result:
 def share_whatever_it_costs() -> None:
     """From now on, in this process and its forks. No rates would do that for every tower and every call."""
     fixed_rates.fix("free")
-    wrapt.wrap_function_wrapper("vlm_tp_patch.patches.towers.own.work", "Work.gains", lambda *_: True)
+    wrapt.wrap_function_wrapper("vlm_tp_patch.integration.encoders.native.work", "Work.gains", lambda *_: True)
 
 
 def _parts_of(calls: dict) -> dict:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sweep.compare import difference
 
-from vlm_tp_patch.observe.records import CallRecord, ModelBuilt
+from vlm_tp_patch.telemetry.records import CallRecord, ModelBuilt
 
 SHARED, LEFT_ALONE, WRONG, NOT_TRIED = "shared", "left alone", "wrong", "not tried"
 REGROUPED = "on stock an item's features depend on the others in its call; these equal stock's for a part of the call"

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from support import call, engine_args, reference, towers_of
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder import runner, tower
+from vlm_tp_patch.encoder import executor, tower
 from vlm_tp_patch.harness import RunFailed, compare_logprobs, model_level, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.patches.runtime import agreement
+from vlm_tp_patch.integration.worker import rank_check
 
 CASE = "deepseek-vl2"
 
@@ -27,7 +27,7 @@ def without_the_shim():
 
 
 def another_version():
-    agreement.__version__ = "9.9"
+    rank_check.__version__ = "9.9"
 
 
 def another_mode():
@@ -99,7 +99,7 @@ def test_a_split_that_fails_on_one_rank_is_dropped_on_all():
 
 
 def _load_while_a_patch_fails(args):
-    from vlm_tp_patch.patches.towers import timm_models
+    from vlm_tp_patch.integration.encoders import timm_models
 
     stock = timm_models.deepseek_vl2
 
@@ -123,7 +123,7 @@ def test_a_patch_that_fails_halfway_on_one_rank_is_rolled_back_on_all():
 def _generate_while_the_encoder_raises(args, prompts, rank):
     from timm.layers import Mlp
 
-    flag, stock = os.path.join(os.environ["VLLM_CACHE_ROOT"], f"raise-{os.getpid()}"), runner.Runner.run
+    flag, stock = os.path.join(os.environ["VLLM_CACHE_ROOT"], f"raise-{os.getpid()}"), executor.Runner.run
 
     def run(self, *arguments):
         def explode(*_):
@@ -133,7 +133,7 @@ def _generate_while_the_encoder_raises(args, prompts, rank):
             next(m for m in self.model.modules() if isinstance(m, Mlp)).fc2.register_forward_pre_hook(explode)
         return stock(self, *arguments)
 
-    runner.Runner.run = run
+    executor.Runner.run = run
     llm = runners.start_engine(args)
     open(flag, "w").close()
     start = time.monotonic()

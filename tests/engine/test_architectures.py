@@ -10,8 +10,8 @@ from support import ROOT, output
 import vlm_tp_patch
 from vlm_tp_patch.harness import model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.hooks.edits import Edits
-from vlm_tp_patch.patches.towers.own.sharing import sharer_of
+from vlm_tp_patch.integration.encoders.native.sharing import sharer_of
+from vlm_tp_patch.patching.edits import Edits
 
 
 @pytest.mark.slow
@@ -86,7 +86,7 @@ def _with_swapped_outputs(*args):
     def swap(original, _, args, kwargs):
         return original(*args, **kwargs)[::-1]
 
-    wrapt.wrap_function_wrapper("vlm_tp_patch.patches.towers.own.sharing", "share_by_contract", swap)
+    wrapt.wrap_function_wrapper("vlm_tp_patch.integration.encoders.native.sharing", "share_by_contract", swap)
     return run._run(*args)
 
 

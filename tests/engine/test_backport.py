@@ -7,7 +7,7 @@ from support import OFF, SMALL_TILES, call, engine_args, generate, reference, sm
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, process, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
-from vlm_tp_patch.observe.records import Prepared
+from vlm_tp_patch.telemetry.records import Prepared
 
 pytestmark = pytest.mark.vllm("0.9.2")
 CASE = "llava-onevision"

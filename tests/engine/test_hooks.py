@@ -11,9 +11,9 @@ from support import COMMAND, OFF, call, engine_args, output, python
 import vlm_tp_patch
 from vlm_tp_patch.harness import model_level, process
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.hooks.modules import target_of
-from vlm_tp_patch.hooks.registry import registry
-from vlm_tp_patch.patches import PATCHES
+from vlm_tp_patch.integration.catalog import PATCHES
+from vlm_tp_patch.patching.modules import target_of
+from vlm_tp_patch.patching.registry import registry
 
 EVERY = pytest.mark.vllm("0.5.4", "0.9.2", "newest")
 STATES = "import json, vlm_tp_patch; print(json.dumps({r.name: r[1:] for r in vlm_tp_patch.status()}))"

@@ -17,38 +17,38 @@ from vlm_tp_patch.harness import RunFailed, compare_logprobs, model_level, runne
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.hooks.edits import Edits
-from vlm_tp_patch.hooks.registry import registry
+from vlm_tp_patch.patching.edits import Edits
+from vlm_tp_patch.patching.registry import registry
 
 STRICT = {"VLM_TP_PATCH_STRICT": "1"}
 TIMM, BACKEND, NATIVE = "deepseek-vl2", "llava-onevision", "own-llava"
 # The patches that only save time: a model that has each, and a function of its building and of its calls.
 TOWERS = [
-    ("own-towers", NATIVE, "patches/towers/own/twin.py:compare"),
-    ("own-towers", NATIVE, "encoder/splits/borrowed.py:borrow"),
-    ("fast-kernels", NATIVE, "patches/towers/kernels.py:Kernels.__init__"),
-    ("fast-kernels", NATIVE, "patches/towers/kernels.py:Kernels._survey"),
-    ("deepseek-vl2", TIMM, "patches/towers/build.py:plan"),
-    ("deepseek-vl2", TIMM, "encoder/splits/items.py:share_call"),
-    ("transformers-towers", BACKEND, "patches/towers/build.py:plan"),
-    ("transformers-towers", BACKEND, "encoder/runner.py:Runner._choose"),
-    ("openvla", "openvla", "patches/towers/build.py:plan"),
+    ("own-towers", NATIVE, "integration/encoders/native/twin.py:compare"),
+    ("own-towers", NATIVE, "encoder/unshard.py:borrow"),
+    ("fast-kernels", NATIVE, "integration/encoders/fast_kernels.py:Kernels.__init__"),
+    ("fast-kernels", NATIVE, "integration/encoders/fast_kernels.py:Kernels._survey"),
+    ("deepseek-vl2", TIMM, "integration/encoders/build.py:plan"),
+    ("deepseek-vl2", TIMM, "encoder/strategies/data_parallel.py:share_call"),
+    ("transformers-towers", BACKEND, "integration/encoders/build.py:plan"),
+    ("transformers-towers", BACKEND, "encoder/executor.py:Runner._choose"),
+    ("openvla", "openvla", "integration/encoders/build.py:plan"),
 ]
 # The patches that run for every model, and a function of each.
 EVERYWHERE = {
-    "head-padding": "patches/fixes/padding/decide.py:_decide",
-    "vocab-padding": "patches/fixes/vocab.py:apply.<locals>.with_padding",
-    "encoder-tp-mode": "patches/runtime/data_flag.py:encoder_tp_mode.<locals>.with_data_flag",
-    "image-preparation": "patches/compat/processing.py:pixels",
+    "head-padding": "integration/padding/decide.py:_decide",
+    "vocab-padding": "integration/padding/vocab.py:apply.<locals>.with_padding",
+    "encoder-tp-mode": "integration/encoders/data_flag.py:encoder_tp_mode.<locals>.with_data_flag",
+    "image-preparation": "integration/compat/processing.py:pixels",
     "processes": "settings.py:for_workers",
-    "rank-check": "patches/runtime/agreement.py:_first_mismatch",
-    "compile-cache": "patches/runtime/compile_cache.py:_with_our_facts",
-    "metrics-engine": "observe/tally_file.py:offered",
-    "metrics-worker": "patches/runtime/metrics.py:report.<locals>.open_the_file",
-    "sharded-state": "patches/runtime/sharded_state.py:_check_loading_in_place",
-    "head-padding-build": "patches/fixes/padding/decide.py:padding_of",
-    "load-check": "patches/compat/options.py:Engine.__init__",
-    "act-order-check": "patches/compat/options.py:Engine.__init__",
+    "rank-check": "integration/worker/rank_check.py:_first_mismatch",
+    "compile-cache": "integration/worker/compile_cache.py:_with_our_facts",
+    "metrics-engine": "telemetry/counter_file.py:offered",
+    "metrics-worker": "integration/worker/metrics.py:report.<locals>.open_the_file",
+    "sharded-state": "integration/weights/sharded_state.py:_check_loading_in_place",
+    "head-padding-build": "integration/padding/decide.py:padding_of",
+    "load-check": "integration/compat/config_view.py:Engine.__init__",
+    "act-order-check": "integration/compat/config_view.py:Engine.__init__",
 }
 
 
@@ -154,7 +154,7 @@ def _counts_after_errors(args):
             edits.wrap(type(llm.engine_core), "_call_utility_async", lambda *_, **__: 1 / 0)
             first = await calls(llm)
         second = await calls(llm)
-        inject("patches/runtime/metrics.py:_add")
+        inject("integration/worker/metrics.py:_add")
         await calls(llm)
         return first, second
 
@@ -168,7 +168,7 @@ def test_the_metrics_outlast_an_engines_error_and_vllms_log_outlasts_theirs():
 
 def _sample_while_rank_1_runs_out_of_memory(args):
     """The sample for the CUDA graphs goes through stock's sharded tower, with its all-reduces."""
-    from vlm_tp_patch.patches.towers.kernels import kernels_of
+    from vlm_tp_patch.integration.encoders.fast_kernels import kernels_of
 
     def run_out(*_):
         raise torch.OutOfMemoryError("no room")

@@ -15,8 +15,9 @@ from vlm_tp_patch.harness import Answer, RunFailed, compare_logprobs, environmen
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.observe.records import CallRecord
-from vlm_tp_patch.patches.runtime import layout, room
+from vlm_tp_patch.integration.weights import layout
+from vlm_tp_patch.integration.worker import memory
+from vlm_tp_patch.telemetry.records import CallRecord
 
 DATA, SMALL_CACHE = {"VLM_TP_PATCH_MODE": "data"}, {"VLM_TP_HARNESS_KV_MB": "64"}
 VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
@@ -37,7 +38,7 @@ class Counting:
         return total
 
     def spare(self, available):
-        return room.spare_bytes(self, available)
+        return memory.spare_bytes(self, available)
 
 
 def _serve(args, requests):
@@ -104,8 +105,8 @@ def _dealt_out_by_the_model(args):
 
     from vllm.model_executor.models.vision import run_dp_sharded_vision_model
 
-    from vlm_tp_patch.patches.compat.communicator import VllmRanks
-    from vlm_tp_patch.patches.towers.own.sharing import Sharer
+    from vlm_tp_patch.integration.compat.vllm_group import VllmRanks
+    from vlm_tp_patch.integration.encoders.native.sharing import Sharer
 
     with model_level.loaded({**args, "load_format": "dummy"}):
         torch.manual_seed(0)
@@ -125,7 +126,9 @@ def _spare_bytes(args):
     from vllm.v1.worker.gpu_worker import Worker
 
     source = inspect.getsource(Worker.determine_available_memory)
-    assert f"self.{room.AT_TIMES} =" in source and (f"self.{room.HELD} =" in source or environment.release() < (0, 35))
+    assert f"self.{memory.AT_TIMES} =" in source and (
+        f"self.{memory.HELD} =" in source or environment.release() < (0, 35)
+    )
     llm = runners.start_engine({**args, "worker_extension_cls": f"{__name__}.Counting"})
     return [llm.collective_rpc("spare", args=(available,))[0] for available in (10**12, 10**5)]
 

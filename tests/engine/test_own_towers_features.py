@@ -17,9 +17,9 @@ from support import OFF
 
 from vlm_tp_patch.harness import model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.observe.records import ITEMS, STOCK
-from vlm_tp_patch.patches.towers.kernels import kernels_of
-from vlm_tp_patch.patches.towers.own.sharing import sharer_of
+from vlm_tp_patch.integration.encoders.fast_kernels import kernels_of
+from vlm_tp_patch.integration.encoders.native.sharing import sharer_of
+from vlm_tp_patch.telemetry.records import ITEMS, STOCK
 
 PRUNED = {"video_pruning_rate": 0.5}
 

@@ -9,7 +9,7 @@ from vlm_tp_patch.harness import runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.plan import report
 from vlm_tp_patch.harness.plan import run as planning
-from vlm_tp_patch.observe.records import CallRecord, ModelBuilt, TowerPlan
+from vlm_tp_patch.telemetry.records import CallRecord, ModelBuilt, TowerPlan
 
 CASE = "llava-3-heads"
 

@@ -14,8 +14,8 @@ from processors import ENV, Processor
 from support import OFF
 
 from vlm_tp_patch.harness import environment, images, process, runners
-from vlm_tp_patch.observe.records import Fallback, Prepared
-from vlm_tp_patch.prepare import cores
+from vlm_tp_patch.preprocess import cores
+from vlm_tp_patch.telemetry.records import Fallback, Prepared
 
 pytestmark = pytest.mark.vllm("newest", "0.9.2")
 FAMILIES = ["gemma3", "llava", "llava_next", "llava_onevision", "pixtral", "deepseek_vl2"]

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.observe.records import CallRecord
+from vlm_tp_patch.telemetry.records import CallRecord
 
 SMALL_CACHE = {"VLM_TP_HARNESS_KV_MB": "64"}
 both_releases = pytest.mark.vllm("0.9.2", "newest")

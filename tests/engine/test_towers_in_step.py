@@ -14,14 +14,14 @@ from sweep.compare import difference
 from towers import vit
 
 import vlm_tp_patch
+from vlm_tp_patch.distributed import group
 from vlm_tp_patch.encoder import tower
 from vlm_tp_patch.encoder.options import Options
-from vlm_tp_patch.encoder.ranks import group
 from vlm_tp_patch.encoder.tower import plan_towers, tower_of
 from vlm_tp_patch.harness import RunFailed, model_level
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.observe import journal, records
-from vlm_tp_patch.patches.compat.communicator import VllmRanks
+from vlm_tp_patch.integration.compat.vllm_group import VllmRanks
+from vlm_tp_patch.telemetry import events, records
 
 TIMM, BACKEND = "deepseek-vl2", "llava-onevision"
 UNSPLIT = {"VLM_TP_PATCH_SKIP": "minicpm-v"}  # stock can't build MiniCPM-V 2.0
@@ -101,7 +101,7 @@ def _after_recovery(args):
         dist.barrier()
         _reinit_cpu_group(ranks, dist.distributed_c10d._get_default_store(), "recovery", ranks.rank_in_group, 2)
         published = []
-        journal.readers["test"] = published.append
+        events.readers["test"] = published.append
         error = difference(model.vision.forward_features(tiles(4)), before)
         return error, [own.own_items for own in published if isinstance(own, records.CallRecord)]
 
@@ -146,7 +146,7 @@ def test_any_other_worker_that_fails_alone_is_ended():
 def _three_slices_and_then_one(args):
     """No profiling run comes first, so the last of four ranks is idle in the tower's first call."""
     slices, published = list(tiles(3, 56)), []
-    journal.readers["test"] = published.append
+    events.readers["test"] = published.append
     with model_level.loaded(args) as model:
         features = [model.get_vision_hidden_states({"pixel_values": own}) for own in (slices, slices[:1])]
         dist.barrier()  # where the language model's all-reduce would be
@@ -161,7 +161,7 @@ def test_a_rank_that_was_idle_in_the_first_call_stays_in_step():
 
 
 def _slices_with_an_error(args):
-    inject("encoder/splits/items.py:share_by_contract.<locals>.encode_mine", rank=1)
+    inject("encoder/strategies/data_parallel.py:share_by_contract.<locals>.encode_mine", rank=1)
     return _three_slices_and_then_one(args)[0]
 
 
@@ -204,7 +204,7 @@ def _by_contract(args):
         }
         for name, step in steps.items():
             runner, published = tower_of(split("data")).runner, []
-            journal.readers["test"] = published.append
+            events.readers["test"] = published.append
             shared = runner.share([1] * 3, lambda items, step=step: [step(pixels[i].clone()) for i in items])
             reasons = [record.reason for record in published if isinstance(record, records.Fallback)]
             found[name] = reasons if shared is None else difference(shared, [vit()(x) for x in pixels])
@@ -229,7 +229,7 @@ def _embed_qwen3_vl(args):
         return model.embed_multimodal(pixel_values=own, image_grid_thw=grid[:count], **sizes)
 
     with model_level.loaded(args) as model:
-        journal.readers["calls"] = calls.append
+        events.readers["calls"] = calls.append
         outputs = [embed(model, count) for count in (2, 4)]
         states = model.model.visual(pixels, grid_thw=grid, output_hidden_states=True)
     return outputs, dict(states), [(own.method, own.split) for own in calls if isinstance(own, records.CallRecord)]

@@ -16,7 +16,7 @@ import vlm_tp_patch
 from vlm_tp_patch.harness import model_level
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.hooks.modules import source_path
+from vlm_tp_patch.patching.modules import source_path
 
 DEEPSEEK = "vllm/model_executor/models/deepseek_vl2.py"
 CHAMELEON = "vllm/model_executor/models/chameleon.py"

@@ -14,13 +14,7 @@ import pytest
 from PIL import Image
 from support import COMMAND, OFF, call, engine_args, reference, run, started, variables
 
-from vlm_tp_patch.harness import (
-    RunFailed,
-    VllmRunner,
-    compare_logprobs,
-    images,
-    runners,
-)
+from vlm_tp_patch.harness import RunFailed, VllmRunner, compare_logprobs, images, runners
 from vlm_tp_patch.harness.cases import CASES
 
 CASE = "llava-3-heads"
@@ -92,7 +86,7 @@ def test_the_log_goes_where_vllms_does(tmp_path):
 
 
 def _say(args):
-    from vlm_tp_patch.observe.log import log
+    from vlm_tp_patch.telemetry.log import log
 
     runners.engine_config(args)
     log().info("quiet")

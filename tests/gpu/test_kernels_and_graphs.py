@@ -12,7 +12,7 @@ from fixed_rates import with_link
 from towers import captured, compared, error, half_precision_ratio, photographs, ranks, roughen, vit
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder.fast import kernels
+from vlm_tp_patch.encoder.fused import ops
 from vlm_tp_patch.encoder.options import Options
 from vlm_tp_patch.encoder.tower import plan_towers
 from vlm_tp_patch.harness import process
@@ -41,28 +41,26 @@ def deepseek_tower():
 @pytest.mark.parametrize("options", [True, False])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 4e-3), (torch.float16, 5e-4)])
 def test_add_norm_kernel_equals_pytorch(width, options, dtype, tolerance):
-    from vlm_tp_patch.encoder.fast.triton_kernels import add_norm_triton
+    from vlm_tp_patch.encoder.fused.triton_ops import add_norm_triton
 
     norm = roughen(torch.nn.LayerNorm(width, elementwise_affine=options)).to("cuda", dtype)
     x, y = torch.randn(2, 3, 37, width, device="cuda", dtype=dtype)
     vectors = torch.randn(2, width, device="cuda", dtype=dtype) if options else (None, None)
     got = add_norm_triton(x, y, norm, *vectors)
-    want = kernels.add_norm_plain(
-        x.double(), y.double(), norm.double(), *(v if v is None else v.double() for v in vectors)
-    )
+    want = ops.add_norm_plain(x.double(), y.double(), norm.double(), *(v if v is None else v.double() for v in vectors))
     assert error(got, want) < tolerance
-    assert error(kernels.normalize(x, norm.to(dtype)), norm.double()(x.double())) < tolerance
+    assert error(ops.normalize(x, norm.to(dtype)), norm.double()(x.double())) < tolerance
 
 
 @pytest.mark.parametrize("form", ["tanh", "none"])
 def test_linear_activation_equals_pytorch(form):
     linear, x = torch.nn.Linear(64, 136).to("cuda", torch.float16), torch.randn(2, 9, 64, device="cuda").half()
-    got = kernels.linear_activation(x, linear, torch.nn.GELU(form))
+    got = ops.linear_activation(x, linear, torch.nn.GELU(form))
     assert error(got, torch.nn.GELU(form)(linear.double()(x.double()))) < 5e-4
 
 
 def test_gelu_kernel_is_the_erf_form():
-    from vlm_tp_patch.encoder.fast.triton_kernels import gelu_triton
+    from vlm_tp_patch.encoder.fused.triton_ops import gelu_triton
 
     x = torch.linspace(-12, 12, 100_001, device="cuda")
     assert (gelu_triton(x.clone()) - torch.nn.functional.gelu(x.double())).abs().max() < 1e-6  # tanh's is 5e-4 off
@@ -72,8 +70,8 @@ def test_gelu_kernel_is_the_erf_form():
 def test_rotation_kernel_equals_pytorch(width):
     qkv, (cos, sin) = torch.randn(37, 3, 5, width, device="cuda"), torch.randn(2, 37, width, device="cuda")
     want = qkv.clone()
-    kernels.rotate_in_place(qkv, cos, sin)
-    kernels.rotate_plain(want, cos, sin)
+    ops.rotate_in_place(qkv, cos, sin)
+    ops.rotate_plain(want, cos, sin)
     assert error(qkv, want) < 1e-6
 
 

@@ -14,8 +14,8 @@ from own_models import qwen2_5
 from test_nccl import free_port, over_nccl, recorded
 from test_vllms_towers import started
 
-from vlm_tp_patch.observe import records
-from vlm_tp_patch.patches.towers.kernels import kernels_of
+from vlm_tp_patch.integration.encoders.fast_kernels import kernels_of
+from vlm_tp_patch.telemetry import records
 
 pytestmark = pytest.mark.gpu
 HOLD = (
@@ -64,7 +64,7 @@ def test_graphs_cost_the_kv_cache_what_the_log_says_unless_the_longest_request_n
 
 
 def _without_kernels_on_rank_1(*args):
-    inject("patches/towers/kernels.py:Kernels._survey", rank=1)
+    inject("integration/encoders/fast_kernels.py:Kernels._survey", rank=1)
     return _kv_cache(*args)[:2]
 
 

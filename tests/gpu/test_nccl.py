@@ -22,16 +22,16 @@ from support import OFF, engine_args
 from towers import captured, error, half_precision_ratio, ranks, roughen, vit
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder.fast.cudnn import HOPPER
+from vlm_tp_patch.distributed.group import TorchRanks
+from vlm_tp_patch.encoder.cuda_graph.cudnn import HOPPER
 from vlm_tp_patch.encoder.options import Options
-from vlm_tp_patch.encoder.ranks.group import TorchRanks
 from vlm_tp_patch.encoder.tower import plan_towers, tower_of
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, runners
 from vlm_tp_patch.harness.bench.run import DEEPSEEK_TOWER
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
-from vlm_tp_patch.observe import journal, records
-from vlm_tp_patch.patches.compat.kernels import packed_attention
+from vlm_tp_patch.integration.compat.flash_attn import packed_attention
+from vlm_tp_patch.telemetry import events, records
 
 pytestmark = pytest.mark.gpu
 LOOPBACK = {"NCCL_IB_DISABLE": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
@@ -51,7 +51,7 @@ def nccl_only(**options):
 
 def recorded():
     published = []
-    journal.readers["test"] = published.append
+    events.readers["test"] = published.append
     return published
 
 

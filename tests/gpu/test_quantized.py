@@ -11,7 +11,7 @@ from test_nccl import _engine, free_port, in_the_engine, over_nccl
 from torch.utils.cpp_extension import CUDA_HOME
 
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, environment, runners
-from vlm_tp_patch.hooks.modules import source_path
+from vlm_tp_patch.patching.modules import source_path
 
 pytestmark = pytest.mark.gpu
 PROMPTS = [Prompt("Once upon a time"), Prompt("1, 2, 3,"), Prompt("A longer prompt takes another kernel. " * 3)]

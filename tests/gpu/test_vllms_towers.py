@@ -13,16 +13,16 @@ from support import OFF
 from test_nccl import calls_in, free_port, over_nccl, recorded, start_engine
 from towers import error
 
-from vlm_tp_patch.encoder import stopwatch
-from vlm_tp_patch.encoder.fast.stacks import capturing
-from vlm_tp_patch.encoder.fast.stacks.replay import Replay
+from vlm_tp_patch.encoder import timer
+from vlm_tp_patch.encoder.cuda_graph import block_capture
+from vlm_tp_patch.encoder.cuda_graph.piecewise import Replay
 from vlm_tp_patch.harness import Answer, compare_logprobs
 from vlm_tp_patch.harness.bench import own
 from vlm_tp_patch.harness.bench.subject import Load
 from vlm_tp_patch.harness.images import pattern
-from vlm_tp_patch.hooks.modules import source_path
-from vlm_tp_patch.observe import records
-from vlm_tp_patch.patches.towers.kernels import kernels_of
+from vlm_tp_patch.integration.encoders.fast_kernels import kernels_of
+from vlm_tp_patch.patching.modules import source_path
+from vlm_tp_patch.telemetry import records
 
 pytestmark = pytest.mark.gpu
 MODELS = {"qwen2.5": qwen2_5, "qwen3": lambda: qwen(2), "gemma3": lambda: native("gemma3")}
@@ -31,7 +31,7 @@ COMPILED = {"dtype": "bfloat16", "compilation_config": {"cudagraph_mode": "NONE"
 
 def started(args, port, **changes):
     """With graphs of every size, so that no test depends on timing."""
-    capturing.MOST_TIME = float("inf")
+    block_capture.MOST_TIME = float("inf")
     return start_engine(args, port, **changes)
 
 
@@ -117,7 +117,7 @@ def _stream(args, port, placeholder):
     while engine.has_unfinished_requests():
         step()
     torch.cuda.synchronize()
-    stopwatch.settle()
+    timer.settle()
     times = [record.seconds for record in published if isinstance(record, records.EncoderTime)]
     fallbacks = [record.describe() for record in published if isinstance(record, records.Fallback)]
     finished = [answers[number] for number in range(40) if number not in aborted]

@@ -11,21 +11,21 @@ import torch.distributed as dist
 from towers import error, ranks, vit
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder import trees
-from vlm_tp_patch.encoder.analysis.joins import Join
-from vlm_tp_patch.encoder.ranks import group
-from vlm_tp_patch.encoder.ranks.packet import Packet
-from vlm_tp_patch.encoder.splits import items
+from vlm_tp_patch.distributed import group
+from vlm_tp_patch.distributed.ragged import Packet
+from vlm_tp_patch.encoder import pytree
+from vlm_tp_patch.encoder.inspect.joins import Join
+from vlm_tp_patch.encoder.strategies import data_parallel
 
 X = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 STEPS = {
-    "cutting": (items.Items, "call_for"),
-    "taking apart": (trees, "take_apart"),
+    "cutting": (data_parallel.Items, "call_for"),
+    "taking apart": (pytree, "take_apart"),
     "packing": (Packet, "pack"),
-    "allocating": (items._Parcel, "__init__"),
+    "allocating": (data_parallel._Parcel, "__init__"),
     "unpacking": (Packet, "unpack"),
     "joining": (Join, "join"),
-    "rebuilding": (trees, "put_together"),
+    "rebuilding": (pytree, "put_together"),
 }
 
 

@@ -15,8 +15,8 @@ from torch import nn
 from towers import compared, ranks, roughen, vit
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder.splits import choice, items
-from vlm_tp_patch.observe import journal, records
+from vlm_tp_patch.encoder.strategies import choice, data_parallel
+from vlm_tp_patch.telemetry import events, records
 
 X = torch.randn(12, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 SMALL = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 3}
@@ -214,7 +214,7 @@ def changed_on_one_rank():
     outcome = compared(on(4), model, whole)
 
     choice.FREE_TRIALS = 4
-    journal.readers["test"] = calls.append
+    events.readers["test"] = calls.append
     for step in range(6):
         model.step = step
         model(X[:4])
@@ -245,7 +245,7 @@ def test_a_trial_is_not_seen_by_hooks_weights_or_random_numbers():
 
 def hidden_states(in_rounds):
     torch.manual_seed(0)
-    items.MOST_BYTES = 2000 if in_rounds else items.MOST_BYTES
+    data_parallel.MOST_BYTES = 2000 if in_rounds else data_parallel.MOST_BYTES
     vision = hf.CLIPVisionConfig(**SMALL, image_size=16, patch_size=8)
     whole = roughen(hf.LlavaModel(hf.LlavaConfig(vision_config=vision, text_config=hf.LlamaConfig(**SMALL))))
     model = vlm_tp_patch.parallelize(copy.deepcopy(whole), mode="data")

@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch import nn
 from towers import ranks
 
-from vlm_tp_patch.encoder.ranks.group import TorchRanks, all_are_failing
-from vlm_tp_patch.encoder.splits import borrowed
+from vlm_tp_patch.distributed.group import TorchRanks, all_are_failing
+from vlm_tp_patch.encoder import unshard
 from vlm_tp_patch.encoder.swaps import swapped
-from vlm_tp_patch.observe import journal, records
-from vlm_tp_patch.patches.towers.own.choosing import ChoosingSharer, Whole
-from vlm_tp_patch.patches.towers.own.sharing import ROOM, Sharer
+from vlm_tp_patch.integration.encoders.native.choosing import ChoosingSharer, Whole
+from vlm_tp_patch.integration.encoders.native.sharing import ROOM, Sharer
+from vlm_tp_patch.telemetry import events, records
 
 ENDINGS = {
     "independent": lambda y, mask: y * mask,
@@ -38,7 +38,7 @@ class Tower(nn.Module):
 @torch.no_grad()
 def _one_item_of_five_tiles():
     found, published = {}, []
-    journal.readers["test"] = published.append
+    events.readers["test"] = published.append
     for name, ending in ENDINGS.items():
         torch.manual_seed(0)
         tower, pixels, mask = Tower(ending), torch.randn(5, 3, 4, 4), torch.randn(5, 1)
@@ -118,7 +118,7 @@ def test_an_encoder_that_returns_too_many_tensors_is_not_cut_short():
 def _borrowed(dtype):
     """As vLLM cuts them: q, k and v of unequal widths along the outputs, and a projection along its inputs."""
     torch.manual_seed(0)
-    borrowed.MOST_BYTES, rank, size = 2 * 24 * 5 * 4, dist.get_rank(), dist.get_world_size()
+    unshard.MOST_BYTES, rank, size = 2 * 24 * 5 * 4, dist.get_rank(), dist.get_world_size()
     wholes = [{"qkv": torch.randn(24, 5), "bias": torch.randn(24), "out": torch.randn(5, 12)} for _ in range(3)]
     wholes = [{key: own.to(dtype) for key, own in whole.items()} for whole in wholes]
 
@@ -129,8 +129,8 @@ def _borrowed(dtype):
         {"qkv": of_each(w["qkv"]), "bias": of_each(w["bias"]), "out": w["out"].chunk(size, 1)[rank]} for w in wholes
     ]
     cuts = {"qkv": (0, (4, 2, 2)), "bias": (0, (4, 2, 2)), "out": (1, (4,))}
-    shards = [borrowed.Shard(table, key, *cut) for table in tables for key, cut in cuts.items()]
-    with swapped(borrowed.borrow(TorchRanks(), shards)):
+    shards = [unshard.Shard(table, key, *cut) for table in tables for key, cut in cuts.items()]
+    with swapped(unshard.borrow(TorchRanks(), shards)):
         torch.testing.assert_close(tables, wholes, rtol=0, atol=0)
     return [tuple(own.shape) for own in tables[0].values()]
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from towers import error, half_precision_ratio, photographs, ranks, real_vit, roughen, thorough, vit
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder.splits.linear import ShardLoader
+from vlm_tp_patch.encoder.strategies.tensor_parallel.linear import ShardLoader
 from vlm_tp_patch.encoder.tower import tower_of
 
 EVERY_TIMM = pytest.mark.old_timm

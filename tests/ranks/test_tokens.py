@@ -13,9 +13,9 @@ from torch import nn
 from towers import compared, half_precision_ratio, photographs, ranks, real_vit, thorough, vit
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder.ranks import group
-from vlm_tp_patch.encoder.splits import rates
-from vlm_tp_patch.observe import journal, records
+from vlm_tp_patch.distributed import group
+from vlm_tp_patch.encoder import rates
+from vlm_tp_patch.telemetry import events, records
 
 
 def divide(names, mode="auto"):
@@ -49,7 +49,7 @@ def traffic(model, *arguments):
     """A repeated call's split, its all-gathers and its messages."""
     model(*arguments)
     published, counts = [], {"gather_into": 0, "exchange": 0}
-    journal.readers["test"] = published.append
+    events.readers["test"] = published.append
     with pytest.MonkeyPatch.context() as patch:
         for name in counts:
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vlm_tp_patch.patches.fixes.chameleon import head_loader
+from vlm_tp_patch.integration.model_fixes.chameleon import head_loader
 
 
 @pytest.mark.parametrize("heads, size", [(32, 2), (32, 8), (8, 4), (8, 8), (8, 16), (2, 8), (1, 2)])

@@ -6,11 +6,11 @@ from fractions import Fraction
 import pytest
 import torch
 
-from vlm_tp_patch.encoder.analysis.items import deal, take
-from vlm_tp_patch.encoder.analysis.joins import Join
-from vlm_tp_patch.encoder.ranks.packet import Packet, Slot
-from vlm_tp_patch.encoder.ranks.protocol import Indivisible
-from vlm_tp_patch.encoder.ranks.same_inputs import checksum
+from vlm_tp_patch.distributed.ragged import Packet, Slot
+from vlm_tp_patch.distributed.sync import Indivisible
+from vlm_tp_patch.encoder.inspect.items import deal, take
+from vlm_tp_patch.encoder.inspect.joins import Join
+from vlm_tp_patch.encoder.standalone.same_inputs import checksum
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8, torch.bool
 

@@ -10,7 +10,7 @@ from types import ModuleType
 import pytest
 import wrapt
 
-from vlm_tp_patch.hooks.edits import Edits
+from vlm_tp_patch.patching.edits import Edits
 
 
 def adding(mark):

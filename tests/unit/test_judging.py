@@ -13,7 +13,7 @@ from vlm_tp_patch.harness.process import Finished
 from vlm_tp_patch.harness.runners import EngineStarted
 from vlm_tp_patch.harness.verify import integrity, judge, report
 from vlm_tp_patch.harness.verify.trial import CannotRun, NotApplicable, Runs, Trial
-from vlm_tp_patch.observe.records import CallRecord, GaveUp, TowerPlan
+from vlm_tp_patch.telemetry.records import CallRecord, GaveUp, TowerPlan
 
 
 def test_changed_and_missing_files_are_found(tmp_path, monkeypatch):

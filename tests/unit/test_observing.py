@@ -4,10 +4,10 @@ import sys
 
 from support import run
 
-from vlm_tp_patch.observe.records import ONE_ITEM, CallRecord, Fallback, GaveUp
-from vlm_tp_patch.observe.tally import METRICS, Tally
+from vlm_tp_patch.telemetry.counters import METRICS, Tally
+from vlm_tp_patch.telemetry.records import ONE_ITEM, CallRecord, Fallback, GaveUp
 
-SAY = "from vlm_tp_patch.observe.log import log; log().info('quiet'); log().error('loud')"
+SAY = "from vlm_tp_patch.telemetry.log import log; log().info('quiet'); log().error('loud')"
 
 
 def test_the_log_follows_vllms_level_before_vllm_is_there():

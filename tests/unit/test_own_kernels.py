@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from vlm_tp_patch.encoder.analysis.probe import Unfit
-from vlm_tp_patch.encoder.fast import mlps
-from vlm_tp_patch.encoder.fast.stacks.form import Form
-from vlm_tp_patch.patches.towers.kernels import _is_known_linear
+from vlm_tp_patch.encoder.cuda_graph.block_signature import Form
+from vlm_tp_patch.encoder.fused.mlp import Mlp
+from vlm_tp_patch.encoder.validate.probe import Unfit
+from vlm_tp_patch.integration.encoders.fast_kernels import _is_known_linear
 
 
 class Gated(nn.Module):
@@ -32,7 +32,7 @@ class Plain(nn.Module):
 
 @torch.no_grad()
 def tried(module):
-    mlp = mlps.Mlp.of(module, _is_known_linear)
+    mlp = Mlp.of(module, _is_known_linear)
     if mlp:
         mlp.try_out(torch.randn(7, 16))
     return mlp
@@ -41,7 +41,7 @@ def tried(module):
 @torch.no_grad()
 @pytest.mark.parametrize(("flops", "width"), [(2 * 2048 * 16 * 90, 64), (2 * 2048 * 16 * 90 + 1, 30)])
 def test_an_awkward_width_is_padded_for_one_call_if_that_is_worth_the_launches(monkeypatch, flops, width):
-    monkeypatch.setattr(mlps, "FEWEST_FLOPS", flops)
+    monkeypatch.setattr("vlm_tp_patch.encoder.fused.mlp.FEWEST_FLOPS", flops)
     widths, x = [], torch.randn(2048, 16)
     module = Gated(30, lambda inner: widths.append(inner.shape[-1]) or inner)
     torch.testing.assert_close(tried(module).prepare(x)(), module(x))
@@ -66,7 +66,7 @@ def test_gelu_joins_the_product_unless_the_mlp_does_more():
 
 @torch.no_grad()
 def test_layers_of_different_types_keep_them_when_padded(monkeypatch):
-    monkeypatch.setattr(mlps, "FEWEST_FLOPS", 0)
+    monkeypatch.setattr("vlm_tp_patch.encoder.fused.mlp.FEWEST_FLOPS", 0)
     module, x = Gated(30, torch.Tensor.float).bfloat16(), torch.randn(2048, 16).bfloat16()
     module.down.float()
     torch.testing.assert_close(tried(module).prepare(x)(), module(x), rtol=0, atol=0.02)

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 import transformers as hf
 from quantized import FORMATS, GPTQ, dequantize, quantize
 
-from vlm_tp_patch.encoder.analysis.probe import Unfit
-from vlm_tp_patch.patches.fixes.padding import trial
-from vlm_tp_patch.patches.fixes.padding.groups import INPUTS, OUTPUTS, Groups
-from vlm_tp_patch.patches.fixes.padding.plan import Counts, Padding
+from vlm_tp_patch.encoder.validate.probe import Unfit
+from vlm_tp_patch.integration.padding import trial
+from vlm_tp_patch.integration.padding.groups import INPUTS, OUTPUTS, Groups
+from vlm_tp_patch.integration.padding.plan import Counts, Padding
 
 SMALL = {"hidden_size": 48, "intermediate_size": 50, "num_attention_heads": 6, "num_key_value_heads": 3}
 

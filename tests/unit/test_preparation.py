@@ -15,12 +15,12 @@ from torchvision.transforms import Compose, Grayscale, Normalize, Resize, ToTens
 from transformers import image_transforms
 
 from vlm_tp_patch.harness.images import photograph
-from vlm_tp_patch.hooks.edits import Edits
-from vlm_tp_patch.observe import journal
-from vlm_tp_patch.observe.records import Fallback
-from vlm_tp_patch.prepare import pillow, threads
-from vlm_tp_patch.prepare.preparer import Preparer
-from vlm_tp_patch.prepare.threads import Threads
+from vlm_tp_patch.patching.edits import Edits
+from vlm_tp_patch.preprocess import pillow, threads
+from vlm_tp_patch.preprocess.preparer import Preparer
+from vlm_tp_patch.preprocess.threads import Threads
+from vlm_tp_patch.telemetry import events
+from vlm_tp_patch.telemetry.records import Fallback
 
 pytestmark = [pytest.mark.old_timm, pytest.mark.old_transformers]
 STEPS = {"rescale": image_transforms.rescale, "normalize": image_transforms.normalize}
@@ -40,7 +40,7 @@ class Guest:
             divide(own, length, parts, work)
 
         monkeypatch.setattr(Threads, "divide", count)
-        monkeypatch.setitem(journal.readers, "test", self.records.append)
+        monkeypatch.setitem(events.readers, "test", self.records.append)
 
     @contextlib.contextmanager
     def preparing(self, count=3, insist=True, pixels=10**6):

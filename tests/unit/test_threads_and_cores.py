@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from vlm_tp_patch.prepare import cores, threads
-from vlm_tp_patch.prepare.threads import Threads
+from vlm_tp_patch.preprocess import cores, threads
+from vlm_tp_patch.preprocess.threads import Threads
 
 pytestmark = [pytest.mark.old_timm, pytest.mark.old_transformers]
 

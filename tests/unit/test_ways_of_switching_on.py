@@ -14,7 +14,7 @@ import pytest
 import wrapt
 from support import COMMAND, IS_ON, OFF, ROOT, output, python, run, started, variables
 
-from vlm_tp_patch.hooks import startup
+from vlm_tp_patch.patching import startup
 
 EXAMPLE = ROOT / "sitecustomize_example"
 

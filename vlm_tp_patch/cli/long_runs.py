@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from ..hooks.modules import source_path
+from ..patching.modules import source_path
 
 OK, REGRESSION, CANNOT_RUN = 0, 1, 2
 

@@ -12,10 +12,10 @@ import textwrap
 
 from .. import __version__, settings
 from ..harness import environment
-from ..hooks import startup
-from ..hooks.modules import is_untested, target_of
-from ..hooks.patch import FAILED, PENDING, UNSUPPORTED, Status
-from ..hooks.registry import registry
+from ..patching import startup
+from ..patching.modules import is_untested, target_of
+from ..patching.patch import FAILED, PENDING, UNSUPPORTED, Status
+from ..patching.registry import registry
 
 
 def command(args: argparse.Namespace) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from ..hooks import startup
+from ..patching import startup
 
 
 def run(args: argparse.Namespace) -> int:

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..observe import journal
-from ..observe.records import TowerPlan
+from ..distributed.group import OutOfStep, Ranks
+from ..distributed.sync import PeerError, at_start_up, cause, first_difference
+from ..telemetry import events
+from ..telemetry.records import TowerPlan
 from . import changes
 from .call import Call
 from .changes import Change
-from .fast import blocks, packed, stem
+from .executor import Runner
+from .fused import blocks, packed_attention, patch_embed
 from .options import Options
-from .ranks.group import OutOfStep, Ranks
-from .ranks.protocol import PeerError, at_start_up, cause, first_difference
-from .runner import Runner
-from .splits import weights
-from .splits.tokens.block import DividedBlock, find_blocks
+from .strategies.sequence_parallel.block import DividedBlock, find_blocks
+from .strategies.tensor_parallel import planner
 
 ENTRY_POINTS = ("forward", "forward_features", "forward_intermediates", "get_intermediate_layers")
 AUTO_SHARE = 0.1  # of a device's memory, above which `auto` splits the weights
@@ -48,7 +48,7 @@ class Planned(NamedTuple):
     def apply(self) -> list[Tower]:
         changes.make(self.changes)
         for tower in self.towers:
-            journal.publish(tower.plan)
+            events.publish(tower.plan)
         return self.towers
 
 
@@ -94,8 +94,8 @@ def _agreed_plan(model: nn.Module, path: str, ranks: Ranks, options: Options) ->
 
 
 def _plan(model: nn.Module, path: str, name: str, mode: str, ranks: Ranks, options: Options) -> Planned:
-    records = journal.TowerJournal(options.owner, name)
-    sharding = weights.plan(model, ranks.size) if mode == "weights" and ranks.size > 1 else weights.Sharding({}, {})
+    records = events.TowerJournal(options.owner, name)
+    sharding = planner.plan(model, ranks.size) if mode == "weights" and ranks.size > 1 else planner.Sharding({}, {})
     sharded, fused = sharding.changes(model, path, ranks, records), blocks.plan(model)
 
     shards = [change for change in sharded if isinstance(change.value, nn.Module)]
@@ -108,12 +108,17 @@ def _plan(model: nn.Module, path: str, name: str, mode: str, ranks: Ranks, optio
         ranks.size,
         bytes_per_rank=whole_bytes - replaced + _bytes(p for change in shards for p in change.value.parameters()),
         whole_bytes=whole_bytes,
-        split_layers=tuple(weights.join(path, layer) for layer in sharding.split),
-        whole_layers={weights.join(path, layer): reason for layer, reason in sharding.whole.items()},
+        split_layers=tuple(planner.join(path, layer) for layer in sharding.split),
+        whole_layers={planner.join(path, layer): reason for layer, reason in sharding.whole.items()},
         fused_blocks=len(fused),
     )
     tower = Tower(plan, Runner(model, plan, ranks, records, options))
-    inner = [*sharded, *fused, *packed.plan(model, {change.owner for change in sharded}), *stem.plan(model)]
+    inner = [
+        *sharded,
+        *fused,
+        *packed_attention.plan(model, {change.owner for change in sharded}),
+        *patch_embed.plan(model),
+    ]
     if options.mode == "auto" and mode == "data" and ranks.size > 1:
         inner += _dividing(model, inner)
     # The tower may itself be a layer that is split, as a projector is.
@@ -132,7 +137,9 @@ def _dividing(model: nn.Module, planned: list[Change]) -> list[Change]:
     forwards = {change.owner: change.value for change in planned if change.attribute == "forward"}
     found = []
     for number, block in enumerate(find_blocks(model)):
-        calls_attend = any(isinstance(forwards.get(inner), packed.PackedAttention) for inner in block.modules())
+        calls_attend = any(
+            isinstance(forwards.get(inner), packed_attention.PackedAttention) for inner in block.modules()
+        )
         found.append(Change(block, "forward", DividedBlock(block, number, forwards.get(block), calls_attend)))
     return found
 

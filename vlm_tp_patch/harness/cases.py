@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..hooks.modules import source_path, target_of
-from ..hooks.registry import registry
+from ..patching.modules import source_path, target_of
+from ..patching.registry import registry
 from . import environment, process
 from .answers import Prompt
 from .images import pattern

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..hooks.modules import release, version
+from ..patching.modules import release, version
 
 BOOT = Path(__file__).parent / "standin"
 QUIET = {

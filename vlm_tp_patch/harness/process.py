@@ -26,7 +26,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..observe.records import Record
+from ..telemetry.records import Record
 from . import environment, preload
 
 

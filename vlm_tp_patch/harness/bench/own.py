@@ -14,17 +14,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...encoder.ranks.group import Ranks, TorchRanks
+from ...distributed.group import Ranks, TorchRanks
 from ...encoder.swaps import swapped
-from ...hooks.edits import Edits
-from ...hooks.registry import registry
-from ...observe import journal, records
-from ...patches.compat import sample
-from ...patches.compat.communicator import VllmRanks
-from ...patches.compat.encoder_runner import Item
-from ...patches.runtime import data_flag, room
-from ...patches.towers.own.sharing import Sharer, sharer_of
-from ...patches.towers.own.whole import SPLIT_BY_ANOTHER_PATCH
+from ...integration.compat import sample
+from ...integration.compat.encoder_runner import Item
+from ...integration.compat.vllm_group import VllmRanks
+from ...integration.encoders import data_flag
+from ...integration.encoders.native.sharing import Sharer, sharer_of
+from ...integration.encoders.native.whole import SPLIT_BY_ANOTHER_PATCH
+from ...integration.worker import memory
+from ...patching.edits import Edits
+from ...patching.registry import registry
+from ...telemetry import events, records
 from .. import images, model_level, runners
 from .projection import ProjectedRanks
 from .subject import PACKED_SIZE, Load
@@ -104,7 +105,7 @@ def _measure(config: Any, ranks: Ranks, calls: Sequence[list[Item]]) -> Figures:
         with torch.inference_mode():
             for items in calls:  # as vLLM's profiling run
                 sharer.rehearse(items, encode, device) if sharer else encode(items)
-            held = sum(claim.take(sys.maxsize) for claim in room.claims_of(model)) if on_gpu else 0
+            held = sum(claim.take(sys.maxsize) for claim in memory.claims_of(model)) if on_gpu else 0
             weights = sum(param.nbytes for param in model.parameters() if not param.is_meta)
             common = {"setup_s": time.perf_counter() - start, "weights_mb": weights / 1e6, "kv_cache_mb": held / 1e6}
             run = (lambda items: sharer.step(items, encode, device)) if sharer else encode
@@ -116,7 +117,7 @@ def _time(call: Callable[[], Any], ranks: Ranks, memory_before: int) -> dict[str
     on_gpu = torch.cuda.is_available()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    with swapped([(journal.readers, "bench", published.append)]):
+    with swapped([(events.readers, "bench", published.append)]):
         call()
     split = next((record.split for record in published if isinstance(record, records.CallRecord)), STOCK)
     peak = {"peak_mb": (torch.cuda.max_memory_allocated() - memory_before) / 1e6} if on_gpu else {}

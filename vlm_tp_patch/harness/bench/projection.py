@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...encoder.analysis.items import deal
-from ...encoder.ranks.group import Ranks
-from ...encoder.splits.choice import Choice, Chooser
-from ...encoder.splits.items import Encoded
+from ...distributed.group import Ranks
+from ...encoder.inspect.items import deal
+from ...encoder.strategies.choice import Choice, Chooser
+from ...encoder.strategies.data_parallel import Encoded
 
 Table = Mapping[int, tuple[float, ...]]  # ranks -> microseconds for a result of each size in MIB
 MIB = (0, 1, 4, 16, 32, 128)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import settings
-from ...prepare import cores
+from ...preprocess import cores
 from .. import environment, process
 from ..tables import table
 from ..verify.trial import cause

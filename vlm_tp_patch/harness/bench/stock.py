@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ...distributed.group import Ranks
 from ...encoder import changes
-from ...encoder.fast import stem
-from ...encoder.ranks.group import Ranks
-from ...encoder.splits import weights
-from ...encoder.splits.linear import ColumnLinear, RowLinear
-from ...observe.journal import TowerJournal
+from ...encoder.fused import patch_embed
+from ...encoder.strategies.tensor_parallel import planner
+from ...encoder.strategies.tensor_parallel.linear import ColumnLinear, RowLinear
+from ...telemetry.events import TowerJournal
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
@@ -29,7 +29,7 @@ def split_timm_tower(model: nn.Module, ranks: Ranks) -> None:
 def split_transformers_tower(model: nn.Module, ranks: Ranks) -> None:
     """Its attention is sharded, q, k and v are one product, and so is the patch embedding."""
     if ranks.size > 1:
-        found = weights.plan(model, ranks.size)
+        found = planner.plan(model, ranks.size)
         attention = found._replace(split={path: recipe for path, recipe in found.split.items() if recipe.head_dim})
         changes.make(attention.changes(model, "", ranks, TowerJournal("bench", "stock")))
     for layer in list(model.modules()):
@@ -37,7 +37,7 @@ def split_transformers_tower(model: nn.Module, ranks: Ranks) -> None:
             fused = _Fused([getattr(layer, name) for name in PROJECTIONS])
             for name in PROJECTIONS:
                 getattr(layer, name).forward = fused.next_part
-    changes.make(stem.plan(model))
+    changes.make(patch_embed.plan(model))
 
 
 def embed_clips_by_a_product(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Optional
 
 import torch
 
-from ...encoder.ranks.protocol import cause
+from ...distributed.sync import cause
 from ...settings import nearest
 
 Size = Optional[tuple[int, int]]  # width and height in pixels; None is the tower's own
@@ -109,7 +109,7 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 def _tower_class(config: Any, auto: Any) -> Any:
     """AutoModel does not know every model's tower, so it is looked for in the whole model."""
-    from ...encoder.analysis import discover
+    from ...encoder.inspect import discover
 
     if not hasattr(config, "vision_config"):
         return auto.from_config

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ...distributed.group import Ranks, TorchRanks
 from ...encoder.options import GRAPHED_ITEMS, GRAPHED_TRANSFORMERS_ITEMS, Options
-from ...encoder.ranks.group import Ranks, TorchRanks
-from ...encoder.splits.linear import narrow
+from ...encoder.strategies.tensor_parallel.linear import narrow
 from ...encoder.tower import plan_towers
-from ...observe import journal, records
-from ...patches.compat.kernels import packed_attention
+from ...integration.compat.flash_attn import packed_attention
+from ...telemetry import events, records
 from . import stock
 from .projection import ProjectedRanks
 from .subject import Load, Subject
@@ -55,9 +55,9 @@ class Rig:
     def split_of(self, inputs: Sequence[torch.Tensor]) -> str:
         """Runs one call."""
         published: list[records.Record] = []
-        journal.readers["bench"] = published.append
+        events.readers["bench"] = published.append
         self.call(*inputs)
-        del journal.readers["bench"]
+        del events.readers["bench"]
         return next((record.split for record in published if isinstance(record, records.CallRecord)), STOCK)
 
     def milliseconds(self, inputs: Sequence[torch.Tensor], seconds: float = SECONDS_PER_FIGURE) -> float:

@@ -10,7 +10,7 @@ import timm
 import torch
 from torch import nn
 
-from ...hooks.modules import source_path
+from ...patching.modules import source_path
 from .common import IMAGE_TOKEN_ID, TEXT, llama, roughen, save, tokenizer
 
 WIDTH = TEXT["hidden_size"]

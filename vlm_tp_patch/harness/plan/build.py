@@ -15,16 +15,16 @@ from typing import Any
 import torch
 
 from ...encoder import tower as towers
-from ...encoder.splits.tokens.block import DividedBlock
-from ...hooks.edits import Edits
-from ...hooks.modules import target_of
-from ...hooks.registry import registry
-from ...observe import journal
-from ...observe.records import ITEMS, NONE, STOCK, TOKENS, WEIGHTS, ModelBuilt, TowerPlan
-from ...patches.compat.communicator import VllmRanks
-from ...patches.compat.loading import ModelBuilding
-from ...patches.towers.own.sharing import sharer_of
-from ...patches.towers.own.twin import keep_readable
+from ...encoder.strategies.sequence_parallel.block import DividedBlock
+from ...integration.compat.loading import ModelBuilding
+from ...integration.compat.vllm_group import VllmRanks
+from ...integration.encoders.native.sharing import sharer_of
+from ...integration.encoders.native.twin import keep_readable
+from ...patching.edits import Edits
+from ...patching.modules import target_of
+from ...patching.registry import registry
+from ...telemetry import events
+from ...telemetry.records import ITEMS, NONE, STOCK, TOKENS, WEIGHTS, ModelBuilt, TowerPlan
 from .. import engine_options, model_level, runners
 
 
@@ -37,7 +37,7 @@ def attempt(engine_args: Mapping[str, Any], size: int, patched: bool) -> dict[st
     if not patched:
         registry.uninstall()
     records: list[Any] = []
-    journal.readers["plan"] = records.append
+    events.readers["plan"] = records.append
     try:
         config = runners.engine_config({**engine_args, "tensor_parallel_size": size})
         model = _on_meta(config)

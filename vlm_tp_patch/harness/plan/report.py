@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...observe.records import ITEMS, NONE, STOCK, TOKENS, WEIGHTS
+from ...telemetry.records import ITEMS, NONE, STOCK, TOKENS, WEIGHTS
 from ..tables import number, table
 
 SPLITS = {

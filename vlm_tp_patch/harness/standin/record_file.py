@@ -24,4 +24,4 @@ def _share(record: Any) -> bytes:
     return pickle.dumps(SimpleNamespace(rank=distributed.get_rank(), items=record.own_items))
 
 
-wrapt.register_post_import_hook(lambda module: module.readers.update(harness=_write), "vlm_tp_patch.observe.journal")
+wrapt.register_post_import_hook(lambda module: module.readers.update(harness=_write), "vlm_tp_patch.telemetry.events")

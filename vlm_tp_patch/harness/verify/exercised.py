@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
-from ...observe.records import NONE, STOCK, CallRecord, GaveUp, TowerPlan
+from ...telemetry.records import NONE, STOCK, CallRecord, GaveUp, TowerPlan
 from ..runners import EngineStarted
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ...hooks.registry import registry
+from ...patching.registry import registry
 from .. import engine_options, environment, images, process, runners
 from ..answers import Prompt
 from .trial import CannotRun, Trial

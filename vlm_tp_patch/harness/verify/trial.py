@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Union
 
 from ... import settings
-from ...hooks.registry import registry
+from ...patching.registry import registry
 from .. import environment, model_level, process, runners
 from ..cases import Case
 from . import exercised, judge

@@ -1,0 +1,210 @@
+"""A faster forward for pre-norm transformer blocks.
+
+It keeps the residual stream contiguous (a patch embedding may leave it transposed, which slows
+every later add and norm), joins the first residual add with the second LayerNorm, and lets the
+MLP's last matrix product do the second add.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..changes import Change
+from ..inspect import layers
+from ..strategies.tensor_parallel.linear import ColumnLinear, RowLinear, narrow
+from ..strategies.tensor_parallel.sharded_layer import ShardedForward
+from ..validate import probe
+from ..validate.user_hooks import GLOBAL_HOOKS, is_foreign
+from .ops import add_norm, linear_activation, normalize
+
+
+class Names(NamedTuple):
+    norm1: str
+    attention: str
+    norm2: str
+
+
+class MlpNames(NamedTuple):
+    first: str
+    activation: str
+    last: str
+
+
+LAYOUTS = (Names("norm1", "attn", "norm2"), Names("layer_norm1", "self_attn", "layer_norm2"))
+MLP_LAYOUTS = (
+    MlpNames("fc1", "act", "fc2"),
+    MlpNames("fc1", "activation_fn", "fc2"),
+    MlpNames("linear_fc1", "act_fn", "linear_fc2"),
+)
+
+
+class Fusion(NamedTuple):
+    """What the trial found for one kind of block."""
+
+    names: Names
+    paired: bool  # its forward returns a tuple
+    inline_mlp: MlpNames | None  # if its MLP is last(activation(first(x)))
+    packed_traits: frozenset[layers.Trait]  # for packed tokens, the kinds of options that it hands to its attention
+
+
+class _Skipped(NamedTuple):
+    """A module whose forward the fused one does not call, as the trial saw it."""
+
+    parent: nn.Module
+    name: str
+    kinds: tuple[type, ...]  # its class, or that of its shard
+    forwards: tuple[Any, ...]  # those classes' forwards
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, parent: nn.Module, name: str) -> _Skipped:
+        module = parent.get_submodule(name)
+        if type(module) is nn.Linear:
+            kinds = nn.Linear, ColumnLinear, RowLinear
+            return cls(parent, name, kinds, tuple(kind.forward for kind in kinds), {})
+        return cls(parent, name, (type(module),), (type(module).forward,), probe.settings_of(module))
+
+    def is_unchanged(self) -> bool:
+        module: Any = self.parent._modules.get(self.name)
+        if type(module) not in self.kinds or type(module).forward not in self.forwards:
+            return False
+        if module.training or module._forward_hooks or module._forward_pre_hooks:
+            return False
+        if "forward" in vars(module) and type(module.forward) is not ShardedForward:
+            return False
+        if any(x is not None and type(x) is not nn.Parameter for x in module._parameters.values()):  # quantized
+            return False
+        return not self.settings or probe.has_settings(module, self.settings)
+
+
+class FusedBlock:
+    """Stands in for `block.forward`, and hands it every call that the trial does not cover."""
+
+    def __init__(self, block: Any, fusion: Fusion) -> None:
+        self.block, self.fusion = block, fusion
+        self.defaults, self.settings = layers.parameters_of(block), probe.settings_of(block)
+        self.stock_forward, self.parts = type(block).forward, list(block._modules)
+        called = (fusion.names.attention, "" if fusion.inline_mlp else "mlp")
+        self.skipped = [_Skipped.of(block, name) for name, _ in block.named_children() if name not in called]
+        if fusion.inline_mlp:
+            self.skipped += [_Skipped.of(block.mlp, name) for name, _ in block.mlp.named_children()]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = {**dict(zip(self.defaults, args)), **kwargs}
+        x = arguments.pop(next(iter(self.defaults)), None)
+        if len(arguments) + 1 == len(args) + len(kwargs) and self.can_fuse(x, arguments):
+            return self.run_fused(x, arguments)
+        return type(self.block).forward(self.block, *args, **kwargs)
+
+    def can_fuse(self, x: Any, options: dict[str, Any]) -> bool:
+        block, tried = self.block, self.fusion.packed_traits
+        if (
+            type(x) is not torch.Tensor
+            or x.dim() != (2 if tried else 3)
+            or layers.traits(options, self.defaults) - tried
+        ):
+            return False
+        if block.training or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+            return False
+        if any(is_foreign(hook) for table in GLOBAL_HOOKS for hook in table.values()):
+            return False
+        if type(block).forward is not self.stock_forward or list(block._modules) != self.parts:
+            return False
+        return probe.has_settings(block, self.settings) and all(part.is_unchanged() for part in self.skipped)
+
+    def run_fused(self, x: torch.Tensor, options: dict[str, Any]) -> Any:
+        parts, names, inline = self.block._modules, self.fusion.names, self.fusion.inline_mlp
+        x, options = x.contiguous(), options if self.fusion.packed_traits else {}
+        attended = probe.first(parts[names.attention](normalize(x, parts[names.norm1]), **options))
+        mlp, scale = parts["mlp"], _scale(parts.get("ls2"))
+        steps = [mlp._modules[name] for name in inline or ()]
+        adds_in_product = steps and type(steps[-1]) is nn.Linear and scale is None
+        carry = steps[-1].bias if adds_in_product else None
+        x, normed = add_norm(x, attended, parts[names.norm2], _scale(parts.get("ls1")), carry)
+        del attended
+        if adds_in_product:
+            _add_mlp_in_its_product(x, normed, *steps)
+        else:
+            branch = _inline_mlp(normed, *steps) if steps else mlp(normed)
+            x = x.add_(branch) if scale is None else x.addcmul_(branch, scale)
+        return (x,) if self.fusion.paired else x
+
+
+def _add_mlp_in_its_product(x: torch.Tensor, normed: torch.Tensor, first: Any, activation: Any, last: Any) -> None:
+    """`x` already carries the last layer's bias."""
+    hidden = linear_activation(normed, first, activation)
+    x.view(-1, x.shape[-1]).addmm_(hidden.flatten(0, -2).to(x.dtype), last.weight.t())
+
+
+def _inline_mlp(normed: torch.Tensor, first: Any, activation: Any, last: Any) -> torch.Tensor:
+    with narrow():  # if the MLP is split, its own trial has shown that the activation goes column by column
+        return last(linear_activation(normed, first, activation))
+
+
+def _scale(layer_scale: nn.Module | None) -> torch.Tensor | None:
+    return None if layer_scale is None else layer_scale._parameters.get("gamma")
+
+
+def plan(model: nn.Module) -> list[Change]:
+    """The forwards to replace: those of blocks for which a trial gives the same output."""
+    changes = []
+    trials: dict[str, Fusion | None] = {}
+    for block in model.modules():
+        parts = block._modules
+        names = next((n for n in LAYOUTS if {n.norm1, n.attention, n.norm2, "mlp"} <= parts.keys()), None)
+        if names is None or not all(isinstance(parts[norm], nn.LayerNorm) for norm in (names.norm1, names.norm2)):
+            continue
+        try:
+            probe.check_known(block)
+        except probe.Unfit:
+            continue
+        key = probe.fingerprint(block)
+        if key not in trials:
+            trials[key] = _trial(block, names)
+        fusion = trials[key]
+        if fusion is not None:
+            changes.append(Change(block, "forward", FusedBlock(block, fusion)))
+    return changes
+
+
+def _trial(original: nn.Module, names: Names) -> Fusion | None:
+    with probe.sandbox():
+        try:
+            block: Any = probe.twin(original)
+            calls, packed_traits = _trial_calls(block, names)
+            wanted = [block(x, **options) for x, options in calls]
+            paired = isinstance(wanted[0], tuple)
+            if paired and len(wanted[0]) != 1:
+                return None
+            for inline_mlp in *filter(lambda own: _has_plain_mlp(block, own), MLP_LAYOUTS), None:
+                fused = FusedBlock(block, Fusion(names, paired, inline_mlp, packed_traits))
+                outputs = (fused.run_fused(*call) for call in calls)
+                if all(probe.same(probe.first(got), probe.first(want)) for got, want in zip(outputs, wanted)):
+                    return fused.fusion
+        except Exception:  # some other kind of block, which keeps its forward
+            return None
+    return None
+
+
+def _trial_calls(block: nn.Module, names: Names) -> tuple[list[tuple[Any, layers.Arguments]], frozenset[layers.Trait]]:
+    """Tokens with options, and `Fusion.packed_traits`."""
+    defaults, unread = layers.parameters_of(block), layers.unread_arguments(block)
+    tokens, *options = defaults
+    (width,) = getattr(block, names.norm2).normalized_shape
+    if "cu_seqlens" not in defaults:
+        return [
+            (probe.noise(2, probe.TOKENS, width), {**{name: defaults[name] for name in options}, **unread})
+        ], frozenset()
+    heads = max(map(layers.heads_of, block.modules()))
+    calls = [
+        (own.pop(tokens), {**own, **unread}) for own in layers.trial_calls(list(defaults), width, heads, width // heads)
+    ]
+    return calls, frozenset().union(*(layers.traits(own, defaults) for _, own in calls))
+
+
+def _has_plain_mlp(block: Any, names: MlpNames) -> bool:
+    first, activation, last = map(block.mlp._modules.get, names)
+    return type(first) is type(last) is nn.Linear and first.out_features == last.in_features and activation is not None

@@ -1,0 +1,57 @@
+"""Checks that all ranks make the same call. vLLM gives its ranks the same inputs; other programs may not."""
+
+from __future__ import annotations
+
+import pickle
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...distributed.group import Ranks
+from ...distributed.sync import first_difference, together
+from .. import pytree
+
+COLUMNS = 1021  # a prime, so that no image's rows line up with it
+
+
+def check(ranks: Ranks, method: str, arguments: Mapping[str, Any]) -> None:
+    def describe() -> dict[str, str]:
+        return {"the method": method, **{name: _describe(value) for name, value in arguments.items()}}
+
+    _, calls = together(ranks, describe, lambda mine: mine)
+    difference = first_difference(calls)
+    if difference:
+        rank, name = difference
+        raise ValueError(
+            f"ranks 0 and {rank} were given different inputs: {name} is {calls[0].get(name, 'missing')} on one and "
+            f"{calls[rank].get(name, 'missing')} on the other. Call a split model with the same input on every rank."
+        )
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} {list(value.shape)} with checksum {checksum(value):08x}"
+    if pytree.is_constant(value):
+        return repr(value)
+    if isinstance(value, (set, frozenset)):  # whose order differs among processes
+        return repr(sorted(map(_describe, value)))
+    try:
+        parts = pytree.take_apart(value)
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError, RecursionError):
+        return f"a {type(value).__name__}"
+    contents = parts.outline + " ".join(map(_describe, parts.tensors)).encode()
+    return f"a {type(value).__name__} with checksum {zlib.crc32(contents):08x}"
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Of every bit and its place. The device sums the rows and columns of a table, and only the sums leave it."""
+    if not tensor.numel() or tensor.is_meta:
+        return 0
+    raw = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor).view(-1).view(torch.uint8)
+    table = F.pad(raw, (0, -len(raw) % (4 * COLUMNS))).view(torch.int32).view(-1, COLUMNS)
+    sums = bytearray(8 * sum(table.shape))
+    torch.frombuffer(sums, dtype=torch.int64).copy_(torch.cat([table.sum(0), table.sum(1)]))
+    return zlib.crc32(sums)

@@ -1,0 +1,1 @@
+"""Tensor parallelism: each rank holds and computes its heads and MLP columns."""

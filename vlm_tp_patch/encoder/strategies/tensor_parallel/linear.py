@@ -1,0 +1,120 @@
+"""Linear layers that hold one rank's zero-padded shard and load it from a whole checkpoint tensor.
+
+To their callers they act as the whole layer, which is right whatever happens between them. Only inside `narrow()`,
+where a trial has shown that to hold, do they keep to this rank's columns and save the exchange.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ....distributed.graph_break import outside_graph
+from ....distributed.group import Ranks
+
+_narrow: ContextVar[bool] = ContextVar("narrow", default=False)
+
+
+@dataclass
+class ShardLoader:
+    """Copies `count` slices from `start` on along `dim`, out of each of `parts` equal sections.
+
+    Slices past a section's end are zeros. Calling it is vLLM's `weight_loader` protocol.
+    """
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    dim: int
+    start: int
+    count: int
+    parts: int = 1
+    __name__ = "shard_loader"  # vLLM's reloading tells loaders apart by name
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        if tuple(whole.shape) != self.shape:
+            raise ValueError(
+                f"{self.name}: the checkpoint has shape {tuple(whole.shape)}, but the model needs {self.shape}"
+            )
+        sections = whole.movedim(self.dim, 0).unflatten(0, (self.parts, -1))
+        real = sections[:, self.start : self.start + self.count]
+        padding = real.new_zeros(self.parts, self.count - real.shape[1], *real.shape[2:])
+        shard = torch.cat([real, padding], 1)  # no copy_ here: vLLM's reload counts them to tell when a layer is whole
+        return shard.flatten(0, 1).movedim(0, self.dim).contiguous()
+
+    def __call__(self, param: torch.Tensor, loaded_weight: torch.Tensor) -> None:
+        try:
+            shard = self.cut(loaded_weight)
+        except NotImplementedError as error:  # a tensor without data, which records the slice that is taken from it
+            raise NotImplementedError(
+                f"{self.name}: in weights mode vlm_tp_patch pads each rank's shard, which this way of sending weights "
+                "can't do. Start the engine with VLM_TP_PATCH_MODE=data or VLM_TP_PATCH=0."
+            ) from error
+        param.data.copy_(shard)
+
+
+def _shard(whole: torch.Tensor, name: str, dim: int, rank: int, count: int, parts: int = 1) -> nn.Parameter:
+    loader = ShardLoader(name, tuple(whole.shape), dim, rank * count, count, parts)
+    param = nn.Parameter(loader.cut(whole.detach()), requires_grad=False)
+    param.weight_loader = loader  # type: ignore[attr-defined]
+    return param
+
+
+class ColumnLinear(nn.Module):
+    """Computes `count` of the outputs in each of `parts` fused projections, such as q, k and v."""
+
+    def __init__(self, whole: nn.Linear, name: str, ranks: Ranks, count: int, parts: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self.ranks = whole.in_features, count * parts, ranks
+        self.parts, self.whole_width = parts, whole.out_features // parts
+        self.whole_shape = (whole.out_features, whole.in_features)
+        self.weight = _shard(whole.weight, f"{name}.weight", 0, ranks.rank, count, parts)
+        self.bias = None if whole.bias is None else _shard(whole.bias, f"{name}.bias", 0, ranks.rank, count, parts)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        own = F.linear(x, self.weight, self.bias)
+        if _narrow.get():
+            return own
+        # A sum with zeros for the others' columns, since only a result shaped like its input fits a graph's gap.
+        count, rank, size = self.out_features // self.parts, self.ranks.rank, self.ranks.size
+        spread = F.pad(own.unflatten(-1, (self.parts, count)), (rank * count, (size - 1 - rank) * count))
+        every = outside_graph(self.ranks.all_reduce, spread.contiguous())
+        return every[..., : self.whole_width].contiguous().flatten(-2)
+
+
+class RowLinear(nn.Module):
+    """Takes `count` of the inputs and sums the partial outputs over the ranks. Rank 0 adds the bias."""
+
+    def __init__(self, whole: nn.Linear, name: str, ranks: Ranks, count: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self.ranks = count, whole.out_features, ranks
+        self.whole_shape = (whole.out_features, whole.in_features)
+        self.weight = _shard(whole.weight, f"{name}.weight", 1, ranks.rank, count)
+        self.bias = whole.bias
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not _narrow.get():
+            x = own_slices(x, -1, self.ranks.rank, self.in_features)
+        partial = F.linear(x, self.weight, self.bias if self.ranks.rank == 0 else None)
+        return outside_graph(self.ranks.all_reduce, partial)
+
+
+def own_slices(whole: torch.Tensor, dim: int, rank: int, count: int) -> torch.Tensor:
+    """This rank's `count` slices along `dim`, with zeros for those past the end."""
+    real = whole.movedim(dim, -1)[..., rank * count : (rank + 1) * count]
+    return F.pad(real, (0, count - real.shape[-1])).movedim(-1, dim).contiguous()
+
+
+@contextmanager
+def narrow() -> Iterator[None]:
+    """Inside, a ColumnLinear returns this rank's columns alone, and a RowLinear expects just those."""
+    token = _narrow.set(True)
+    try:
+        yield
+    finally:
+        _narrow.reset(token)

@@ -1,0 +1,121 @@
+"""Keeps the user's forward hooks safe in code that only some ranks run, each on its own items."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...distributed.group import Ranks
+from ...distributed.sync import Indivisible
+from .. import pytree
+from .probe import LIBRARIES
+from .randomness import RandomState
+
+Hook = Callable[..., Any]
+Place = tuple[dict[int, Hook], int]  # a table of hooks, and a key in it
+GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Hook], dict[int, Hook]]:
+    return module._forward_hooks, module._forward_pre_hooks
+
+
+def all_hook_tables(model: nn.Module) -> list[dict[int, Hook]]:
+    return [*GLOBAL_HOOKS, *(table for module in model.modules() for table in hook_tables(module))]
+
+
+def is_foreign(hook: Any) -> bool:
+    """The libraries' own hooks are part of the model: they collect its outputs or compute its weights."""
+    return not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(LIBRARIES)
+
+
+def foreign_hooks(tables: Iterable[dict[int, Hook]]) -> list[Place]:
+    return [(table, key) for table in filter(None, tables) for key in table if is_foreign(table[key])]
+
+
+def without_collectives(hooks: Sequence[Place], ranks: Ranks | None = None) -> AbstractContextManager[None]:
+    """Make a hook raise Indivisible where it calls a collective, which an idle rank would never join.
+
+    That covers torch.distributed's. Give `ranks` for vLLM's too, unless they are forbidden already.
+    """
+
+    def guard(hook: Hook) -> Hook:
+        def guarded(*args: Any) -> Any:
+            with (ranks or Ranks()).forbid_collectives(), _NoCollectives():
+                return hook(*args)
+
+        return guarded
+
+    return _wrapped(hooks, guard)
+
+
+class _NoCollectives(TorchDispatchMode):
+    """It holds for one thread, and raises on leaving even if the code inside has hidden the error."""
+
+    was_called = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            self.was_called = True
+            raise RuntimeError(f"{op} needs every rank")
+        return op(*args, **(kwargs or {}))
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if self.was_called:
+            raise Indivisible("a hook calls a collective, which needs every rank")
+
+
+@contextmanager
+def only_looking(hooks: Sequence[Place], device: torch.device) -> Iterator[None]:
+    """Raise Indivisible if a hook changes a value or draws one, which no trial has covered."""
+    if not hooks:
+        yield
+        return
+    random = RandomState(device)
+    try:
+        with _wrapped(hooks, _only_looking):
+            yield
+        if random.has_moved():
+            raise Indivisible("a hook draws random numbers")
+    finally:
+        random.restore()
+
+
+@contextmanager
+def _wrapped(hooks: Sequence[Place], wrap: Callable[[Hook], Hook]) -> Iterator[None]:
+    before = [(table, key, table[key]) for table, key in hooks]
+    for table, key, hook in before:
+        table[key] = wrap(hook)
+    try:
+        yield
+    finally:
+        for table, key, hook in before:
+            if key in table:  # it may have removed itself
+                table[key] = hook
+
+
+def _only_looking(hook: Callable[..., Any]) -> Callable[..., None]:
+    def look(module: nn.Module, *values: Any) -> None:
+        tensors = pytree.tensors(values)
+        before, marks = [x.clone() for x in tensors], _marks(values)
+        result = hook(module, *values)
+        replaced = result is not None and not any(result is value for value in values)
+        if (
+            replaced
+            or marks != _marks(values)
+            or not all(torch.allclose(x, old, 0, 0, equal_nan=True) for x, old in zip(tensors, before))
+        ):
+            raise Indivisible(f"a hook on a {type(module).__name__} changes values")
+
+    return look
+
+
+def _marks(values: Any) -> list[tuple[int, int]]:
+    """They change with a replaced entry, or with a write to rows that this rank does not have."""
+    return [(id(x), 0 if x.is_inference() else x._version) for x in pytree.tensors(values)]

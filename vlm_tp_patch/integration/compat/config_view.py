@@ -1,0 +1,92 @@
+"""vLLM's options, as far as they bear on a tower."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from ...patching.registry import registry
+from . import weight_paths
+from .introspection import lookup
+
+_loading: ContextVar[Any] = ContextVar("the config of the model being built", default=None)
+
+
+class Engine:
+    """The options that bear on a tower. `config` is a VllmConfig, or has the same attributes."""
+
+    def __init__(self, config: Any = None) -> None:
+        self.config = config or _loading.get()
+        self.multimodal = lookup(self.config, "model_config.multimodal_config")
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Inside, `Engine()` has this config: old releases give their models' constructors none."""
+        token = _loading.set(self.config)
+        try:
+            yield
+        finally:
+            _loading.reset(token)
+
+    def get(self, *paths: str) -> Any:
+        return lookup(self.config, *paths)
+
+    def has_state(self, module: Any) -> bool:
+        """Whether one of its layers has a KV cache or experts: those enter themselves in the config."""
+        entered = self.get("compilation_config.static_forward_context") or {}
+        return not set(map(id, entered.values())).isdisjoint(map(id, module.modules()))
+
+    @property
+    def asks_for_data(self) -> bool:
+        return bool(lookup(self.multimodal, "mm_encoder_tp_mode") == "data")
+
+    @property
+    def asked_mode(self) -> str:
+        return "data" if self.asks_for_data else registry.settings.mode
+
+    @property
+    def mode(self) -> str:
+        """The mode that was asked for, unless the weights can only arrive in one."""
+        return weight_paths.required_mode(self.config) or self.asked_mode
+
+    def withdraw_data_mode(self) -> None:
+        """For a tower that stays stock: vLLM must not share out images to layers that it has sharded."""
+        if self.asks_for_data:
+            self.multimodal.mm_encoder_tp_mode = "weights"
+
+    @property
+    def allows_graphs(self) -> bool:
+        """Graphs are captured in the profiling run, so that their memory is counted."""
+        eager = self.get("model_config.enforce_eager") or lookup(self.multimodal, "skip_mm_profiling")
+        return self.config is not None and not eager
+
+    @property
+    def owns_its_workers(self) -> bool:
+        """False if a worker is the user's own process, or one that vLLM would recover after an error."""
+        launched = self.get("parallel_config.distributed_executor_backend") == "external_launcher"
+        return not (launched or self.get("parallel_config.enable_fault_tolerance"))
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why towers have to stay as stock builds them. Ranks may differ in it, so it has to be agreed."""
+        return weight_paths.obstacle(self.config, self.asked_mode) or self.kernel_obstacle
+
+    @property
+    def kernel_obstacle(self) -> str | None:
+        """Why they also have to run as stock runs them."""
+        if self.get("compilation_config.cudagraph_mm_encoder"):
+            return "vLLM captures the encoder in its own CUDA graphs (cudagraph_mm_encoder)"
+        if self.get("compilation_config.compile_mm_encoder"):
+            return "vLLM compiles the encoder (compile_mm_encoder)"
+        if os.environ.get("VLLM_BATCH_INVARIANT", "0").strip() not in ("", "0"):
+            return "VLLM_BATCH_INVARIANT needs vLLM's own kernels"
+        if self.get("lora_config.enable_tower_connector_lora"):
+            return "LoRA adapters may change the tower"
+        if lookup(self.multimodal, "mm_encoder_attn_dtype"):
+            return "FP8 attention takes its scales from every call, and a trial's would spoil them"
+        if self.get("offload_config.uva.cpu_offload_gb") or self.get("offload_config.prefetch.offload_group_size"):
+            return "weights are offloaded to the CPU"
+        return None

@@ -1,0 +1,56 @@
+"""Where a release builds a model, how it says which, and how it reaches the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from ...patching.edits import Edits, need
+
+
+class ModelBuilding:
+    """The function in vLLM's loader that calls a model's constructor. `given` are its arguments, by name."""
+
+    def __init__(self, loader: ModuleType) -> None:
+        self.function = "initialize_model" if hasattr(loader, "initialize_model") else "_initialize_model"
+        self._resolve = need(loader, "get_model_architecture")
+
+    def config(self, given: dict[str, Any]) -> Any:
+        """Old releases pass the parts of a VllmConfig one by one."""
+        return given.get("vllm_config") or SimpleNamespace(**given)
+
+    def model_class(self, given: dict[str, Any]) -> Any:
+        model_config = given.get("model_config") or self.config(given).model_config
+        return given.get("model_class") or self._resolve(model_config)[0]
+
+
+def set_weight_loader(param: Any, loader: Callable[..., Any]) -> None:
+    """vLLM's own parameter classes keep it behind a property, which in older releases can't be set."""
+    setattr(param, "_weight_loader" if hasattr(param, "_weight_loader") else "weight_loader", loader)
+
+
+def stored_names(model_config: Any) -> list[str]:
+    """Of a checkpoint's tensors, from the files' headers, here or on the hub. Empty if they can't be read."""
+    from safetensors import safe_open
+    from vllm.transformers_utils import config as files
+
+    folder = Path(model_config.model)
+    read_headers = getattr(files, "get_safetensors_params_metadata", None)
+    names = list(read_headers(model_config.model, revision=model_config.revision)) if read_headers else []
+    for file in () if names else folder.glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            names += tensors.keys()
+    for file in () if names else folder.glob("pytorch_model*.bin"):
+        names += torch.load(file, map_location="meta", weights_only=True)
+    return names
+
+
+def count_as_compiled(edits: Edits) -> None:
+    """After building a model, vLLM warns unless this count has grown."""
+    from vllm.compilation.counter import compilation_counter
+
+    edits.set(compilation_counter, "num_models_seen", compilation_counter.num_models_seen + 1)

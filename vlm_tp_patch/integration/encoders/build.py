@@ -1,0 +1,60 @@
+"""Splitting towers while vLLM builds its model, before any weights are loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import nn
+
+from ...distributed.sync import at_start_up
+from ...encoder.options import Options
+from ...encoder.tower import Planned, SplitError, plan_towers
+from ...patching.patch import FAILED
+from ...patching.registry import registry
+from ..compat.config_view import Engine
+from ..compat.flash_attn import packed_attention
+from ..compat.layers import has_parallel_layers, is_skipped
+from ..compat.vllm_group import VllmRanks
+
+
+def steps_aside(patch: str, engine: Engine, obstacle: Callable[[], str | None] = lambda: None) -> bool:
+    """Whether the engine's options or `obstacle()` speak against a split, on any rank."""
+    ranks = VllmRanks(engine)
+    _, reasons = at_start_up(ranks, lambda: engine.obstacle or obstacle(), lambda own: own, f"{patch}'s decision")
+    for rank, reason in enumerate(reasons):
+        if reason:
+            _step_aside(patch, engine, reason if all(reasons) else f"on rank {rank}, {reason}")
+            return True
+    return False
+
+
+def _step_aside(patch: str, engine: Engine, reason: str) -> None:
+    engine.withdraw_data_mode()
+    registry.note(patch, f"{patch} leaves the vision tower as stock builds it: {reason}")
+
+
+def plan(
+    patch: str, engine: Engine, towers: Mapping[str, nn.Module], graphed_items: int, mode: str = ""
+) -> Planned | None:
+    """A split of all the `towers`, by vLLM's names for them. On None, which all ranks get alike, stock's is due."""
+    for name, tower in towers.items():
+        if is_skipped(tower):
+            registry.note(patch, f"{name} is not split, because vLLM does not run it here")
+        elif has_parallel_layers(tower):
+            _step_aside(patch, engine, f"vLLM has already sharded layers of {name}")
+            return None
+    options = Options(
+        patch,
+        mode or engine.mode,
+        device=torch.empty(0).device,  # vLLM builds a model with its device as the default
+        graphed_items=graphed_items if engine.allows_graphs else 0,
+        kernel=packed_attention,
+        on_error=lambda error: registry.fail(patch, error),
+    )
+    try:
+        return plan_towers({name: t for name, t in towers.items() if not is_skipped(t)}, VllmRanks(engine), options)
+    except SplitError as error:
+        engine.withdraw_data_mode()
+        registry.give_up(patch, FAILED, str(error))
+        return None

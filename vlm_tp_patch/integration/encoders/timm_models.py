@@ -1,0 +1,132 @@
+"""The vLLM models whose vision towers come from timm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...distributed.sync import Indivisible, or_stock
+from ...encoder.inspect.items import take
+from ...encoder.options import GRAPHED_ITEMS
+from ...encoder.tower import Tower
+from ...patching.edits import Edits, need
+from ...patching.patch import UNSUPPORTED, Absent
+from ...patching.registry import registry
+from ..compat.config_view import Engine
+from ..compat.layers import is_skipped, is_timm_model
+from ..model_build import rebuild
+from ..weights import layout
+from . import build, quantized_mlps
+
+STOCK_SPLIT = "patch_vit_for_tp"  # DeepSeek-VL2's method that shards the MLPs alone
+SLICE_FIELDS = ("pixel_values", "tgt_sizes")
+
+
+def deepseek_vl2(module: ModuleType, edits: Edits) -> None:
+    _split_when_built("deepseek-vl2", need(module, "DeepseekVLV2ForCausalLM"), edits)
+
+
+def openvla(module: ModuleType, edits: Edits) -> None:
+    _split_when_built("openvla", need(module, "OpenVLAForActionPrediction"), edits)
+
+
+def minicpm_v(module: ModuleType, edits: Edits) -> None:
+    if not hasattr(module, "MiniCPMVBaseModel") and hasattr(module, "MiniCPMV"):
+        raise Absent("this vLLM has no class for MiniCPM-V 2.0")
+    model_class = need(module, "MiniCPMV2_0", "MiniCPMV2")
+    need(model_class, "get_vision_hidden_states")
+    # Slices come in too many sizes for CUDA graphs.
+    _split_when_built("minicpm-v", model_class, edits, graphed_items=0, then=_share_slices)
+
+
+def _split_when_built(
+    patch: str,
+    model_class: type,
+    edits: Edits,
+    graphed_items: int = GRAPHED_ITEMS,
+    then: Callable[[Any, Tower], None] | None = None,
+) -> None:
+    def construct(original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        engine = Engine(kwargs.get("vllm_config"))
+        if build.steps_aside(patch, engine):
+            return original(model, *args, **kwargs)
+        with _putting_off_stocks_split(model) as stocks_splits:
+            original(model, *args, **kwargs)
+        found = {name: module for name, module in model.named_modules() if is_timm_model(module)}
+        if stocks_splits and build.steps_aside(patch, engine, lambda: quantized_mlps.obstacle(engine.config, found)):
+            planned = None
+        elif found:
+            planned = build.plan(patch, engine, found, graphed_items)
+        elif any(map(is_skipped, model.children())):
+            return registry.note(patch, f"{patch} has nothing to split: vLLM does not run the tower here")
+        else:
+            planned = None
+            engine.withdraw_data_mode()
+            registry.give_up(patch, UNSUPPORTED, f"{model_class.__name__} has no timm tower")
+        if planned is None:
+            for split in stocks_splits:
+                split()
+            return
+        if stocks_splits:
+            layout.mark(model)
+        for tower in planned.apply():
+            if then:
+                then(model, tower)
+
+    edits.wrap(model_class, "__init__", rebuild.optional(edits, construct))
+
+
+@contextmanager
+def _putting_off_stocks_split(model: nn.Module) -> Iterator[list[Callable[[], Any]]]:
+    """Yields the calls that were not made. They work in place, so they can follow if our split fails."""
+    calls: list[Callable[[], Any]] = []
+
+    def put_off(tower: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        calls.append(partial(getattr(type(model), STOCK_SPLIT), model, tower, *args, **kwargs))
+        return tower
+
+    vars(model)[STOCK_SPLIT] = put_off
+    try:
+        yield calls
+    finally:
+        del vars(model)[STOCK_SPLIT]
+
+
+def _share_slices(model: Any, tower: Tower) -> None:
+    """Stock calls the tower once for each slice, so the slices are shared out one level higher."""
+    stock = model.get_vision_hidden_states
+
+    def try_sharing(data: Any) -> list[torch.Tensor] | None:
+        fields = data if isinstance(data, dict) else vars(data)
+        slices = fields["pixel_values"]
+        given = [name for name in SLICE_FIELDS if fields.get(name) is not None]
+
+        def encode(items: list[int]) -> torch.Tensor:
+            return stock(_Slices({name: take(fields[name], [1] * len(slices), items) for name in given}))
+
+        return tower.runner.share([piece.numel() for piece in slices], encode, model)
+
+    def get_vision_hidden_states(data: Any) -> torch.Tensor:
+        shared = or_stock(tower.runner.ranks, lambda: try_sharing(data), lambda: None, tower.runner.fail)
+        return stock(data) if shared is None else torch.stack(shared)
+
+    model.get_vision_hidden_states = get_vision_hidden_states
+
+
+class _Slices(dict[str, Any]):
+    """The slices of all images, with nothing that tells one image's from the next's.
+
+    vLLM's contract makes images independent. For code that can't tell them apart, so are their slices.
+    """
+
+    def __missing__(self, name: str) -> Any:
+        raise Indivisible(f"it reads {name}, so one image's slices may affect each other")
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name, default) if name in SLICE_FIELDS else self[name]

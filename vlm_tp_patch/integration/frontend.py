@@ -1,0 +1,64 @@
+"""Runs vLLM's multimodal processors with the shortcuts of `prepare`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+from transformers import image_transforms
+
+from ..patching.edits import Edits, need
+from ..patching.registry import registry
+from ..preprocess import cores, pillow
+from ..preprocess.preparer import Preparer
+from .compat import processing
+
+
+class ThreadCount:
+    """The default: what the engine that was configured last leaves over, and no more than OMP_NUM_THREADS."""
+
+    def __init__(self) -> None:
+        # Read now, because vLLM sets the variable itself as it starts its workers.
+        given = "" if processing.OMP_IS_VLLMS in os.environ else os.environ.get("OMP_NUM_THREADS", "")
+        self._most = int(given) if given.isdecimal() and int(given) else sys.maxsize
+        self._spare = cores.spare(engine_processes=1, front_ends=1)
+
+    def learn(self, config: Any) -> None:
+        self._spare = cores.spare(*processing.processes(config))
+
+    def __call__(self) -> int:
+        return min(self._most, self._spare)
+
+
+def apply(module: ModuleType, edits: Edits) -> None:
+    count = ThreadCount()
+    numpy_steps = {name: need(image_transforms, name) for name in ("rescale", "normalize")}
+    preparer = Preparer(numpy_steps, edits.fail)
+
+    def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        chosen, threads, pixels, is_on_pixels = registry.settings.threads, 1, 0, False
+        with edits.or_stock():
+            threads, is_on_pixels = chosen or count(), processing.has_vllms_processor(*args, *kwargs.values())
+            pixels = processing.pixels(*args, *kwargs.values())
+        with preparer.preparing(pixels, threads, insist=bool(chosen)):
+            return preparer.on_pixels(original, *args, **kwargs) if is_on_pixels else original(*args, **kwargs)
+
+    def turn(original: Callable[..., Any], image: Any) -> Any:
+        with ExitStack() as stack:
+            with edits.or_stock():
+                if registry.settings.threads != 1:
+                    stack.enter_context(pillow.without_a_copy(image))
+            return original(image)
+
+    for holder, method in processing.decoding_seams():
+        edits.wrap(holder, method, turn)
+    for holder, method in processing.seams(module):
+        edits.wrap(holder, method, prepare)
+    for holder, method in processing.pixel_seams(module):
+        edits.wrap(holder, method, preparer.on_pixels)
+    edits.after(need(sys.modules["vllm.config"], "VllmConfig"), "__post_init__", edits.or_stock()(count.learn))
+    preparer.wrap(edits.wrap, image_transforms)

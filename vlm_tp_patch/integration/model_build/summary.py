@@ -1,0 +1,84 @@
+"""What the shim does for a model that vLLM has just built."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from ...encoder.tower import tower_of
+from ...patching.modules import target_of
+from ...patching.patch import APPLIED, PENDING
+from ...patching.registry import registry
+from ...telemetry.records import ModelBuilt
+from ..compat.config_view import Engine
+from ..compat.introspection import lookup
+from ..compat.layers import is_skipped
+from ..encoders import fast_kernels
+from ..encoders.data_flag import OWN_TOWERS
+from ..encoders.native.sharing import Sharer, sharer_of
+from ..padding import decide
+
+VOCABULARY = "vocab-padding"  # it leaves a note exactly when it acts
+PREPARATION = "image-preparation"
+
+
+def of(model: nn.Module, engine: Engine, ranks: int, notes: Mapping[str, list[str]]) -> ModelBuilt:
+    """`notes` are those that patches left while it was built."""
+    deeds: dict[str, list[str]] = {}
+    if type(model).__module__.startswith(__name__.partition(".")[0]):
+        deeds["transformers-vlm"] = ["adds images to the Transformers backend"]
+    for tower in filter(None, map(tower_of, model.modules())):
+        verb = "splits" if tower.plan.ranks > 1 else "speeds up"
+        deeds.setdefault(tower.plan.owner, []).append(f"{verb} {tower.plan.name} ({tower.plan.mode} mode)")
+    if padding := decide.padding_of(engine.get("model_config")):
+        deeds[decide.PATCH] = [f"pads the language model ({padding.changes()})"]
+    if VOCABULARY in notes:
+        deeds[VOCABULARY] = notes[VOCABULARY]
+    if sharer := sharer_of(model):
+        when = "(data mode)" if type(sharer) is Sharer else "where that is faster"
+        deeds[OWN_TOWERS] = [f"shares out the items of {', '.join(plan.name for plan in sharer.plans)} {when}"]
+    if fast_kernels.kernels_of(model):
+        deeds[fast_kernels.PATCH] = ["gives the encoder faster kernels on a GPU"]
+    homes = {kind.__module__ for kind in type(model).__mro__}
+    for name, patch in registry.patches.items():
+        if ".model_fixes." in patch.fix and registry.state(name) == APPLIED and target_of(patch) in homes:
+            deeds[name] = [patch.remedy]
+    if _sees(model) and _prepares_images():
+        deeds[PREPARATION] = ["prepares images on spare cores"]
+
+    remarks = [text for name, texts in notes.items() if name not in deeds for text in texts]
+    return ModelBuilt(
+        type(model).__name__,
+        ranks,
+        {name: " and ".join(texts) for name, texts in deeds.items()},
+        ""
+        if sharer or any(map(tower_of, model.modules()))
+        else "; ".join(remarks) or _why_no_split(model, engine, ranks),
+    )
+
+
+def _sees(model: nn.Module) -> bool:
+    return bool(lookup(model, "supports_multimodal", "supports_vision"))
+
+
+def _prepares_images() -> bool:
+    return registry.state(PREPARATION) in (APPLIED, PENDING) and registry.settings.threads != 1
+
+
+def _why_no_split(model: nn.Module, engine: Engine, ranks: int) -> str:
+    if not _sees(model):
+        return "the model takes no images"
+    homes = {kind.__module__ for kind in type(model).__mro__}
+    for name, patch in registry.patches.items():
+        if ".encoders." in patch.fix and target_of(patch) in homes:
+            state = registry.state(name)
+            return f"the patch {name} is {state}" if state != APPLIED else f"{name} has nothing to split here"
+    towers = [lookup(model, name) for name in getattr(model, "_tower_model_names", ())]
+    if towers and all(map(is_skipped, towers)):
+        return "vLLM does not run this model's tower here"
+    if (state := registry.state(OWN_TOWERS)) != APPLIED:
+        return f"vLLM implements this model's tower itself, and the patch {OWN_TOWERS} is {state}"
+    if engine.asked_mode != "auto":
+        return f"vLLM implements this model's tower itself, and runs it in its own {engine.asked_mode} mode"
+    return "there is one rank" if ranks == 1 else "vLLM names no part of this model as its tower"

@@ -1,0 +1,135 @@
+"""Builds a model with its padded counts, and pads each weight on its way in."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...encoder import pytree
+from ...encoder.swaps import swapped
+from ...patching.edits import Edits, need
+from ...patching.modules import MODELS
+from ...telemetry.records import summary_of
+from ..compat import marks
+from ..compat.layers import cuts_a_group
+from ..compat.loading import ModelBuilding, set_weight_loader
+from .decide import REFUSAL, padded, padding_of
+from .plan import COUNTS, PROJECTIONS, Counts, Padding
+
+
+def apply(loader: ModuleType, edits: Edits) -> None:
+    seam = ModelBuilding(loader)
+    signature = inspect.signature(need(loader, seam.function))
+
+    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        padding = refusal = None
+        with edits.or_stock():
+            call = signature.bind(*args, **kwargs)
+            given = call.arguments
+            model_config = given.get("model_config") or seam.config(given).model_config
+            padding, refusal = padding_of(model_config), getattr(model_config, REFUSAL, None)
+        if padding is None or Counts.of(model_config.hf_text_config) == padding.after:  # or a part of the model
+            model = original(*args, **kwargs)
+            if refusal and any(map(cuts_a_group, model.modules())):
+                raise ValueError(refusal)
+            return model
+        model_config = padded(model_config)
+        if "model_config" in given:
+            given["model_config"] = model_config
+        if "vllm_config" in given:
+            given["vllm_config"] = copy.copy(given["vllm_config"])
+            given["vllm_config"].model_config = model_config
+        with _towers_unpadded(padding, model_config.hf_text_config):
+            model = original(*call.args, **call.kwargs)
+        _pad_on_loading(model, padding)
+        _load_by_the_checkpoints_counts(model, padding)
+        getattr(loader, "record_metadata_for_reloading", lambda _: None)(model)  # a reload restores the loaders
+        return model
+
+    edits.wrap(loader, seam.function, initialize)
+
+
+def _unpadded(padding: Padding, configs: Iterable[Any]) -> AbstractContextManager[None]:
+    """Inside, these padded text configs have the checkpoint's counts."""
+    counts = [(name, old) for name, old, new in zip(COUNTS, padding.before, padding.after) if old != new]
+    places = [
+        (config, getattr(config, "attribute_map", {}).get(name, name), old)
+        for config in configs
+        for name, old in counts
+    ]
+    return swapped([(vars(config), name, old) for config, name, old in places])
+
+
+def _towers_unpadded(padding: Padding, text_config: Any) -> AbstractContextManager[Any]:
+    """A projector may take its width from the language model's MLP, as NVLM's does."""
+    interface = getattr(sys.modules.get(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
+    if not hasattr(interface, marks.MARK):
+        return nullcontext()
+    return marks.following(interface, lambda *_: _unpadded(padding, [text_config]))
+
+
+def _load_by_the_checkpoints_counts(model: Any, padding: Padding) -> None:
+    """A model may reshape a stored tensor by its config before the layer's loader pads it, as Mistral's does."""
+    stock = model.load_weights
+    configs = [own for m in model.modules() if (own := vars(m).get("config")) and Counts.of(own) == padding.after]
+
+    @functools.wraps(stock)
+    def load_weights(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with _unpadded(padding, configs):
+                return stock(*args, **kwargs)
+        except (AssertionError, RuntimeError) as error:
+            if not re.search("shape|size", str(error)) and str(error):
+                raise
+            raise ValueError(
+                f"vlm_tp_patch can't pad this model for TP={padding.size}: with {padding.changes()}, a weight does not "
+                f"fit ({summary_of(error)}). Use a TP size that divides these counts."
+            ) from error
+
+    model.load_weights = load_weights
+
+
+def _pad_on_loading(model: nn.Module, padding: Padding) -> None:
+    for name, layer in model.named_modules():
+        parts, axis = PROJECTIONS.get(name.rpartition(".")[2], ("", 0))
+        if parts and _has_padded_size(layer, padding, parts, axis):
+            params: dict[str, Any] = dict(layer.named_parameters(recurse=False))
+            for tensor, param in params.items():
+                try:
+                    run = padding.groups.run(tensor, axis)
+                except KeyError:
+                    raise ValueError(f"vlm_tp_patch can't pad {name}.{tensor} for TP={padding.size}") from None
+                if run:
+                    set_weight_loader(param, _padding_loader(param.weight_loader, padding, tensor, parts, axis))
+
+
+def _has_padded_size(layer: Any, padding: Padding, parts: str, axis: int) -> bool:
+    """For one of vLLM's linear layers, over all ranks, and without the KV heads that vLLM repeats itself."""
+    if hasattr(layer, "total_num_kv_heads"):
+        lengths = [heads * layer.head_size for heads in (layer.total_num_heads, layer.total_num_kv_heads)]
+        return lengths == [padding.length(padding.after, part) for part in "qk"]
+    return bool(getattr(layer, ("output_size", "input_size")[axis], None) == padding.length(padding.after, parts))
+
+
+def _padding_loader(
+    load: Callable[..., Any], padding: Padding, tensor: str, parts: str, axis: int
+) -> Callable[..., Any]:
+    """A tower's layer may have the same name and size by chance. Its weights fit as they come."""
+
+    @functools.wraps(load)
+    def load_padded(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        (shard,) = (*args, *kwargs.values()) or (None,)
+        own = parts if shard is None else shard if isinstance(shard, str) else "m" * len(pytree.leaves(shard))
+        return load(param, padding.pad_stored(tensor, loaded_weight, own, axis), *args, **kwargs)
+
+    return load_padded

@@ -1,0 +1,69 @@
+"""Shows that padding leaves a kind of decoder's output as it is, on the Transformers model with random weights."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from ...distributed.sync import cause
+from ...encoder.validate import probe
+from ...encoder.validate.probe import Unfit
+from .plan import PROJECTIONS, Padding
+
+MLP_WIDTH, VOCABULARY = 20, 16  # neither bears on the result, and the real ones take long
+
+
+def check(config: Any, padding: Padding) -> None:
+    """`config` is the text config. Raises Unfit."""
+    extra = padding.after.mlp_width - padding.before.mlp_width
+    small = padding._replace(
+        before=padding.before._replace(mlp_width=MLP_WIDTH), after=padding.after._replace(mlp_width=MLP_WIDTH + extra)
+    )
+    try:
+        with probe.sandbox():
+            _compare(_shrunk(config), small)
+    except Unfit:
+        raise
+    except Exception as error:
+        raise Unfit(f"no trial of it could run ({cause(error).splitlines()[0][:200]})") from None
+
+
+def _shrunk(config: Any) -> Any:
+    """One layer of each kind."""
+    config = copy.deepcopy(config)
+    kinds = list(dict.fromkeys(getattr(config, "layer_types", None) or ()))
+    config.num_hidden_layers = len(kinds) or 1
+    if kinds:
+        config.layer_types = kinds
+    config.intermediate_size, config.vocab_size, config.pad_token_id = MLP_WIDTH, VOCABULARY, None
+    return config
+
+
+def _compare(config: Any, padding: Padding) -> None:
+    padded_config = copy.deepcopy(config)
+    padding.write_into(padded_config)
+    with torch.device("meta"):  # experts would take long to build
+        layers = [name.rpartition(".")[2] for name, _ in _build(config).named_modules()]
+    if not layers.count("o_proj") == layers.count("down_proj") == config.num_hidden_layers or "experts" in layers:
+        raise Unfit("its layers are not each one plain attention and one plain MLP")
+
+    whole, padded = _build(config), _build(padded_config)
+    for (name, weight), target in zip(whole.named_parameters(), padded.parameters()):
+        weight.normal_(*(0, weight.shape[-1] ** -0.5) if weight.dim() > 1 else (0.5, 0.3))
+        parts, axis = PROJECTIONS.get(["", *name.split(".")][-2], ("", 0))
+        value = padding.pad(weight, parts, axis) if parts and axis < weight.dim() else weight
+        if value.shape != target.shape:
+            raise Unfit(f"its {name} would have to be padded too")
+        target.copy_(value)
+    tokens = torch.arange(probe.TOKENS)[None]
+    if not probe.same(padded(tokens, use_cache=False)[0], whole(tokens, use_cache=False)[0]):
+        raise Unfit("padding changed its output in a trial")
+
+
+def _build(config: Any) -> Any:
+    from transformers import AutoModel
+
+    options = {"attn_implementation": "eager", "trust_remote_code": False}
+    return AutoModel.from_config(copy.deepcopy(config), **options).float().eval()

@@ -1,0 +1,120 @@
+"""Puts the shim's counts on vLLM's /metrics.
+
+Only an API server exports metrics. Whenever it logs its statistics, it asks each engine, which reads what its first
+worker has written. Each count is handed over once, so several API servers add up to the whole.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from ... import __version__
+from ...patching.edits import Edits, need
+from ...patching.patch import Absent
+from ...patching.registry import registry
+from ...telemetry import counter_file, events
+from ...telemetry.counters import METRICS, Count, tally
+from ...telemetry.log import log
+from ..compat.loading import ModelBuilding
+
+PREFIX, QUESTION = "vlm_tp_patch_", "vlm_tp_patch_counts"
+READER = "workers' metrics"
+
+
+def export(module: ModuleType, edits: Edits) -> None:
+    front_end = need(module, "AsyncLLM")
+    if not hasattr(front_end, "collective_rpc"):
+        raise Absent("this vLLM's API server can't ask its engines")
+    asking: WeakKeyDictionary[Any, asyncio.Task[bool]] = WeakKeyDictionary()
+
+    @edits.or_stock()
+    def begin(llm: Any) -> None:
+        if llm.log_stats:
+            _add(tally.take())
+
+    def do_log_stats(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
+        with edits.or_stock():
+            _add(tally.take())
+            last = asking.get(llm)
+            if last is None or last.done():  # vLLM's own log does not wait for it
+                is_quiet = last is not None and not last.cancelled() and not last.result()
+                asking[llm] = asyncio.ensure_future(_ask_engines(llm.engine_core, is_quiet))
+        return original(llm, *args, **kwargs)
+
+    edits.after(front_end, "__init__", begin)
+    edits.wrap(front_end, "do_log_stats", do_log_stats)
+
+
+async def _ask_engines(client: Any, is_quiet: bool) -> bool:
+    """Add each engine's counts, and return whether all answered. Only the first failure in a row is logged."""
+    try:
+        for engine in list(getattr(client, "core_engines", None) or [client.core_engine]):
+            _add(await client._call_utility_async(QUESTION, engine=engine))
+    except Exception as error:
+        if not is_quiet:
+            log().info("the metrics lag behind, because asking an engine raised %r", error)
+        return False
+    return True
+
+
+def _add(counts: Iterable[Count]) -> None:
+    counters = _counters()
+    for name, labels, amount in counts:
+        (counters[name].labels(*labels) if labels else counters[name]).inc(amount)
+
+
+@functools.cache
+def _counters() -> dict[str, Any]:
+    """Not made sooner: with several API servers, vLLM first has to tell prometheus_client where to share them."""
+    from prometheus_client import Counter, Gauge
+
+    facts = {name.removeprefix("VLM_TP_PATCH").strip("_").lower(): v for name, v in registry.settings.facts().items()}
+    facts = {"version": __version__, **{name: value for name, value in facts.items() if name}}
+    Gauge(f"{PREFIX}info", "The version and the settings", list(facts), multiprocess_mode="max").labels(**facts).set(1)
+    return {name: Counter(PREFIX + name, text, labels) for name, (labels, text) in METRICS.items()}
+
+
+def answer(module: ModuleType, edits: Edits) -> None:
+    def start(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            with edits.or_stock():
+                vars(engine)[READER] = stack.enter_context(counter_file.offered())
+            original(engine, *args, **kwargs)
+
+    def counts(engine: Any) -> list[Count]:
+        return (vars(engine)[READER].take() if READER in vars(engine) else []) + tally.take()
+
+    edits.wrap(need(module, "EngineCore"), "__init__", start)
+    edits.set(module.EngineCore, QUESTION, counts)
+
+
+def report(loader: ModuleType, edits: Edits) -> None:
+    @edits.or_stock()
+    def open_the_file() -> None:
+        path = os.environ.get(counter_file.VARIABLE)
+        if path and READER not in events.readers and _is_first_worker():
+            try:
+                writer = events.readers[READER] = counter_file.Writer(path)
+            except FileNotFoundError:
+                return log().info("the metrics leave out the encoder's calls: its engine is on another machine")
+            writer()
+
+    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        open_the_file()
+        return original(*args, **kwargs)
+
+    edits.wrap(loader, ModelBuilding(loader).function, initialize)
+
+
+def _is_first_worker() -> bool:
+    from vllm import distributed
+
+    getters = (getattr(distributed, f"get_{kind}_group", None) for kind in ("tp", "pp", "pcp"))
+    return not any(group().rank_in_group for group in getters if group)
