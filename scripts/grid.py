@@ -59,7 +59,7 @@ def time_variant(subject, tp, variant, loads):
     from vlm_tp_patch.harness.bench import projection, timing
 
     links = {"NVLink": projection.NVLINK, "PCIe": projection.PCIE}
-    ranks = projection.ProjectedRanks(tp)
+    ranks = projection.ProjectedGroup(tp)
     rig = timing.Rig(subject, ranks, variant)
     with forcing("tokens"):  # so that every split has its graphs
         rig.warm_up(next(iter(loads.values())))

@@ -78,10 +78,10 @@ def assert_images_are_shared(folder, size, engines=1, most=0.8):
     ranks = ranks_in(folder)
     assert len(ranks) == size * engines, ranks
     for rank in ranks:
-        together = Counter()
+        run_on_all_ranks = Counter()
         for peer in ranks:
-            together |= peer.images if peer.engine == rank.engine else Counter()
-        assert sum(rank.images.values()) <= most * sum(together.values()), ranks
+            run_on_all_ranks |= peer.images if peer.engine == rank.engine else Counter()
+        assert sum(rank.images.values()) <= most * sum(run_on_all_ranks.values()), ranks
 
 
 def assert_tokens_are_divided(folder, case, size=2):

@@ -26,8 +26,8 @@ TIMM, BACKEND, NATIVE = "deepseek-vl2", "llava-onevision", "own-llava"
 TOWERS = [
     ("own-towers", NATIVE, "integration/encoders/native/twin.py:compare"),
     ("own-towers", NATIVE, "encoder/unshard.py:borrow"),
-    ("fast-kernels", NATIVE, "integration/encoders/fast_kernels.py:Kernels.__init__"),
-    ("fast-kernels", NATIVE, "integration/encoders/fast_kernels.py:Kernels._survey"),
+    ("fast-kernels", NATIVE, "integration/encoders/fast_kernels.py:FastKernels.__init__"),
+    ("fast-kernels", NATIVE, "integration/encoders/fast_kernels.py:FastKernels._survey"),
     ("deepseek-vl2", TIMM, "integration/encoders/build.py:plan"),
     ("deepseek-vl2", TIMM, "encoder/strategies/data_parallel.py:share_call"),
     ("transformers-towers", BACKEND, "integration/encoders/build.py:plan"),
@@ -47,8 +47,8 @@ EVERYWHERE = {
     "metrics-worker": "integration/worker/metrics.py:report.<locals>.open_the_file",
     "sharded-state": "integration/weights/sharded_state.py:_check_loading_in_place",
     "head-padding-build": "integration/padding/decide.py:padding_of",
-    "load-check": "integration/compat/config_view.py:Engine.__init__",
-    "act-order-check": "integration/compat/config_view.py:Engine.__init__",
+    "load-check": "integration/compat/config_view.py:VllmConfigView.__init__",
+    "act-order-check": "integration/compat/config_view.py:VllmConfigView.__init__",
 }
 
 
@@ -168,7 +168,7 @@ def test_the_metrics_outlast_an_engines_error_and_vllms_log_outlasts_theirs():
 
 def _sample_while_rank_1_runs_out_of_memory(args):
     """The sample for the CUDA graphs goes through stock's sharded tower, with its all-reduces."""
-    from vlm_tp_patch.integration.encoders.fast_kernels import kernels_of
+    from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
 
     def run_out(*_):
         raise torch.OutOfMemoryError("no room")
@@ -176,7 +176,7 @@ def _sample_while_rank_1_runs_out_of_memory(args):
     with model_level.loaded(args) as model:
         if dist.get_rank():
             model.visual.blocks[1].mlp.register_forward_pre_hook(run_out)
-        kernels_of(model)._encode_a_sample(2**40)
+        fast_kernels_of(model)._encode_a_sample(2**40)
         dist.barrier()
 
 

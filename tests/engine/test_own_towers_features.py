@@ -17,7 +17,7 @@ from support import OFF
 
 from vlm_tp_patch.harness import model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.integration.encoders.fast_kernels import kernels_of
+from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
 from vlm_tp_patch.integration.encoders.native.sharing import sharer_of
 from vlm_tp_patch.telemetry.records import ITEMS, STOCK
 
@@ -258,7 +258,7 @@ def _acts(args, plain_kernels=False):
 
         wrapt.wrap_function_wrapper(model_level, "engine_config", enable)
     with model_level.loaded({**args, "load_format": "dummy"}) as model:
-        return bool(sharer_of(model)), bool(kernels_of(model))
+        return bool(sharer_of(model)), bool(fast_kernels_of(model))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from vlm_tp_patch.encoder.options import Options
 from vlm_tp_patch.encoder.tower import plan_towers, tower_of
 from vlm_tp_patch.harness import RunFailed, model_level
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.integration.compat.vllm_group import VllmRanks
+from vlm_tp_patch.integration.compat.vllm_group import VllmGroup
 from vlm_tp_patch.telemetry import events, records
 
 TIMM, BACKEND = "deepseek-vl2", "llava-onevision"
@@ -75,7 +75,7 @@ def test_one_ranks_variable_makes_all_step_aside():
 def _rank_1_does_not_come(args, fault):
     import timm
 
-    VllmRanks.meet.__defaults__ = (timedelta(seconds=60 if fault == "raises" else 8),)
+    VllmGroup.barrier.__defaults__ = (timedelta(seconds=60 if fault == "raises" else 8),)
     if dist.get_rank() == 1:
         timm.create_model = lambda *_, **__: 1 / 0 if fault == "raises" else time.sleep(10) or 1 / 0
     try:
@@ -185,7 +185,7 @@ def _by_contract(args):
 
     def split(mode):
         model = vit()
-        plan_towers({"tower": model}, VllmRanks(), Options("test", mode)).apply()
+        plan_towers({"tower": model}, VllmGroup(), Options("test", mode)).apply()
         return model
 
     with model_level.loaded(args):

@@ -17,7 +17,7 @@ from vlm_tp_patch.encoder.options import Options
 from vlm_tp_patch.encoder.tower import plan_towers
 from vlm_tp_patch.harness import process
 from vlm_tp_patch.harness.bench import timing
-from vlm_tp_patch.harness.bench.projection import ProjectedRanks
+from vlm_tp_patch.harness.bench.projection import ProjectedGroup
 from vlm_tp_patch.harness.bench.run import DEEPSEEK_TOWER
 from vlm_tp_patch.harness.bench.subject import Load, Subject
 
@@ -312,7 +312,7 @@ def test_peak_memory_stays_near_stock_and_grows_linearly():
 def peaks(size):
     """Above the weights, in MB, for an engine's first call and for others of as many tokens, on one of `size` ranks."""
     model, found = qwen2_5(hidden_size=512, intermediate_size=2048, num_heads=8).to("cuda", torch.bfloat16), []
-    ranks = ProjectedRanks(size)
+    ranks = ProjectedGroup(size)
     (tower,) = plan_towers({"": model}, ranks, Options("test")).apply()
     ranks.follow(tower.runner.chooser)
     for grids in [(1, 128, 128)], [(1, 128, 128)], [(1, 64, 128)] * 2, [(1, 32, 32)] * 15, [(16, 32, 32)], None:

@@ -22,7 +22,7 @@ from support import OFF, engine_args
 from towers import captured, error, half_precision_ratio, ranks, roughen, vit
 
 import vlm_tp_patch
-from vlm_tp_patch.distributed.group import TorchRanks
+from vlm_tp_patch.distributed.group import TorchGroup
 from vlm_tp_patch.encoder.cuda_graph.cudnn import HOPPER
 from vlm_tp_patch.encoder.options import Options
 from vlm_tp_patch.encoder.tower import plan_towers, tower_of
@@ -101,7 +101,7 @@ def _packed_towers():
         stock = build(hidden_size=256, num_heads=4).to(device, torch.bfloat16)
         model, exact = copy.deepcopy(stock), copy.deepcopy(stock).float()
         with torch.cuda.device(device):
-            plan_towers({"": model}, TorchRanks(group), Options("test", kernel=kernel)).apply()
+            plan_towers({"": model}, TorchGroup(group), Options("test", kernel=kernel)).apply()
         for grids in [(1, 46, 38)], [(3, 14, 18)], [(1, 4, 6), (1, 42, 26), (1, 6, 6)]:
             pixels, table = (x.to(device) for x in patches(*grids))
             want = exact(pixels.bfloat16().float(), table)

@@ -20,7 +20,7 @@ from vlm_tp_patch.harness import Answer, compare_logprobs
 from vlm_tp_patch.harness.bench import own
 from vlm_tp_patch.harness.bench.subject import Load
 from vlm_tp_patch.harness.images import pattern
-from vlm_tp_patch.integration.encoders.fast_kernels import kernels_of
+from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
 from vlm_tp_patch.patching.modules import source_path
 from vlm_tp_patch.telemetry import records
 
@@ -67,7 +67,7 @@ def _features(args, port):
         return error(ours[:, :width].float(), exact) / error(stock[:, :width].float(), exact), stocks, launched
 
     results = [both(Load(*load)) for load in [(1, (60, 90)), (1, (420, 310)), (3, (150, 200)), (1, (880, 860))]]
-    stack = kernels_of(model).stacks[0]
+    stack = fast_kernels_of(model).stacks[0]
     for weight in stack.blocks[1].parameters():
         weight.data = weight.data.clone()
     results.append(both(Load(1, (60, 90))))

@@ -14,18 +14,18 @@ import vlm_tp_patch
 from vlm_tp_patch.distributed import group
 from vlm_tp_patch.distributed.ragged import Packet
 from vlm_tp_patch.encoder import pytree
-from vlm_tp_patch.encoder.inspect.joins import Join
+from vlm_tp_patch.encoder.inspect.joins import Concat
 from vlm_tp_patch.encoder.strategies import data_parallel
 
 X = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 STEPS = {
     "cutting": (data_parallel.Items, "call_for"),
-    "taking apart": (pytree, "take_apart"),
+    "taking apart": (pytree, "flatten"),
     "packing": (Packet, "pack"),
     "allocating": (data_parallel._Parcel, "__init__"),
     "unpacking": (Packet, "unpack"),
-    "joining": (Join, "join"),
-    "rebuilding": (pytree, "put_together"),
+    "joining": (Concat, "join"),
+    "rebuilding": (pytree, "unflatten"),
 }
 
 
@@ -115,7 +115,7 @@ def test_a_bad_argument_on_one_rank_is_named_on_all():
 
 
 def one_stays_away(absent):
-    group.TorchRanks.meet.__defaults__ = (timedelta(seconds=1),)
+    group.TorchGroup.barrier.__defaults__ = (timedelta(seconds=1),)
     return time.sleep(3) if dist.get_rank() == absent else raised_by(vlm_tp_patch.parallelize, vit())
 
 
@@ -126,7 +126,7 @@ def test_start_up_does_not_wait_for_ever(absent):
 
 
 def long_messages():
-    return group.TorchRanks().exchange("x" * 3 * group.SLOT * dist.get_rank())
+    return group.TorchGroup().all_gather_object("x" * 3 * group.SLOT * dist.get_rank())
 
 
 def test_a_message_longer_than_its_slot():

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from towers import ranks
 
-from vlm_tp_patch.distributed.group import TorchRanks, all_are_failing
+from vlm_tp_patch.distributed.group import TorchGroup, all_are_failing
 from vlm_tp_patch.encoder import unshard
 from vlm_tp_patch.encoder.swaps import swapped
 from vlm_tp_patch.integration.encoders.native.choosing import ChoosingSharer, Whole
@@ -42,7 +42,7 @@ def _one_item_of_five_tiles():
     for name, ending in ENDINGS.items():
         torch.manual_seed(0)
         tower, pixels, mask = Tower(ending), torch.randn(5, 3, 4, 4), torch.randn(5, 1)
-        sharer, item = Sharer.of_whole(TorchRanks(), {"eyes": tower}), ("image", {"x": SimpleNamespace(data=pixels)})
+        sharer, item = Sharer.of_whole(TorchGroup(), {"eyes": tower}), ("image", {"x": SimpleNamespace(data=pixels)})
         wanted = tower(pixels, mask=mask)
         for _ in range(3):  # it is watched, tried, and then only shared
             tower.tiles.clear()
@@ -75,7 +75,7 @@ def _later_calls():
     for name, (ending, seconds) in LATER.items():
         torch.manual_seed(0)
         tower, pixels = Tower(ending), torch.randn(4, 3, 4, 4)
-        sharer, item = Sharer.of_whole(TorchRanks(), {"eyes": tower}), ("image", {"x": SimpleNamespace(data=pixels)})
+        sharer, item = Sharer.of_whole(TorchGroup(), {"eyes": tower}), ("image", {"x": SimpleNamespace(data=pixels)})
         for second in seconds:
             wanted = tower(pixels, second)
             (got,) = sharer.step([item], lambda _: [tower(pixels, second)], pixels.device)  # noqa: B023
@@ -91,7 +91,7 @@ def test_a_trial_vouches_for_no_other_form_of_call_and_strides_are_kept():
 def _room_for_a_pooled_item():
     tower, pixels = Tower(ENDINGS["independent"]), torch.randn(5, 3, 4, 4)
     whole = Whole(tower, [], [])
-    sharer, item = ChoosingSharer(TorchRanks(), {"eyes": whole}), ("image", {"x": SimpleNamespace(data=pixels)})
+    sharer, item = ChoosingSharer(TorchGroup(), {"eyes": whole}), ("image", {"x": SimpleNamespace(data=pixels)})
     sharer.rehearse([item], lambda _: [tower(pixels, 1).mean(0)], pixels.device)
     return sharer.take_room(10**6) / tower(pixels, 1).nbytes
 
@@ -100,7 +100,7 @@ def test_room_is_taken_for_the_tiles_features_where_they_outweigh_the_items():
     assert ranks(2, _room_for_a_pooled_item) == [ROOM, ROOM]
 
 
-class WithRollCall(TorchRanks):
+class WithRollCall(TorchGroup):
     def all_are_failing(self):
         return all_are_failing(dist.group.WORLD)
 
@@ -130,7 +130,7 @@ def _borrowed(dtype):
     ]
     cuts = {"qkv": (0, (4, 2, 2)), "bias": (0, (4, 2, 2)), "out": (1, (4,))}
     shards = [unshard.Shard(table, key, *cut) for table in tables for key, cut in cuts.items()]
-    with swapped(unshard.borrow(TorchRanks(), shards)):
+    with swapped(unshard.borrow(TorchGroup(), shards)):
         torch.testing.assert_close(tables, wholes, rtol=0, atol=0)
     return [tuple(own.shape) for own in tables[0].values()]
 

@@ -48,19 +48,19 @@ def test_a_slow_link_or_data_mode_leaves_one_item_whole(link, mode):
 def traffic(model, *arguments):
     """A repeated call's split, its all-gathers and its messages."""
     model(*arguments)
-    published, counts = [], {"gather_into": 0, "exchange": 0}
+    published, counts = [], {"all_gather_into": 0, "all_gather_object": 0}
     events.readers["test"] = published.append
     with pytest.MonkeyPatch.context() as patch:
         for name in counts:
 
-            def counted(*args, name=name, original=getattr(group.TorchRanks, name)):  # noqa: B008
+            def counted(*args, name=name, original=getattr(group.TorchGroup, name)):  # noqa: B008
                 counts[name] += 1
                 return original(*args)
 
-            patch.setattr(group.TorchRanks, name, counted)
+            patch.setattr(group.TorchGroup, name, counted)
         model(*arguments)
     (record,) = [record for record in published if isinstance(record, records.CallRecord)]
-    return record.split, counts["gather_into"], counts["exchange"] - 1  # one compares the inputs
+    return record.split, counts["all_gather_into"], counts["all_gather_object"] - 1  # one compares the inputs
 
 
 def choices():
@@ -227,7 +227,7 @@ def test_fewer_tokens_than_ranks():
 
 
 def measured():
-    return rates.measure(group.TorchRanks(), torch.device("cpu"), torch.float32)
+    return rates.measure(group.TorchGroup(), torch.device("cpu"), torch.float32)
 
 
 def test_all_ranks_get_the_same_measured_rates():

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from vlm_tp_patch.distributed.ragged import Packet, Slot
-from vlm_tp_patch.distributed.sync import Indivisible
-from vlm_tp_patch.encoder.inspect.items import deal, take
-from vlm_tp_patch.encoder.inspect.joins import Join
-from vlm_tp_patch.encoder.standalone.same_inputs import checksum
+from vlm_tp_patch.distributed.sync import Unsupported
+from vlm_tp_patch.encoder.inspect.items import assign_items, take
+from vlm_tp_patch.encoder.inspect.joins import Concat
+from vlm_tp_patch.encoder.validate.same_inputs import checksum
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8, torch.bool
 
@@ -28,7 +28,7 @@ def random_costs(draw):
 def test_each_item_is_dealt_once_and_loads_are_within_one_item(draws):
     for draw in draws:
         costs, size = random_costs(draw), draw.randint(1, 9)
-        shares = deal(costs, size)
+        shares = assign_items(costs, size)
         assert len(shares) == size and sorted(sum(shares, [])) == list(range(len(costs)))
         assert all(share == sorted(share) for share in shares) and shares[0]
         loads = [sum(costs[item] for item in share) for share in shares]
@@ -37,26 +37,26 @@ def test_each_item_is_dealt_once_and_loads_are_within_one_item(draws):
 
 def test_images_are_dealt_by_size():
     costs = [4, 48, 8, 12, 20, 4]
-    assert [sum(costs[i] for i in share) for share in deal(costs, 2)] == [48, 48]
+    assert [sum(costs[i] for i in share) for share in assign_items(costs, 2)] == [48, 48]
 
 
 def test_joining_undoes_taking_along_any_axis(draws):
     for draw in draws:
         costs, axis, merged = random_costs(draw), draw.randrange(3), draw.choice([1, 4])
-        whole, shares = torch.randn(sum(costs), 2, 3), list(filter(None, deal(costs, draw.randint(1, 9))))
+        whole, shares = torch.randn(sum(costs), 2, 3), list(filter(None, assign_items(costs, draw.randint(1, 9))))
         pieces = [take(whole, costs, share).movedim(0, axis) for share in shares]
-        joined = Join(axis, Fraction(1, merged)).join(pieces, shares, [cost * merged for cost in costs])
+        joined = Concat(axis, Fraction(1, merged)).join(pieces, shares, [cost * merged for cost in costs])
         assert torch.equal(joined, whole.movedim(0, axis))
 
 
 def test_a_piece_of_the_wrong_length_is_never_joined(draws):
     for draw in draws:
         costs = [*random_costs(draw), 1]
-        shares = list(filter(None, deal(costs, draw.randint(2, 9))))
-        for join, rows in (Join(0, Fraction(1)), costs), (Join(0), [2] * len(costs)):
+        shares = list(filter(None, assign_items(costs, draw.randint(2, 9))))
+        for join, rows in (Concat(0, Fraction(1)), costs), (Concat(0), [2] * len(costs)):
             pieces, odd = [take(torch.ones(sum(rows), 2), rows, share) for share in shares], draw.randrange(len(shares))
             pieces[odd] = draw.choice([pieces[odd][1:], pieces[odd][:, 1:], pieces[odd][None]])
-            with pytest.raises(Indivisible):
+            with pytest.raises(Unsupported):
                 join.join(pieces, shares, costs)
 
 

@@ -4,7 +4,7 @@ import sys
 
 from support import run
 
-from vlm_tp_patch.telemetry.counters import METRICS, Tally
+from vlm_tp_patch.telemetry.counters import METRICS, Counters
 from vlm_tp_patch.telemetry.records import ONE_ITEM, CallRecord, Fallback, GaveUp
 
 SAY = "from vlm_tp_patch.telemetry.log import log; log().info('quiet'); log().error('loud')"
@@ -29,7 +29,7 @@ def test_an_unknown_variable_gets_one_warning_with_the_nearest_name():
 
 
 def test_labels_hold_no_text_of_a_record_and_each_count_is_handed_over_once():
-    tally = Tally()
+    tally = Counters()
     for number in range(100):
         tally.add(CallRecord(f"tower {number}", "forward", "none", 1, 1, f"KeyError: secret {number}"))
         tally.add(Fallback("a patch", "tower", f"method{number} runs whole", f"secret {number}"))

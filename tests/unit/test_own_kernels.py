@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from vlm_tp_patch.distributed.sync import Unsupported
 from vlm_tp_patch.encoder.cuda_graph.block_signature import Form
 from vlm_tp_patch.encoder.fused.mlp import Mlp
-from vlm_tp_patch.encoder.validate.probe import Unfit
 from vlm_tp_patch.integration.encoders.fast_kernels import _is_known_linear
 
 
@@ -120,5 +120,5 @@ def test_a_call_gets_the_next_graph_of_its_form_or_none():
 
 def test_a_trial_repeats_the_segments_that_were_seen():
     assert Form.candidates(packed(100, 40), ())[0].values[1].example(250).tolist() == [0, 40, 100, 140, 200, 240, 250]
-    with pytest.raises(Unfit):
+    with pytest.raises(Unsupported):
         Form.candidates((torch.zeros(100, 8), torch.zeros(3, 3)), ())[0].values[1].example(250)

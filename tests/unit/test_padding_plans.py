@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import transformers as hf
 from quantized import FORMATS, GPTQ, dequantize, quantize
 
-from vlm_tp_patch.encoder.validate.probe import Unfit
+from vlm_tp_patch.distributed.sync import Unsupported
 from vlm_tp_patch.integration.padding import trial
 from vlm_tp_patch.integration.padding.groups import INPUTS, OUTPUTS, Groups
 from vlm_tp_patch.integration.padding.plan import Counts, Padding
@@ -127,7 +127,7 @@ def test_plain_decoders_pass_the_trial(name, size):
     ],
 )
 def test_other_decoders_are_refused(name, options, reason):
-    with pytest.raises(Unfit, match=reason):
+    with pytest.raises(Unsupported, match=reason):
         check(getattr(hf, f"{name}Config")(**SMALL, **options))
 
 
@@ -139,7 +139,7 @@ def test_a_decoder_that_goes_by_its_number_of_heads_is_refused(monkeypatch):
         self.scaling *= config.num_attention_heads
 
     monkeypatch.setattr(layer, "__init__", with_slopes)
-    with pytest.raises(Unfit, match="changed its output"):
+    with pytest.raises(Unsupported, match="changed its output"):
         check(hf.LlamaConfig(**SMALL))
 
 

@@ -18,17 +18,17 @@ Gap = Callable[..., None]  # takes a Step and its tensors
 _gap: ContextVar[Gap | None] = ContextVar("gap", default=None)
 
 
-def between_graphs(step: Step, *tensors: torch.Tensor) -> None:
+def graph_break(step: Step, *tensors: torch.Tensor) -> None:
     """Run `step` on these contiguous tensors; while a tower is being captured, leave a gap for it."""
     gap = _gap.get()
     return step(*tensors) if gap is None else gap(step, *tensors)
 
 
-def outside_graph(collective: Collective, x: torch.Tensor) -> torch.Tensor:
+def graph_break_in_place(collective: Collective, x: torch.Tensor) -> torch.Tensor:
     """The same for a collective that returns its result, shaped like `x`."""
     if _gap.get() is None:
         return collective(x)
-    between_graphs(partial(_in_place, collective), x)
+    graph_break(partial(_in_place, collective), x)
     return x
 
 
@@ -39,7 +39,7 @@ def _in_place(collective: Collective, x: torch.Tensor) -> None:
 
 
 @contextmanager
-def leaving_gaps(gap: Gap) -> Iterator[None]:
+def on_graph_break(gap: Gap) -> Iterator[None]:
     token = _gap.set(gap)
     try:
         yield

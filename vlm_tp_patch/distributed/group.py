@@ -29,21 +29,21 @@ class PeerLost(OutOfStep):
     """A peer is absent or waits in another collective, so nothing more can be agreed with it."""
 
 
-class Ranks:
+class Group:
     """One rank's view of its group. The base class stands alone and talks to nobody."""
 
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, rank: int = 0, world_size: int = 1) -> None:
+        self.rank, self.world_size = rank, world_size
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """Sum `x` over the ranks. It may be overwritten."""
         return x
 
-    def gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+    def all_gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
         """Fill flat `rows` with every rank's equally long `own`. It allocates nothing, so it can't fail on one rank."""
         rows.copy_(own)
 
-    def exchange(self, message: Any) -> list[Any]:
+    def all_gather_object(self, message: Any) -> list[Any]:
         """Swap small Python objects."""
         return [message]
 
@@ -51,61 +51,61 @@ class Ranks:
         """In seconds, for timing the collectives."""
         return time.perf_counter()
 
-    def meet(self, patience: timedelta = START_UP) -> None:
+    def barrier(self, patience: timedelta = START_UP) -> None:
         """Wait for every rank, with a time limit. At start-up it goes before each exchange."""
 
     def all_are_failing(self) -> bool:
         """Return whether every peer calls this too, within seconds. If not, the group is unusable afterwards."""
-        return self.size == 1
+        return self.world_size == 1
 
-    def abandon(self, error: Exception, peers_wait: bool) -> None:
+    def abort(self, error: Exception, peers_wait: bool) -> None:
         """Release the peers of this rank, which is about to raise `error`. `peers_wait`: in the tower's all-reduce."""
 
     def forbid_collectives(self) -> AbstractContextManager[None]:
-        """For the host's code, run by some ranks only: its collectives raise Indivisible, where they would hang."""
+        """For the host's code, run by some ranks only: its collectives raise Unsupported, where they would hang."""
         return nullcontext()
 
     def notice_gathers(self, notice: Callable[[], None]) -> AbstractContextManager[object]:
         """Inside, each all-gather of the host's calls `notice`."""
         return nullcontext()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Ranks:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
         return self  # a copy of a model lives in the same group
 
 
-class TorchRanks(Ranks):
+class TorchGroup(Group):
     """A torch.distributed process group; None is the default group."""
 
     def __init__(self, group: Any = None) -> None:
         if dist.get_rank(group) < 0:
             raise ValueError(f"rank {dist.get_rank()} is not a member of the given process group")
         super().__init__(dist.get_rank(group), dist.get_world_size(group))
-        self.group = group
+        self.process_group = group
         backends = dist.get_backend_config(group)
         self.on_gloo, self.on_cpu = "cpu:gloo" in backends, "cpu:" in backends
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         x = x.contiguous()
-        dist.all_reduce(x, group=self.group)
+        dist.all_reduce(x, group=self.process_group)
         return x
 
-    def gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
-        gather_into(self.group, rows, own)
+    def all_gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+        all_gather_into(self.process_group, rows, own)
 
-    def exchange(self, message: Any) -> list[Any]:
+    def all_gather_object(self, message: Any) -> list[Any]:
         """Without a CPU backend it goes through the current GPU, which the tower sets to its own."""
         if self.on_cpu:
-            return exchange(self.group or dist.group.WORLD, message)
+            return all_gather_object(self.process_group or dist.group.WORLD, message)
         with torch.cuda.stream(_side_stream(torch.cuda.current_device())):  # or it would wait for the tower's kernels
-            return exchange(self.group or dist.group.WORLD, message, "cuda")
+            return all_gather_object(self.process_group or dist.group.WORLD, message, "cuda")
 
-    def meet(self, patience: timedelta = START_UP) -> None:
+    def barrier(self, patience: timedelta = START_UP) -> None:
         if self.on_gloo:  # NCCL has a watchdog of its own
-            meet(self.group or dist.group.WORLD, patience)
+            barrier(self.process_group or dist.group.WORLD, patience)
 
-    def abandon(self, error: Exception, peers_wait: bool) -> None:
+    def abort(self, error: Exception, peers_wait: bool) -> None:
         if peers_wait and self.on_gloo:
-            all_are_failing(self.group or dist.group.WORLD)
+            all_are_failing(self.process_group or dist.group.WORLD)
 
 
 @functools.cache
@@ -113,14 +113,14 @@ def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def gather_into(group: Any, rows: torch.Tensor, own: torch.Tensor) -> None:
+def all_gather_into(group: Any, rows: torch.Tensor, own: torch.Tensor) -> None:
     with torch.inference_mode(False):
         if rows.is_inference():  # gloo's thread may not write to it, but to another tensor on its memory
             rows = rows.new_empty(0).set_(rows.untyped_storage(), rows.storage_offset(), rows.shape, (1,))
         _all_gather(rows, own, group=group)
 
 
-def exchange(group: Any, message: Any, device: str = "cpu") -> list[Any]:
+def all_gather_object(group: Any, message: Any, device: str = "cpu") -> list[Any]:
     """In one collective, where torch's all_gather_object takes two."""
     payload, slot = pickle.dumps(message), SLOT
     framed = len(payload).to_bytes(HEADER, "big") + payload
@@ -146,7 +146,7 @@ def _swap_bytes(group: Any, mine: bytes, device: str) -> list[bytearray]:
     return [received[start : start + len(mine)] for start in range(0, len(received), len(mine))]
 
 
-def meet(group: Any, patience: timedelta) -> None:
+def barrier(group: Any, patience: timedelta) -> None:
     absent = _first_absent(group, "start-up", patience)
     if absent is not None:
         raise PeerLost(

@@ -13,15 +13,15 @@ from typing import TypeVar
 
 import torch
 
-from .group import OutOfStep, PeerLost, Ranks
-from .sync import Indivisible, Outdated, cause, everyones, together
+from .group import Group, OutOfStep, PeerLost
+from .sync import Outdated, Unsupported, all_gather_values, cause, run_on_all_ranks
 
 T = TypeVar("T")
 Schedule = tuple[int, ...]  # the bytes that a rank sends in each all-gather
-_current: ContextVar[_Relay] = ContextVar("relay")
+_current: ContextVar[_ScheduledGathers] = ContextVar("relay")
 
 
-class Broke(Indivisible):
+class Broke(Unsupported):
     """The computation raised an error on some rank, which it may not raise when it runs whole."""
 
 
@@ -29,19 +29,21 @@ class _PeerLeft(Exception):
     """Before the first all-gather. It will say why itself."""
 
 
-def relayed(ranks: Ranks, device: torch.device, known: Schedule | None, compute: Callable[[], T]) -> tuple[T, Schedule]:
-    """Runs `compute`, which calls `gather`. Raises Indivisible on all ranks if it raises anything on one.
+def run_scheduled(
+    group: Group, device: torch.device, known: Schedule | None, compute: Callable[[], T]
+) -> tuple[T, Schedule]:
+    """Runs `compute`, which calls `gather`. Raises Unsupported on all ranks if it raises anything on one.
 
     With a schedule that is `known` to all ranks, from an earlier call of this shape, the first message is saved.
     """
-    relay = _Relay(ranks, device, known)
+    relay = _ScheduledGathers(group, device, known)
 
     def step() -> T | None:
         token = _current.set(relay)
         try:
             result = compute()
             if relay.schedule is None or relay.done < len(relay.schedule):
-                raise Indivisible("it sent less than its trial did")
+                raise Unsupported("it sent less than its trial did")
             return result
         except _PeerLeft:
             return None
@@ -50,11 +52,11 @@ def relayed(ranks: Ranks, device: torch.device, known: Schedule | None, compute:
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the memory that the rest needs
             relay.run_out()
-            raise error if isinstance(error, Indivisible) else Broke(cause(error).splitlines()[0][:200]) from None
+            raise error if isinstance(error, Unsupported) else Broke(cause(error).splitlines()[0][:200]) from None
         finally:
             _current.reset(token)
 
-    result, _ = together(ranks, step)
+    result, _ = run_on_all_ranks(group, step)
     assert result is not None and relay.schedule is not None
     return result, relay.schedule
 
@@ -64,9 +66,9 @@ def gather(schedule: Schedule, rows: torch.Tensor, own: torch.Tensor) -> None:
     _current.get().gather(schedule, rows, own)
 
 
-class _Relay:
-    def __init__(self, ranks: Ranks, device: torch.device, known: Schedule | None) -> None:
-        self.ranks, self.device, self.schedule = ranks, device, known
+class _ScheduledGathers:
+    def __init__(self, group: Group, device: torch.device, known: Schedule | None) -> None:
+        self.group, self.device, self.schedule = group, device, known
         self.done = 0
 
     def gather(self, schedule: Schedule, rows: torch.Tensor, own: torch.Tensor) -> None:
@@ -75,30 +77,30 @@ class _Relay:
         if schedule != self.schedule:
             raise Outdated("it sends other things than an earlier call of the same shape did")
         if schedule[self.done : self.done + 1] != (own.nbytes,):
-            raise Indivisible("it sends other things than its trial did")
+            raise Unsupported("it sends other things than its trial did")
         self._send(rows.view(-1).view(torch.uint8), own.view(-1).view(torch.uint8))
 
     def run_out(self) -> None:
         try:
             if self.schedule is None:
-                everyones(self.ranks, None)
+                all_gather_values(self.group, None)
             for size in (self.schedule or ())[self.done :]:
-                room = torch.empty(self.ranks.size + 1, size, dtype=torch.uint8, device=self.device)
+                room = torch.empty(self.group.world_size + 1, size, dtype=torch.uint8, device=self.device)
                 self._send(room[1:].view(-1), room[0])
         except OutOfStep:
             raise
         except Exception as error:
-            raise PeerLost(f"rank {self.ranks.rank} failed, and could not free its peers: {cause(error)}") from error
+            raise PeerLost(f"rank {self.group.rank} failed, and could not free its peers: {cause(error)}") from error
 
     def _agree(self, schedule: Schedule) -> None:
         self.schedule = ()  # nothing is owed, unless all agree
-        schedules: list[Schedule | None] = everyones(self.ranks, schedule)
+        schedules: list[Schedule | None] = all_gather_values(self.group, schedule)
         if None in schedules:
             raise _PeerLeft
         if len(set(schedules)) > 1:
-            raise Indivisible("the ranks' blocks got inputs of different shapes")
+            raise Unsupported("the ranks' blocks got inputs of different shapes")
         self.schedule = schedule
 
     def _send(self, rows: torch.Tensor, own: torch.Tensor) -> None:
-        self.ranks.gather_into(rows, own)
+        self.group.all_gather_into(rows, own)
         self.done += 1

@@ -1,4 +1,4 @@
-"""Keeps the ranks in step: whatever can fail on one rank alone runs inside `together`."""
+"""Keeps the ranks in step: whatever can fail on one rank alone runs inside `run_on_all_ranks`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from .group import OutOfStep, PeerLost, Ranks
+from .group import Group, OutOfStep, PeerLost
 
 T = TypeVar("T")
 _alone: ContextVar[bool] = ContextVar("alone", default=False)
@@ -20,11 +20,11 @@ class PeerError(RuntimeError):
     """Another rank failed while this one was waiting for it."""
 
 
-class Indivisible(Exception):
-    """Why a call has to run whole. Raised inside `together` on one rank, it comes out on all."""
+class Unsupported(Exception):
+    """Why a call has to run whole. Raised inside `run_on_all_ranks` on one rank, it comes out on all."""
 
 
-class Outdated(Indivisible):
+class Outdated(Unsupported):
     """The model has changed since its trials."""
 
 
@@ -32,12 +32,12 @@ class _Report(NamedTuple):
     what: str
     step: str  # tells apart the steps of one `what`
     failure: str = ""
-    refusal: Indivisible | None = None
+    refusal: Unsupported | None = None
     news: Any = None
 
 
-def together(
-    ranks: Ranks, step: Callable[[], T], tell: Callable[[T], Any] = lambda _: None, what: str = "the vision encoder"
+def run_on_all_ranks(
+    group: Group, step: Callable[[], T], tell: Callable[[T], Any] = lambda _: None, what: str = "the vision encoder"
 ) -> tuple[T, list[Any]]:
     """This rank's `step()`, and every rank's `tell(result)`. If it raises on any rank, it raises on all.
 
@@ -47,14 +47,14 @@ def together(
     try:
         result = step()
         report = report._replace(news=tell(result))
-    except Indivisible as refusal:
+    except Unsupported as refusal:
         report = report._replace(refusal=type(refusal)(*refusal.args))  # a copy, whose traceback holds no tensors
     except OutOfStep:
         raise
     except Exception as error:
-        _exchange(ranks, report._replace(failure=cause(error)))
+        _exchange(group, report._replace(failure=cause(error)))
         raise
-    reports = _exchange(ranks, report)
+    reports = _exchange(group, report)
     for rank, theirs in enumerate(reports):
         if theirs.failure:
             raise PeerError(f"{what} failed on rank {rank}: {theirs.failure}")
@@ -64,9 +64,9 @@ def together(
     return result, [theirs.news for theirs in reports]
 
 
-def _exchange(ranks: Ranks, report: _Report) -> list[_Report]:
+def _exchange(group: Group, report: _Report) -> list[_Report]:
     """A rank that has failed on its way to an inner step reports that to an outer one, so the steps may differ."""
-    reports = ranks.exchange(report)
+    reports = group.all_gather_object(report)
     if len({(own.what, own.step) for own in reports}) > 1:
         failures = [f"rank {rank} raised {own.failure}" for rank, own in enumerate(reports) if own.failure]
         places = [f"rank {rank} is at {own.step}" for rank, own in enumerate(reports)]
@@ -74,12 +74,14 @@ def _exchange(ranks: Ranks, report: _Report) -> list[_Report]:
     return reports
 
 
-def everyones(ranks: Ranks, value: T) -> list[T]:
+def all_gather_values(group: Group, value: T) -> list[T]:
     """Return every rank's `value`. Unlike a bare exchange, it notices a peer that has failed on its way here."""
-    return together(ranks, lambda: value, lambda own: own)[1]
+    return run_on_all_ranks(group, lambda: value, lambda own: own)[1]
 
 
-def or_stock(ranks: Ranks, ours: Callable[[], T], stock: Callable[[], T], on_error: Callable[[Exception], None]) -> T:
+def run_or_fall_back(
+    group: Group, ours: Callable[[], T], stock: Callable[[], T], on_error: Callable[[Exception], None]
+) -> T:
     """Return `ours()`, which may contain vLLM's collectives. If it fails alike on all ranks, return `stock()`.
 
     `on_error` is told only once `stock` has worked, since otherwise the input is at fault. A failure on some ranks only
@@ -88,23 +90,25 @@ def or_stock(ranks: Ranks, ours: Callable[[], T], stock: Callable[[], T], on_err
     try:
         return ours()
     except Exception as error:
-        if is_alone():  # `together` brings it to all ranks
+        if is_on_local_shard():  # `run_on_all_ranks` brings it to all ranks
             raise
-        if isinstance(error, PeerLost) or not fails_alike(ranks, error):
-            ranks.abandon(error, peers_wait=True)
-            raise PeerLost(f"rank {ranks.rank} can't fall back with its peers after {cause(error)}") from error
+        if isinstance(error, PeerLost) or not fails_alike(group, error):
+            group.abort(error, peers_wait=True)
+            raise PeerLost(f"rank {group.rank} can't fall back with its peers after {cause(error)}") from error
         failure = without_tensors(error)
     result = stock()
     on_error(failure)
     return result
 
 
-def fails_alike(ranks: Ranks, error: Exception) -> bool:
+def fails_alike(group: Group, error: Exception) -> bool:
     """Return whether every rank has raised `error` after the same collectives. Memory may run out at any layer."""
-    if ranks.size == 1:
+    if group.world_size == 1:
         return True
     is_out_of_memory = isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
-    return ranks.all_are_failing() and set(ranks.exchange(None if is_out_of_memory else cause(error))) == {cause(error)}
+    return group.all_are_failing() and set(group.all_gather_object(None if is_out_of_memory else cause(error))) == {
+        cause(error)
+    }
 
 
 def without_tensors(error: Exception) -> Exception:
@@ -116,21 +120,21 @@ def without_tensors(error: Exception) -> Exception:
     return error
 
 
-def at_start_up(
-    ranks: Ranks, step: Callable[[], T], tell: Callable[[T], Any] = lambda _: None, what: str = "start-up"
+def run_at_startup(
+    group: Group, step: Callable[[], T], tell: Callable[[T], Any] = lambda _: None, what: str = "start-up"
 ) -> tuple[T, list[Any]]:
-    """`together`, with a time limit for a peer that never arrives."""
-    return together(_Punctual(ranks), step, tell, what)
+    """`run_on_all_ranks`, with a time limit for a peer that never arrives."""
+    return run_on_all_ranks(_WithTimeout(group), step, tell, what)
 
 
-class _Punctual(Ranks):
-    def __init__(self, ranks: Ranks) -> None:
-        super().__init__(ranks.rank, ranks.size)
-        self.ranks = ranks
+class _WithTimeout(Group):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group.rank, group.world_size)
+        self.group = group
 
-    def exchange(self, message: Any) -> list[Any]:
-        self.ranks.meet()
-        return self.ranks.exchange(message)
+    def all_gather_object(self, message: Any) -> list[Any]:
+        self.group.barrier()
+        return self.group.all_gather_object(message)
 
 
 def first_difference(facts: list[dict[str, Any]]) -> tuple[int, str] | None:
@@ -147,7 +151,7 @@ def cause(error: BaseException) -> str:
 
 
 @contextmanager
-def working_alone() -> Iterator[None]:
+def on_local_shard() -> Iterator[None]:
     """Marks code that runs on this rank's share. No tower shares again inside it."""
     token = _alone.set(True)
     try:
@@ -156,5 +160,5 @@ def working_alone() -> Iterator[None]:
         _alone.reset(token)
 
 
-def is_alone() -> bool:
+def is_on_local_shard() -> bool:
     return _alone.get()

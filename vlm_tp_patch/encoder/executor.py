@@ -12,21 +12,21 @@ import torch
 from torch import nn
 
 from ..distributed import scheduled
-from ..distributed.group import OutOfStep, PeerLost, Ranks
+from ..distributed.group import Group, OutOfStep, PeerLost
 from ..distributed.ragged import Packet
-from ..distributed.sync import Indivisible, Outdated, is_alone, together, without_tensors
-from ..telemetry.events import TowerJournal
+from ..distributed.sync import Outdated, Unsupported, is_on_local_shard, run_on_all_ranks, without_tensors
+from ..telemetry.events import TowerEvents
 from ..telemetry.records import ITEMS, NONE, ONE_RANK, RUNS_WHOLE, WEIGHTS, TowerPlan
 from . import changes, timer
 from .call import Call
 from .cost_model import spread_evenly
-from .inspect.items import deal
-from .local_runner import Computer, Hooked
+from .inspect.items import assign_items
+from .local_runner import Hooked, LocalRunner
 from .options import Options
-from .standalone import same_inputs
 from .strategies import data_parallel as items_split
 from .strategies.choice import Choice, Chooser, circumstances, with_one_blank
 from .strategies.sequence_parallel import forward, mixed
+from .validate import same_inputs
 from .validate.randomness import RandomState
 from .validate.user_hooks import all_hook_tables
 
@@ -37,14 +37,12 @@ _inside: ContextVar[bool] = ContextVar("inside a tower", default=False)
 
 
 class Runner:
-    def __init__(
-        self, model: nn.Module, plan: TowerPlan, ranks: Ranks, journal: TowerJournal, options: Options
-    ) -> None:
-        self.model, self.ranks, self.journal, self.in_engine = model, ranks, journal, options.in_engine
+    def __init__(self, model: nn.Module, plan: TowerPlan, group: Group, journal: TowerEvents, options: Options) -> None:
+        self.model, self.group, self.journal, self.in_engine = model, group, journal, options.in_engine
         self.is_sharded = bool(plan.split_layers)
-        self.shares_items = plan.mode == "data" and ranks.size > 1
-        self.chooser = Chooser(model, ranks, journal, options)
-        self.computer = Computer(model, journal, options, self.chooser.graphed_divided)
+        self.shares_items = plan.mode == "data" and group.world_size > 1
+        self.chooser = Chooser(model, group, journal, options)
+        self.computer = LocalRunner(model, journal, options, self.chooser.graphed_divided)
         self.has_run = False  # on all ranks together
         self.overrides: list[changes.Change] = []  # without them, an unsharded tower runs stock's code
         self._on_error = options.on_error
@@ -61,7 +59,7 @@ class Runner:
     @property
     def can_share(self) -> bool:
         """Whether items that came now could be shared out among the ranks."""
-        return self.shares_items and not (is_alone() or self._has_failed)
+        return self.shares_items and not (is_on_local_shard() or self._has_failed)
 
     def run(self, call: Call, stock: Callable[[], Any]) -> Any:
         """Return the output of `call`. `stock` makes the same call of the method as it was before the split."""
@@ -72,9 +70,9 @@ class Runner:
         token = _inside.set(True)
         try:
             with self._working():
-                if not self.in_engine and self.ranks.size > 1:
-                    same_inputs.check(self.ranks, call.method, {**call.arguments, **circumstances(self.model)})
-                if self.in_engine and not (self.is_sharded or is_alone()):
+                if not self.in_engine and self.group.world_size > 1:
+                    same_inputs.check(self.group, call.method, {**call.arguments, **circumstances(self.model)})
+                if self.in_engine and not (self.is_sharded or is_on_local_shard()):
                     return self._run_or_stock(call, stock)
                 with self._timed():
                     return self._run(call)
@@ -83,7 +81,9 @@ class Runner:
 
     def spreads(self, costs: Sequence[int]) -> bool:
         """Whether such items load the ranks so evenly that the tower could do little better with their parts."""
-        return spread_evenly(costs, self.ranks.size, MOST_UNEVEN_IF_DIVISIBLE if self.chooser.divides else MOST_UNEVEN)
+        return spread_evenly(
+            costs, self.group.world_size, MOST_UNEVEN_IF_DIVISIBLE if self.chooser.divides else MOST_UNEVEN
+        )
 
     def share(
         self, costs: Sequence[int], encode: Callable[[list[int]], Any], host: nn.Module | None = None
@@ -99,14 +99,14 @@ class Runner:
         def attempt() -> list[torch.Tensor]:
             self._hook_tables = self._hook_tables or all_hook_tables(host or self.model)
             with self._timed():
-                outputs = items_split.share_by_contract(self.ranks, costs, encode, self.device, self._hook_tables)
+                outputs = items_split.share_by_contract(self.group, costs, encode, self.device, self._hook_tables)
             self.journal.ran("encoder", ITEMS, len(costs), self._own_count(costs))
             return outputs
 
         with self._working():
             try:
-                return together(self.ranks, attempt)[0]
-            except Indivisible as reason:
+                return run_on_all_ranks(self.group, attempt)[0]
+            except Unsupported as reason:
                 self._contract_broken = True
                 self.journal.fell_back(f"the code around the tower {RUNS_WHOLE}", str(reason))
                 return None
@@ -115,7 +115,7 @@ class Runner:
             except Exception as error:
                 failure = without_tensors(error)
             self._has_failed = True
-            outputs, _ = together(self.ranks, lambda: list(encode(list(range(len(costs))))))
+            outputs, _ = run_on_all_ranks(self.group, lambda: list(encode(list(range(len(costs))))))
         self.fail(failure)  # only now, since the input is at fault if that has failed too
         return outputs
 
@@ -134,7 +134,7 @@ class Runner:
         failure = None
         if not self._has_failed:
             try:
-                return together(self.ranks, attempt)[0]
+                return run_on_all_ranks(self.group, attempt)[0]
             except PeerLost:
                 raise
             except Exception as error:
@@ -142,7 +142,7 @@ class Runner:
         changes.undo(self.overrides)
         self._is_stock = True
         try:
-            output, _ = together(self.ranks, stock)
+            output, _ = run_on_all_ranks(self.group, stock)
         except Exception:
             changes.make(self.overrides)
             self._is_stock = False
@@ -154,9 +154,11 @@ class Runner:
     def _run(self, call: Call) -> Any:
         is_profiled = self.in_engine and not self.has_run
         choice = self._choose(call, is_profiled)
-        divided = choice.recipe and forward.divided(call, choice.recipe, self.ranks.rank, self.ranks.size)
+        divided = choice.recipe and forward.divided(call, choice.recipe, self.group.rank, self.group.world_size)
         self.computer.prepare(call, divided, memory_is_counted=self.in_engine and self.has_run)
-        self.has_run |= not is_alone()  # an idle rank must not be the only one to take a later call for the first
+        self.has_run |= (
+            not is_on_local_shard()
+        )  # an idle rank must not be the only one to take a later call for the first
         tries_left = TRIES
         while choice.split not in (NONE, WEIGHTS):
             tries_left -= 1
@@ -167,7 +169,7 @@ class Runner:
             except Hooked as reason:
                 self._schedules.clear()  # so that the next call finds out before it sends anything
                 choice = self.chooser.without_dividing(call, choice, str(reason))
-            except Indivisible as reason:
+            except Unsupported as reason:
                 self._learn(reason, choice)
                 choice = self._choose(call, False) if tries_left > 0 else Choice(NONE, str(reason), choice.items)
             else:
@@ -182,32 +184,32 @@ class Runner:
         if self.is_sharded:
             return Choice(WEIGHTS)
         if not self.can_share:
-            return Choice(NONE, ONE_RANK if self.ranks.size == 1 else "none of its layers could be split")
+            return Choice(NONE, ONE_RANK if self.group.world_size == 1 else "none of its layers could be split")
         return self.chooser.choose(call, self, warm_up)
 
     def _run_split(self, call: Call, choice: Choice) -> Any:
-        items, joining, divided = choice.items, choice.joining, choice.divided
-        assert items is not None and joining is not None
+        items, layout, divided = choice.items, choice.layout, choice.divided
+        assert items is not None and layout is not None
         if len(items) == 0:
-            return items_split.run_empty(with_one_blank(call, items), joining)
+            return items_split.run_empty(with_one_blank(call, items), layout)
         shape = choice.question, call.pixels.shape, tuple(items.extents), divided
         shared = [item for item in range(len(items)) if item not in divided]
         outputs = []
         if divided:
             schedule = self._schedules.get(shape)
-            output, schedule = scheduled.relayed(
-                self.ranks, call.pixels.device, schedule, lambda: self._part(call, choice)
+            output, schedule = scheduled.run_scheduled(
+                self.group, call.pixels.device, schedule, lambda: self._part(call, choice)
             )
             outputs.append(output)
             _remember(self._schedules, shape, schedule)
         if shared:
-            sharing = items_split.Sharing(items, shared, joining, self._packets.get(shape))
-            output, packet = items_split.share_call(self.ranks, call, sharing, partial(self.computer.share, self.ranks))
+            sharing = items_split.Sharing(items, shared, layout, self._packets.get(shape))
+            output, packet = items_split.share_call(self.group, call, sharing, partial(self.computer.share, self.group))
             outputs.append(output)
             _remember(self._packets, shape, packet)
         if len(outputs) > 1:
             del output
-            output = mixed.join(self.ranks, outputs, [divided, shared], items.costs, joining)
+            output = mixed.join(self.group, outputs, [divided, shared], items.costs, layout)
         own = len(divided) + self._own_count(items.only(shared).costs)
         self.journal.ran(call.method, choice.split, len(items), own)
         return output
@@ -216,9 +218,9 @@ class Runner:
         """This rank's tokens of the items that are divided."""
         assert choice.items is not None and choice.recipe is not None
         call = choice.items.call_for(call, choice.divided)
-        return self.computer.divided(forward.divided(call, choice.recipe, self.ranks.rank, self.ranks.size))
+        return self.computer.divided(forward.divided(call, choice.recipe, self.group.rank, self.group.world_size))
 
-    def _learn(self, reason: Indivisible, choice: Choice) -> None:
+    def _learn(self, reason: Unsupported, choice: Choice) -> None:
         self._schedules.clear()
         if isinstance(reason, Outdated):
             self.chooser.forget()
@@ -228,7 +230,7 @@ class Runner:
 
     def _run_whole_after(self, reason: scheduled.Broke, call: Call, choice: Choice) -> Any:
         """If this fails too, the input is at fault, and later calls are still divided."""
-        output, _ = together(self.ranks, lambda: self.computer.whole(call))
+        output, _ = run_on_all_ranks(self.group, lambda: self.computer.whole(call))
         self._learn(reason, choice)
         self._record_whole(call, Choice(NONE, str(reason), choice.items))
         return output
@@ -240,19 +242,19 @@ class Runner:
         before = RandomState(self.device)
         output = self.computer.whole(call)
         if before.has_moved():
-            same_inputs.check(self.ranks, call.method, {"the seed of its random numbers": before.states})
+            same_inputs.check(self.group, call.method, {"the seed of its random numbers": before.states})
         return output
 
     def _record_whole(self, call: Call, choice: Choice) -> None:
-        if not is_alone():
+        if not is_on_local_shard():
             count = len(choice.items or ())
             self.journal.ran(call.method, choice.split, count, count, choice.reason)
 
     def _own_count(self, costs: Sequence[int]) -> int:
-        return len(deal(costs, self.ranks.size)[self.ranks.rank])
+        return len(assign_items(costs, self.group.world_size)[self.group.rank])
 
     def _timed(self) -> AbstractContextManager[None]:
-        return timer.timing(self.device) if self.in_engine and not is_alone() else nullcontext()
+        return timer.timing(self.device) if self.in_engine and not is_on_local_shard() else nullcontext()
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -262,8 +264,8 @@ class Runner:
             with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                 yield
         except Exception as error:
-            if not is_alone():  # there, the protocol reports it
-                self.ranks.abandon(error, peers_wait=self.is_sharded or isinstance(error, OutOfStep))
+            if not is_on_local_shard():  # there, the protocol reports it
+                self.group.abort(error, peers_wait=self.is_sharded or isinstance(error, OutOfStep))
             raise
 
 

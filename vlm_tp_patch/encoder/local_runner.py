@@ -6,27 +6,27 @@ from typing import Any
 
 from torch import nn
 
-from ..distributed.group import Ranks
-from ..distributed.sync import Indivisible, Outdated
-from ..telemetry.events import TowerJournal
+from ..distributed.group import Group
+from ..distributed.sync import Outdated, Unsupported
+from ..telemetry.events import TowerEvents
 from . import attend
 from .call import Call
-from .cuda_graph.tower_graphs import Graphs
+from .cuda_graph.tower_graphs import TowerGraphs
 from .options import Options
 from .validate import user_hooks
-from .validate.guard import Watch
+from .validate.guard import ModuleGuard
 
 
-class Hooked(Indivisible):
+class Hooked(Unsupported):
     """For as long as the hooks stay."""
 
 
-class Computer:
-    def __init__(self, model: nn.Module, journal: TowerJournal, options: Options, graphed_divided: int) -> None:
+class LocalRunner:
+    def __init__(self, model: nn.Module, journal: TowerEvents, options: Options, graphed_divided: int) -> None:
         self.kernel = options.kernel
-        self.watch = Watch(model)
-        self.graphs = Graphs(self.watch, journal, options.graphed_items)
-        self.divided_graphs = Graphs(self.watch, journal, graphed_divided)
+        self.watch = ModuleGuard(model)
+        self.graphs = TowerGraphs(self.watch, journal, options.graphed_items)
+        self.divided_graphs = TowerGraphs(self.watch, journal, graphed_divided)
         self._has_changed = False  # since its trials, on this rank; the others learn it in the next split call
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -50,12 +50,12 @@ class Computer:
         finish = self.graphs.start(call)
         return self.eagerly(call) if self._notices_change() or finish is None else finish()
 
-    def share(self, ranks: Ranks, call: Call) -> Any:
-        """The same for some of a call's items. Raises Indivisible if no trial covers the model as it is now."""
+    def share(self, group: Group, call: Call) -> Any:
+        """The same for some of a call's items. Raises Unsupported if no trial covers the model as it is now."""
         finish = self.graphs.start(call)
         self._check_trials()
         hooks = self.watch.foreign_hooks()
-        with user_hooks.without_collectives(hooks, ranks), user_hooks.only_looking(hooks, call.pixels.device):
+        with user_hooks.without_collectives(hooks, group), user_hooks.only_looking(hooks, call.pixels.device):
             return self.eagerly(call) if finish is None else finish()
 
     def divided(self, call: Call) -> Any:

@@ -29,7 +29,7 @@ def is_constant(leaf: Any) -> bool:
     return leaf is None or isinstance(leaf, (int, float, str))
 
 
-class Parts(NamedTuple):
+class Flattened(NamedTuple):
     """Any value, taken apart by pickle, with its types, keys and order."""
 
     outline: bytes  # the value without its tensors; equal for values that differ in their tensors alone
@@ -37,14 +37,14 @@ class Parts(NamedTuple):
     classes: dict[str, type]  # the outline only names them, so they need not be importable
 
 
-def take_apart(value: Any) -> Parts:
+def flatten(value: Any) -> Flattened:
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(value)
-    return Parts(file.getvalue(), pickler.tensors, pickler.classes)
+    return Flattened(file.getvalue(), pickler.tensors, pickler.classes)
 
 
-def put_together(outline: bytes, tensors: Sequence[torch.Tensor], classes: Mapping[str, type]) -> Any:
+def unflatten(outline: bytes, tensors: Sequence[torch.Tensor], classes: Mapping[str, type]) -> Any:
     return _Unpickler(outline, tensors, classes).load()
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..distributed.group import Ranks
-from ..distributed.sync import everyones, together
+from ..distributed.group import Group
+from ..distributed.sync import all_gather_values, run_on_all_ranks
 from .attend import noise
 
 REPEATS = 3  # after one that warms up; the fastest counts
@@ -23,22 +23,22 @@ class Rates(NamedTuple):
     bandwidth: float  # gathered bytes a second
 
 
-def measure(ranks: Ranks, device: torch.device, dtype: torch.dtype) -> Rates:
+def measure(group: Group, device: torch.device, dtype: torch.dtype) -> Rates:
     """Every rank calls it, and all get the slowest one's rates."""
-    large = (2**21 if device.type == "cpu" else 2**24) // ranks.size
+    large = (2**21 if device.type == "cpu" else 2**24) // group.world_size
 
     def prepare() -> tuple[tuple[float, float], torch.Tensor]:
-        room = torch.zeros((ranks.size + 1) * large, dtype=torch.uint8, device=device)
+        room = torch.zeros((group.world_size + 1) * large, dtype=torch.uint8, device=device)
         return _measure_compute(device, dtype), room
 
     def gather(size: int) -> None:
-        ranks.gather_into(room[size : (ranks.size + 1) * size], room[:size])
+        group.all_gather_into(room[size : (group.world_size + 1) * size], room[:size])
 
-    ((flops, launch), room), _ = together(ranks, prepare)
-    latency = _seconds(lambda: gather(SMALL), device, 8, ranks.clock)
-    long = _seconds(lambda: gather(large), device, 2, ranks.clock)
-    own = Rates(flops, launch, latency, ranks.size * large / max(long - latency, long / 2))
-    flops_of_each, launches, latencies, bandwidths = zip(*everyones(ranks, own))
+    ((flops, launch), room), _ = run_on_all_ranks(group, prepare)
+    latency = _seconds(lambda: gather(SMALL), device, 8, group.clock)
+    long = _seconds(lambda: gather(large), device, 2, group.clock)
+    own = Rates(flops, launch, latency, group.world_size * large / max(long - latency, long / 2))
+    flops_of_each, launches, latencies, bandwidths = zip(*all_gather_values(group, own))
     return Rates(min(flops_of_each), max(launches), max(latencies), min(bandwidths))
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..distributed.group import OutOfStep, Ranks
-from ..distributed.sync import PeerError, at_start_up, cause, first_difference
+from ..distributed.group import Group, OutOfStep
+from ..distributed.sync import PeerError, cause, first_difference, run_at_startup
 from ..telemetry import events
 from ..telemetry.records import TowerPlan
 from . import changes
@@ -20,7 +20,7 @@ from .changes import Change
 from .executor import Runner
 from .fused import blocks, packed_attention, patch_embed
 from .options import Options
-from .strategies.sequence_parallel.block import DividedBlock, find_blocks
+from .strategies.sequence_parallel.block import SequenceParallelBlock, find_blocks
 from .strategies.tensor_parallel import planner
 
 ENTRY_POINTS = ("forward", "forward_features", "forward_intermediates", "get_intermediate_layers")
@@ -52,11 +52,11 @@ class Planned(NamedTuple):
         return self.towers
 
 
-def plan_towers(models: Mapping[str, nn.Module], ranks: Ranks, options: Options) -> Planned:
+def plan_towers(models: Mapping[str, nn.Module], group: Group, options: Options) -> Planned:
     """All of them, by name, or SplitError. Every rank calls it, and later calls the models with the same input."""
     planned = Planned([], [])
     for name, model in models.items():
-        planned += _agreed_plan(model, name, ranks, options)
+        planned += _agreed_plan(model, name, group, options)
     return planned
 
 
@@ -64,7 +64,7 @@ def tower_of(model: nn.Module) -> Tower | None:
     return vars(model).get("_vlm_tp_tower")
 
 
-def _agreed_plan(model: nn.Module, path: str, ranks: Ranks, options: Options) -> Planned:
+def _agreed_plan(model: nn.Module, path: str, group: Group, options: Options) -> Planned:
     name = path or type(model).__name__
     what = f"splitting {name}"
 
@@ -77,15 +77,15 @@ def _agreed_plan(model: nn.Module, path: str, ranks: Ranks, options: Options) ->
         return {"mode": plan.mode, "size in bytes": plan.whole_bytes, "split layers": plan.split_layers}
 
     try:
-        _, tight = at_start_up(ranks, is_tight, bool, what)
+        _, tight = run_at_startup(group, is_tight, bool, what)
         mode = options.mode if options.mode != "auto" else "weights" if any(tight) else "data"
-        planned, everyone = at_start_up(ranks, lambda: _plan(model, path, name, mode, ranks, options), facts, what)
+        planned, everyone = run_at_startup(group, lambda: _plan(model, path, name, mode, group, options), facts, what)
     except OutOfStep:
         raise
     except PeerError as error:
         raise SplitError(str(error)) from None
     except Exception as error:
-        raise SplitError(f"{what} failed on rank {ranks.rank}: {cause(error)}") from error
+        raise SplitError(f"{what} failed on rank {group.rank}: {cause(error)}") from error
     difference = first_difference(everyone)
     if difference:
         rank, fact = difference
@@ -93,10 +93,14 @@ def _agreed_plan(model: nn.Module, path: str, ranks: Ranks, options: Options) ->
     return planned
 
 
-def _plan(model: nn.Module, path: str, name: str, mode: str, ranks: Ranks, options: Options) -> Planned:
-    records = events.TowerJournal(options.owner, name)
-    sharding = planner.plan(model, ranks.size) if mode == "weights" and ranks.size > 1 else planner.Sharding({}, {})
-    sharded, fused = sharding.changes(model, path, ranks, records), blocks.plan(model)
+def _plan(model: nn.Module, path: str, name: str, mode: str, group: Group, options: Options) -> Planned:
+    records = events.TowerEvents(options.owner, name)
+    sharding = (
+        planner.plan(model, group.world_size)
+        if mode == "weights" and group.world_size > 1
+        else planner.Sharding({}, {})
+    )
+    sharded, fused = sharding.changes(model, path, group, records), blocks.plan(model)
 
     shards = [change for change in sharded if isinstance(change.value, nn.Module)]
     replaced = _bytes(p for change in shards for p in getattr(change.owner, change.attribute).parameters())
@@ -105,21 +109,21 @@ def _plan(model: nn.Module, path: str, name: str, mode: str, ranks: Ranks, optio
         options.owner,
         name,
         mode,
-        ranks.size,
+        group.world_size,
         bytes_per_rank=whole_bytes - replaced + _bytes(p for change in shards for p in change.value.parameters()),
         whole_bytes=whole_bytes,
         split_layers=tuple(planner.join(path, layer) for layer in sharding.split),
         whole_layers={planner.join(path, layer): reason for layer, reason in sharding.whole.items()},
         fused_blocks=len(fused),
     )
-    tower = Tower(plan, Runner(model, plan, ranks, records, options))
+    tower = Tower(plan, Runner(model, plan, group, records, options))
     inner = [
         *sharded,
         *fused,
         *packed_attention.plan(model, {change.owner for change in sharded}),
         *patch_embed.plan(model),
     ]
-    if options.mode == "auto" and mode == "data" and ranks.size > 1:
+    if options.mode == "auto" and mode == "data" and group.world_size > 1:
         inner += _dividing(model, inner)
     # The tower may itself be a layer that is split, as a projector is.
     own = {change.attribute: change.value for change in inner if change.owner is model}
@@ -140,7 +144,7 @@ def _dividing(model: nn.Module, planned: list[Change]) -> list[Change]:
         calls_attend = any(
             isinstance(forwards.get(inner), packed_attention.PackedAttention) for inner in block.modules()
         )
-        found.append(Change(block, "forward", DividedBlock(block, number, forwards.get(block), calls_attend)))
+        found.append(Change(block, "forward", SequenceParallelBlock(block, number, forwards.get(block), calls_attend)))
     return found
 
 

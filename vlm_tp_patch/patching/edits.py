@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from . import wrappers
-from .patch import StrictError, Unsupported
+from .patch import StrictError, UnsupportedTarget
 
 _MISSING: Any = object()
 Swap = Callable[[Any, str, Any, Any], None]  # (holder, name, old, new): puts `new` only where `old` still is
@@ -21,7 +21,7 @@ def need(owner: Any, *names: str) -> Any:
     for name in names:
         if hasattr(owner, name):
             return getattr(owner, name)
-    raise Unsupported(f"{getattr(owner, '__name__', type(owner).__name__)} has no {' or '.join(names)}")
+    raise UnsupportedTarget(f"{getattr(owner, '__name__', type(owner).__name__)} has no {' or '.join(names)}")
 
 
 class Edit:

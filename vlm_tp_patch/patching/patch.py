@@ -35,7 +35,7 @@ class Absent(NotNeeded):
     """The code to patch was not found: the release is too old to have it, or so new that it has moved."""
 
 
-class Unsupported(Exception):
+class UnsupportedTarget(Exception):
     """The installed code is not what the patch knows."""
 
 

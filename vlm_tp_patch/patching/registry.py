@@ -26,7 +26,7 @@ from .patch import (
     Patch,
     Status,
     StrictError,
-    Unsupported,
+    UnsupportedTarget,
 )
 from .state import Attempt, before_attempt, when_absent
 
@@ -167,7 +167,7 @@ class Registry:
                 return self.give_up(patch.name, state, text)
             attempt.edits.undo()
             attempt.state, attempt.reason = state, text
-        except Unsupported as reason:
+        except UnsupportedTarget as reason:
             self.give_up(patch.name, UNSUPPORTED, str(reason))
         except Exception as error:
             self.fail(patch.name, error)

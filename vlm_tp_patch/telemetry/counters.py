@@ -56,7 +56,7 @@ def counts_of(record: Record) -> Iterator[Count]:
         yield "preparation_seconds", threads, record.seconds
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         self.has_towers = False
         self._sums: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
@@ -79,5 +79,5 @@ class Tally:
         self._sums, self._lock = defaultdict(float), threading.Lock()
 
 
-tally = Tally()
+tally = Counters()
 os.register_at_fork(after_in_child=tally.forget)

@@ -21,7 +21,7 @@ def publish(record: Record) -> None:
             log().warning("nothing more is recorded for the %s, which raised %s", name, summary_of(error))
 
 
-class TowerJournal:
+class TowerEvents:
     """One tower's records."""
 
     def __init__(self, owner: str, tower: str) -> None:

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...distributed.sync import Unsupported
 from .. import pytree
 from ..attend import noise
 from ..validate import probe, randomness
-from ..validate.probe import Reads, Unfit
+from ..validate.probe import Reads
 from .block_signature import Form, Passed, Rows
 from .piecewise import Gaps, Replay
 from .tower_capture import no_waiting
@@ -78,7 +79,7 @@ class Capture:
             static.fill_(torch.nan)
         for got, want in zip(pytree.tensors(replay(values, count, _without_peers)), pytree.tensors(wanted)):
             if not (want.isfinite().all() and probe.same(got.float(), want.float(), TOLERANCE)):
-                raise Unfit("a block's tokens affect each other outside its attention")
+                raise Unsupported("a block's tokens affect each other outside its attention")
         return replay
 
     def _is_faster(self, size: int) -> bool:
@@ -100,7 +101,7 @@ class Capture:
             with no_waiting(), self.reads:
                 form.call(_forward(block), [x.clone() if torch.is_tensor(x) else x for x in values])
         if random.has_moved():
-            raise Unfit("a block draws random numbers")
+            raise Unsupported("a block draws random numbers")
         return output
 
     def _record(self, block: nn.Module, form: Form, size: int, pool: Any) -> Replay:

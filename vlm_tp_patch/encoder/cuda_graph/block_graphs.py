@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...distributed.sync import cause
-from ...telemetry.events import TowerJournal
+from ...distributed.sync import Unsupported, cause
+from ...telemetry.events import TowerEvents
 from ...telemetry.records import NO_GRAPHS
 from ..swaps import Swap
-from ..validate.guard import Watch
-from ..validate.probe import Unfit
+from ..validate.guard import ModuleGuard
 from ..validate.user_hooks import all_hook_tables, foreign_hooks
 from .block_capture import Capture
 from .block_signature import Form
@@ -37,14 +36,14 @@ def paused() -> Iterator[None]:
         _is_paused.reset(token)
 
 
-class Stack:
+class BlockGraphs:
     """`find_gaps` is asked inside a block's call, where the host's groups are as the tower has set them."""
 
     def __init__(
         self,
         name: str,
         blocks: nn.ModuleList,
-        journal: TowerJournal,
+        journal: TowerEvents,
         find_gaps: Callable[[], Gaps],
         on_error: Callable[[Exception], None],
     ) -> None:
@@ -55,7 +54,7 @@ class Stack:
         self._gaps: Gaps | None = None
         self._sizes: set[int] = set()
         self._forms: dict[nn.Module, Form] = {}
-        self._watches: dict[nn.Module, Watch] = {}  # by block, so that the GPU works while the next is checked
+        self._watches: dict[nn.Module, ModuleGuard] = {}  # by block, so that the GPU works while the next is checked
         self._reads: list[torch.Tensor] = []
         self._addresses: list[int] = []
         self._holds: bool | None = None  # whether this call of the tower allows graphs
@@ -85,7 +84,7 @@ class Stack:
             if held <= spare or not graphs:
                 return held
             reason = f"they would take {held / 1e6:.0f} MB, and the KV cache can spare {spare / 1e6:.0f}"
-        except Unfit as refusal:
+        except Unsupported as refusal:
             reason = str(refusal)
         self._drop(reason)
         return 0
@@ -99,14 +98,14 @@ class Stack:
                 capture = Capture(dict(zip(candidates, forms)), self._gaps, next(self.blocks.parameters()).device)
                 self.replays, self._forms = capture.run(), capture.forms
             except Exception as error:
-                reason = str(error) if isinstance(error, Unfit) else f"their trial raised {cause(error)}"
+                reason = str(error) if isinstance(error, Unsupported) else f"their trial raised {cause(error)}"
                 continue
             self._reads = [*capture.reads.alive.values(), *self.blocks.parameters(), *self.blocks.buffers()]
             self._addresses = _addresses(self._reads)
             if forms[0].sizes:
                 return
         if reason:
-            raise Unfit(reason.partition("\n")[0])
+            raise Unsupported(reason.partition("\n")[0])
 
     @property
     def sizes(self) -> set[int]:
@@ -118,7 +117,7 @@ class Stack:
 
     def note(self) -> None:
         """Inside the swaps that later calls get."""
-        self._watches = {block: Watch(block) for block in self.replays}
+        self._watches = {block: ModuleGuard(block) for block in self.replays}
         for watch in self._watches.values():
             watch.note()
 
@@ -142,7 +141,7 @@ class Stack:
                 return partial(self.replays[block][size], values, count)
         return None
 
-    def _graphs_hold(self, watch: Watch) -> bool:
+    def _graphs_hold(self, watch: ModuleGuard) -> bool:
         if watch.foreign_hooks():
             self.journal.fell_back(f"{self.name} {NO_GRAPHS}", HOOKED)
             return False

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...distributed.sync import Unsupported
 from .. import pytree
-from ..validate.probe import Unfit
 
 PACKED_SIZES = (*range(512, 8192, 512), *range(8192, 16384 + 1, 1024))  # in tokens
 MOST_IMAGES = 16
@@ -47,7 +47,7 @@ class Passed:
         if seen is not None and seen.numel() == 1:
             return seen.clamp(max=count)
         if seen is None or seen[0] != 0 or seen[-1] != self._rows:
-            raise Unfit("a block takes more than tokens and the bounds of their segments")
+            raise Unsupported("a block takes more than tokens and the bounds of their segments")
         repeated = torch.cat([seen[:-1] + start for start in range(0, count, self._rows)])
         return torch.cat([repeated[repeated < count], seen.new_tensor([count])])
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...distributed.sync import Unsupported
 from .. import pytree
-from ..validate.probe import Unfit
 from .block_signature import Form, Passed, Rows
 
 Leave = Callable[..., torch.Tensor]  # takes a function and its arguments; the result is shaped like the first tensor
@@ -33,7 +33,7 @@ class _Held(NamedTuple):
     def of(cls, x: torch.Tensor, size: int) -> _Held:
         rows = Rows.of(x, size)
         if rows is None or not x.is_cuda:
-            raise Unfit("a block hands on a tensor that has no slice for each token or image")
+            raise Unsupported("a block hands on a tensor that has no slice for each token or image")
         storage = x.untyped_storage()
         interface = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": (storage.data_ptr(), False), "version": 2}
         raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=x.device)
@@ -76,7 +76,7 @@ class Replay:
         self._is_tuple = type(output) is tuple
         self._outputs = list(map(self._hold, output if self._is_tuple else [output]))
         if not all(own is None or isinstance(own, _Held) for own in self._outputs):
-            raise Unfit("a block returns more than tensors")
+            raise Unsupported("a block returns more than tensors")
 
     def __call__(self, values: Sequence[Any], count: int, leave: Leave = directly) -> Any:
         for index, static in self._inputs.items():
@@ -106,5 +106,5 @@ class Replay:
         if pytree.is_constant(value) or isinstance(value, Passed):
             return value
         if not isinstance(value, torch.Tensor):
-            raise Unfit(f"a block hands on a {type(value).__name__}")
+            raise Unsupported(f"a block hands on a {type(value).__name__}")
         return _Held.of(value, self._size)

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...distributed.graph_break import Step, leaving_gaps
+from ...distributed.graph_break import Step, on_graph_break
+from ...distributed.sync import Unsupported
 from .. import pytree
 from ..call import Call
 from ..validate import randomness
-from ..validate.guard import Watch
-from ..validate.probe import Reads, Unfit
+from ..validate.guard import ModuleGuard
+from ..validate.probe import Reads
 from .cudnn import CudnnAttention
 
 SMALL_BLOCK = 2**20  # PyTorch serves requests up to this size from other segments
@@ -25,7 +26,7 @@ SMALL_BLOCK = 2**20  # PyTorch serves requests up to this size from other segmen
 
 class Replay(NamedTuple):
     steps: list[Callable[[], Any]]  # graphs, with the collectives between them
-    output: pytree.Parts  # its tensors lie in the pool, where the next replay overwrites them
+    output: pytree.Flattened  # its tensors lie in the pool, where the next replay overwrites them
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Captured:
         return list(map(torch.Tensor.data_ptr, self.reads)) != self.addresses
 
 
-def capture(call: Call, most: int, watch: Watch) -> Captured:
+def capture(call: Call, most: int, watch: ModuleGuard) -> Captured:
     """For 1 to `most` items shaped like those of `call`."""
     example, counts = call.pixels, range(most, 0, -1)  # the smaller ones fit in the largest's memory
     with torch.inference_mode(False), torch.no_grad(), _blocks_may_be_split(), CudnnAttention():
@@ -58,22 +59,22 @@ def capture(call: Call, most: int, watch: Watch) -> Captured:
     return Captured(pixels, replays, pool, reads, list(map(torch.Tensor.data_ptr, reads)), ballast)
 
 
-def _rehearse(calls: list[Call], pixels: torch.Tensor, watch: Watch) -> list[torch.Tensor]:
+def _rehearse(calls: list[Call], pixels: torch.Tensor, watch: ModuleGuard) -> list[torch.Tensor]:
     """Run eagerly, to load kernels and fill caches, and refuse what a replay would not repeat. Returns what is read."""
-    with leaving_gaps(lambda *_: None), randomness.left_as_found(pixels.device):
+    with on_graph_break(lambda *_: None), randomness.left_as_found(pixels.device):
         random, version = randomness.EveryRandomState(pixels.device), pixels._version
         for call in calls:
             call.run()
         if random.has_moved():
-            raise Unfit("it draws random numbers")
+            raise Unsupported("it draws random numbers")
         if pixels._version != version:
-            raise Unfit("it changes its input in place")
+            raise Unsupported("it changes its input in place")
         watch.note()
         with no_waiting(), Reads() as reads:
             for call in calls:
                 call.run()
         if watch.has_changed():
-            raise Unfit("each call changes its attributes")
+            raise Unsupported("each call changes its attributes")
     model = watch.model  # a kernel may read a weight without a call that torch sees
     return list({id(x): x for x in (*reads.alive.values(), *model.parameters(), *model.buffers())}.values())
 
@@ -94,14 +95,14 @@ def _record(run: Callable[[], Any], pool: Any) -> Replay:
 
     begin()
     try:
-        with leaving_gaps(gap):
-            outline, tensors, classes = pytree.take_apart(run())
+        with on_graph_break(gap):
+            outline, tensors, classes = pytree.flatten(run())
             tensors = [x.contiguous() for x in tensors]
     finally:
         graphs[-1].capture_end()
     if not all(x.is_cuda and type(x) is torch.Tensor for x in tensors):
-        raise Unfit("its output holds more than plain CUDA tensors")
-    return Replay(steps, pytree.Parts(outline, list(map(_alias, tensors)), classes))
+        raise Unsupported("its output holds more than plain CUDA tensors")
+    return Replay(steps, pytree.Flattened(outline, list(map(_alias, tensors)), classes))
 
 
 def _claim_idle_blocks(pool: Any, pixels: torch.Tensor) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ...distributed.sync import Unsupported
 from ..changes import Change
 from ..inspect import layers
 from ..strategies.tensor_parallel.linear import ColumnLinear, RowLinear, narrow
@@ -159,7 +160,7 @@ def plan(model: nn.Module) -> list[Change]:
             continue
         try:
             probe.check_known(block)
-        except probe.Unfit:
+        except Unsupported:
             continue
         key = probe.fingerprint(block)
         if key not in trials:

@@ -60,7 +60,7 @@ class Mlp:
         return not (any(self._hooks) or any(GLOBAL_HOOKS)) and self._state() == self._found
 
     def _state(self) -> list[Any]:
-        """What the trials hold for. Not a `Watch`, for which borrowed weights are a change."""
+        """What the trials hold for. Not a `ModuleGuard`, for which borrowed weights are a change."""
         modules = self.module, *(own for own in self.module._modules.values() if own is not None)
         settings = [item for item in vars(self.gelu).items() if item[0][0] != "_"] if self.gelu else []
         return [*[(own, type(own), type(own).forward, own.training) for own in modules], *settings]

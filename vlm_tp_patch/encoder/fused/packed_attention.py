@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ...distributed.sync import Unsupported
 from .. import attend
 from ..changes import Change
 from ..inspect import layers
@@ -81,7 +82,7 @@ def plan(model: nn.Module, taken: Collection[nn.Module]) -> list[Change]:
             continue
         try:
             probe.check_known(layer)
-        except probe.Unfit:
+        except Unsupported:
             continue
         key = probe.fingerprint(layer)
         if key not in trials:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ...distributed.sync import Unsupported
 from ..changes import Change
 from ..validate import probe
 
@@ -47,7 +48,7 @@ def _is_one_product(conv: nn.Conv2d) -> bool:
             x = probe.noise(2, conv.in_channels, 2 * conv.kernel_size[0] + 1, 3 * conv.kernel_size[1] + 2)
             got, want = PatchProduct(twin)(x), twin(x)
             return probe.same(got, want) and got.stride() == want.stride()
-    except (probe.Unfit, RuntimeError):
+    except (Unsupported, RuntimeError):
         return False
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...distributed.sync import Indivisible
+from ...distributed.sync import Unsupported
 from .. import pytree
 from ..call import Call
 
@@ -49,12 +49,12 @@ class Items:
 def find_items(call: Call) -> Items:
     pixels, arguments = call.pixels, call.arguments
     if not isinstance(pixels, torch.Tensor) or pixels.dim() < 2:
-        raise Indivisible("its first argument is not a batch of pixels")
+        raise Unsupported("its first argument is not a batch of pixels")
     table = next((name for name in (GRID, SIZES) if name in call.declared and arguments.get(name) is not None), "")
     extents = _extents(table, arguments[table]) if table else [()] * len(pixels)
     pixel_rows = [math.prod(extent) for extent in extents] if table == GRID else [1] * len(extents)
     if sum(pixel_rows) != len(pixels):
-        raise Indivisible(f"{table} does not account for its pixels")
+        raise Unsupported(f"{table} does not account for its pixels")
 
     first, *others = arguments
     rows = {first: pixel_rows}
@@ -63,7 +63,7 @@ def find_items(call: Call) -> Items:
         if name == table or (not table and _has_a_row_each(value, len(extents))):
             rows[name] = [1] * len(extents)
         elif not all(pytree.is_constant(x) or isinstance(x, (set, torch.dtype)) for x in pytree.leaves(value)):
-            raise Indivisible(f"{name} can't be told apart by item")
+            raise Unsupported(f"{name} can't be told apart by item")
     if table or len(rows) == 1 or len(extents) < 2:
         return Items(rows, extents, table)
     side_values = [arguments[name] for name in rows if name not in pictures_in(call, rows)]
@@ -94,7 +94,7 @@ def _extents(table: str, value: Any) -> list[tuple[int, ...]]:
     except (TypeError, ValueError, RuntimeError):
         extents = [()]
     if any(len(extent) != (3 if table == GRID else 2) or min(extent) < 1 for extent in extents):
-        raise Indivisible(f"{table} is not a table of sizes")
+        raise Unsupported(f"{table} is not a table of sizes")
     return extents
 
 
@@ -106,7 +106,7 @@ def _has_a_row_each(value: Any, count: int) -> bool:
     return nested and len(value) == count > 0
 
 
-def form_of(call: Call, items: Items) -> Hashable:
+def signature_of(call: Call, items: Items) -> Hashable:
     """Equal for calls that differ only in their items' number, size and values."""
 
     def kind(name: str, value: Any) -> Hashable:
@@ -140,7 +140,7 @@ def _copy(value: Any) -> Any:
     return [_copy(inner) for inner in value] if isinstance(value, list) else value
 
 
-def deal(costs: Sequence[int], size: int) -> list[list[int]]:
+def assign_items(costs: Sequence[int], size: int) -> list[list[int]]:
     """Each rank's items, ascending: in runs if they cost the same, else dearest first."""
     if len(set(costs)) <= 1:
         ends = [-(-len(costs) * rank // size) for rank in range(size + 1)]

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...distributed.sync import cause
+from ...distributed.sync import Unsupported, cause
 from .. import pytree
-from ..validate.probe import TOKENS, Reads, Unfit, noise
+from ..validate.probe import TOKENS, Reads, noise
 from .plans import Plan, plan_for
 
 HEADS = ("num_heads", "num_attention_heads", "n_heads")
@@ -49,7 +49,7 @@ def parameters_of(layer: nn.Module) -> dict[str, Any]:
 
 class _Untouchable:
     def _refuse(self, *_: Any) -> Any:
-        raise Unfit("it reads an argument that is meant for the tower")
+        raise Unsupported("it reads an argument that is meant for the tower")
 
     __bool__ = __eq__ = __len__ = __iter__ = __getitem__ = __getattr__ = _refuse
 
@@ -84,14 +84,14 @@ def is_per_head(name: str, value: Any) -> bool:
 
 
 def dissect(layer: nn.Module) -> Anatomy:
-    """`layer` is a twin. Raises Unfit."""
+    """`layer` is a twin. Raises Unsupported."""
     linears = {name: m for name, m in layer.named_modules() if isinstance(m, nn.Linear)}
     if any(type(m) is not nn.Linear for m in linears.values()):
-        raise Unfit("it has a subclass of Linear")
+        raise Unsupported("it has a subclass of Linear")
     declared = list(parameters_of(layer))
     unknown = [name for name in declared[1:] if name not in (*PLAIN_ARGUMENTS, *PACKED_ARGUMENTS)]
     if not declared or (unknown and not plan_for(layer)):
-        raise Unfit(f"its forward takes {', '.join(unknown) or 'no named input'}, which may differ by head")
+        raise Unsupported(f"its forward takes {', '.join(unknown) or 'no named input'}, which may differ by head")
     heads = max(map(heads_of, layer.modules()))
     first, *_, last = linears.values()
     calls = trial_calls(declared, first.in_features, heads, last.in_features // max(1, heads))
@@ -102,7 +102,7 @@ def dissect(layer: nn.Module) -> Anatomy:
     *columns, row = order
     width = linears[row].in_features
     if any(linears[name].out_features % width for name in columns) or (heads and width % heads):
-        raise Unfit("its projections differ in width")
+        raise Unsupported("its projections differ in width")
     examples = [(plainest, output)]
     for arguments in others:
         try:
@@ -133,15 +133,15 @@ def _watch(layer: nn.Module, linears: dict[str, nn.Linear], arguments: Arguments
         with Reads() as reads:
             output = layer(**arguments)
     except Exception as error:
-        raise Unfit(f"it does not run on a trial input ({cause(error)})") from error
+        raise Unsupported(f"it does not run on a trial input ({cause(error)})") from error
     for hook in hooks:
         hook.remove()
     if sorted(order) != sorted(linears):
-        raise Unfit("it does not call each of its linear layers once")
+        raise Unsupported("it does not call each of its linear layers once")
     held = {name: value for name, value in vars(layer).items() if isinstance(value, torch.Tensor)}
     for name, tensor in (*layer.named_parameters(), *layer.named_buffers(), *held.items()):
         if id(tensor) not in reads.alive and not name.endswith("num_batches_tracked"):
-            raise Unfit(f"the trial did not reach its {name}, which may differ by head")
+            raise Unsupported(f"the trial did not reach its {name}, which may differ by head")
     return order, output, any(x.dim() > 2 for x in besides)
 
 

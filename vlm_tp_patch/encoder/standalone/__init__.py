@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ...distributed.group import Ranks, TorchRanks
-from ...distributed.sync import at_start_up, first_difference
+from ...distributed.group import Group, TorchGroup
+from ...distributed.sync import first_difference, run_at_startup
 from ...settings import MODES
 from ..inspect import discover
 from ..options import Options
@@ -24,8 +24,8 @@ def check_arguments(model: Any, mode: str) -> None:
         raise ValueError(f"mode={mode!r} is not valid. Use one of: {', '.join(MODES)}")
 
 
-def parallelize(model: nn.Module, group: Any, mode: str) -> nn.Module:
-    ranks = TorchRanks(group) if group is not None or dist.is_initialized() else Ranks()
+def parallelize(model: nn.Module, process_group: Any, mode: str) -> nn.Module:
+    group = TorchGroup(process_group) if process_group is not None or dist.is_initialized() else Group()
     gpus = [p.device for p in model.parameters() if p.is_cuda] if isinstance(model, nn.Module) else []
 
     def find_towers() -> dict[str, nn.Module]:
@@ -35,12 +35,12 @@ def parallelize(model: nn.Module, group: Any, mode: str) -> nn.Module:
         return {path: model.get_submodule(path) for path in discover.towers(model) or [""]}
 
     with torch.cuda.device(gpus[0]) if gpus else nullcontext():  # NCCL alone carries messages on the current GPU
-        towers, facts = at_start_up(ranks, find_towers, lambda found: _facts(model, found), "parallelize()")
+        towers, facts = run_at_startup(group, find_towers, lambda found: _facts(model, found), "parallelize()")
         difference = first_difference(facts)
         if difference:
             rank, name = difference
             raise ValueError(f"ranks 0 and {rank} differ in {name}: load the same weights on every rank")
-        plan_towers(towers, ranks, Options("parallelize", mode, in_engine=False)).apply()
+        plan_towers(towers, group, Options("parallelize", mode, in_engine=False)).apply()
     return model
 
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from ...distributed.group import Ranks
-from ...distributed.sync import Indivisible, together
-from ...telemetry.events import TowerJournal
+from ...distributed.group import Group
+from ...distributed.sync import Unsupported, run_on_all_ranks
+from ...telemetry.events import TowerEvents
 from ...telemetry.records import ITEMS, MIXED, NO_ITEM, NO_SINGLE_ITEM, NONE, ONE_ITEM, RUNS_WHOLE, TOKENS, TOO_SLOW
 from .. import cost_model, rates
 from ..call import Call
-from ..inspect.items import Items, find_items, form_of
-from ..inspect.joins import Joining
+from ..inspect.items import Items, find_items, signature_of
+from ..inspect.joins import OutputLayout
 from ..options import Options
 from ..validate.batch_invariance import Crashed, try_sharing
 from .sequence_parallel.forward import Recipe, Untried
@@ -29,7 +29,7 @@ MOST_CRASHES = 3  # of one trial, on different shapes
 MOST_GRAPHED_DIVIDED = 3
 
 
-class OutOfTrials(Indivisible):
+class OutOfTrials(Unsupported):
     """For now: it is no answer to the question."""
 
 
@@ -46,7 +46,7 @@ class Choice(NamedTuple):
     split: str
     reason: str = ""  # why it is NONE
     items: Items | None = None
-    joining: Joining | None = None
+    layout: OutputLayout | None = None
     question: Question | None = None
     recipe: Recipe | None = None  # if any call of this form may be divided
     divided: tuple[int, ...] = ()  # the items that are
@@ -59,11 +59,11 @@ class Chooser:
     all counts. Elsewhere each count has its own, since a tower may treat eight images as the frames of a clip.
     """
 
-    def __init__(self, model: nn.Module, ranks: Ranks, journal: TowerJournal, options: Options) -> None:
-        self.model, self.ranks, self.journal, self.options = model, ranks, journal, options
+    def __init__(self, model: nn.Module, group: Group, journal: TowerEvents, options: Options) -> None:
+        self.model, self.group, self.journal, self.options = model, group, journal, options
         self.divides = options.mode == "auto"
-        self.graphed_divided = min(options.graphed_items, ranks.size - 1, MOST_GRAPHED_DIVIDED)
-        self._sharing: dict[Question, Joining | str] = {}  # a text is the reason for a refusal
+        self.graphed_divided = min(options.graphed_items, group.world_size - 1, MOST_GRAPHED_DIVIDED)
+        self._sharing: dict[Question, OutputLayout | str] = {}  # a text is the reason for a refusal
         self._dividing: dict[Question, Proof | str] = {}
         self._crashed_on: dict[Question, set[torch.Size]] = {}  # the pixels' shapes, which may have been bad input
         self._to_widen: set[Question] = set()
@@ -75,7 +75,7 @@ class Chooser:
         self._calls += 1
         try:
             items = find_items(call)
-        except Indivisible as reason:
+        except Unsupported as reason:
             return self._whole(call, str(reason))
         if len(items) == 1 and not (warm_up or self.divides):
             return Choice(NONE, ONE_ITEM, items)
@@ -84,20 +84,26 @@ class Chooser:
                 return Choice(NONE, NO_ITEM, items)
             call = with_one_blank(call, items)
         count = FEWEST_TRIED if self.options.in_engine else min(max(len(items), FEWEST_TRIED), MOST_TRIED)
-        question = Question(form_of(call, items), tuple(circumstances(self.model).values()), count, items.are_unequal)
-        joining = self._known(self._sharing, question, call) or self._try_sharing(question, call, tower)
-        if isinstance(joining, str):
+        question = Question(
+            signature_of(call, items), tuple(circumstances(self.model).values()), count, items.are_unequal
+        )
+        layout = self._known(self._sharing, question, call) or self._try_sharing(question, call, tower)
+        if isinstance(layout, str):
             is_due = len(items) != 1 or self.divides
-            return self._whole(call, joining, items) if is_due else Choice(NONE, ONE_ITEM, items)
+            return self._whole(call, layout, items) if is_due else Choice(NONE, ONE_ITEM, items)
         if len(items) == 1:
-            choice = Choice(NONE, ONE_ITEM, items, joining, question)
+            choice = Choice(NONE, ONE_ITEM, items, layout, question)
         else:
-            choice = Choice(ITEMS, "", items, joining, question)
-        if self.divides and len(items) and (warm_up or not cost_model.spread_evenly(items.costs, self.ranks.size)):
+            choice = Choice(ITEMS, "", items, layout, question)
+        if (
+            self.divides
+            and len(items)
+            and (warm_up or not cost_model.spread_evenly(items.costs, self.group.world_size))
+        ):
             return self._with_divided(choice, call, tower)
         return choice
 
-    def reject(self, choice: Choice, reason: Indivisible) -> None:
+    def reject(self, choice: Choice, reason: Unsupported) -> None:
         """A real call has shown what its trial did not. All ranks say so together."""
         assert choice.question is not None
         if not choice.divided:
@@ -137,40 +143,42 @@ class Chooser:
         if (question, device) not in self.settings:
             dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
             known = (own.rates for (_, there), own in self.settings.items() if (there, own.dtype) == (device, dtype))
-            measured = next(known, None) or rates.measure(self.ranks, device, dtype)
+            measured = next(known, None) or rates.measure(self.group, device, dtype)
             has_graphs = device.type == "cuda" and len(items.rows) == 1
             graphed = has_graphs * self.options.graphed_items, has_graphs * self.graphed_divided
-            self.settings[question, device] = cost_model.Setting(measured, self.ranks.size, dtype, *graphed)
+            self.settings[question, device] = cost_model.Setting(measured, self.group.world_size, dtype, *graphed)
         return self.settings[question, device]
 
     def _whole(self, call: Call, reason: str, items: Items | None = None) -> Choice:
         self.journal.fell_back(f"{call.method} {RUNS_WHOLE}", reason)
         return Choice(NONE, reason, items)
 
-    def _try_sharing(self, question: Question, call: Call, tower: Any) -> Joining | str:
+    def _try_sharing(self, question: Question, call: Call, tower: Any) -> OutputLayout | str:
         try:
             proof = self._on_all_ranks(
-                lambda: try_sharing(self.model, tower, call, find_items(call), question.item_count, self.ranks.size),
-                lambda own: own.joining.joins,
+                lambda: try_sharing(
+                    self.model, tower, call, find_items(call), question.item_count, self.group.world_size
+                ),
+                lambda own: own.layout.joins,
             )
-        except Indivisible as reason:
+        except Unsupported as reason:
             return self._refuse(self._sharing, question, call, reason)
         if proof.of_unequal_items:
-            self._sharing[question._replace(unequal=True)] = proof.joining
-        self._sharing[question] = proof.joining
-        return proof.joining
+            self._sharing[question._replace(unequal=True)] = proof.layout
+        self._sharing[question] = proof.layout
+        return proof.layout
 
     def _try_dividing(self, question: Question, call: Call, tower: Any) -> Proof | str:
         earlier = self._dividing.get(question)
         self._to_widen.discard(question)
         try:
             proof = self._on_all_ranks(lambda: try_dividing(self.model, tower, call, find_items(call)), lambda own: own)
-        except Indivisible as reason:
+        except Unsupported as reason:
             return self._refuse(self._dividing, question, call, reason)
         if isinstance(earlier, Proof):
             signatures = earlier.recipe.signatures | proof.recipe.signatures
             if signatures == earlier.recipe.signatures or earlier.recipe[:2] != proof.recipe[:2]:
-                differ = Indivisible("its blocks' arguments differ from call to call")
+                differ = Unsupported("its blocks' arguments differ from call to call")
                 return self._refuse(self._dividing, question, call, differ)
             proof = proof._replace(recipe=proof.recipe._replace(signatures=signatures))
         self._dividing[question] = proof
@@ -180,12 +188,12 @@ class Chooser:
         if self._trials >= FREE_TRIALS + self._calls // CALLS_FOR_A_TRIAL:
             raise OutOfTrials("it has needed too many trials: its options or its attributes keep changing")
         self._trials += 1
-        proof, everyones = together(self.ranks, trial, findings)
-        if len(set(everyones)) > 1:
-            raise Indivisible("the ranks' trials gave different results")
+        proof, of_each_rank = run_on_all_ranks(self.group, trial, findings)
+        if len(set(of_each_rank)) > 1:
+            raise Unsupported("the ranks' trials gave different results")
         return proof
 
-    def _refuse(self, answers: dict[Question, Any], question: Question, call: Call, reason: Indivisible) -> str:
+    def _refuse(self, answers: dict[Question, Any], question: Question, call: Call, reason: Unsupported) -> str:
         if isinstance(reason, Crashed):
             self._crashed_on.setdefault(question, set()).add(call.pixels.shape)
         if not isinstance(reason, OutOfTrials):

@@ -12,7 +12,7 @@ _OF_TORCH = {"_parameters", "_buffers", "_modules"}  # most are empty, and stay 
 _BOOKKEEPING = vars(nn.Module()).keys() - _OF_TORCH
 
 
-class Watch:
+class ModuleGuard:
     """Every attribute of a model's modules and of their configs, and each class's forward, as last noted."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -27,7 +27,7 @@ class Watch:
         self._hooks: list[dict[int, Any]] = []
 
     def __reduce__(self) -> Any:
-        return Watch, (self.model,)  # a copy of the model has tables of its own
+        return ModuleGuard, (self.model,)  # a copy of the model has tables of its own
 
     @property
     def is_blank(self) -> bool:

@@ -13,16 +13,13 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ...distributed.sync import Unsupported
 from .. import pytree
 from ..inspect.plans import plan_for
 
 TOLERANCE = 5e-6  # relative L2; rounding alone stays near 1e-6
 TOKENS = 6
 LIBRARIES = ("timm.", "transformers.", "kernels.", "torch.")  # transformers decorates layers with `kernels`
-
-
-class Unfit(Exception):
-    """Why a layer stays as it is."""
 
 
 @contextmanager
@@ -41,11 +38,11 @@ def check_known(layer: nn.Module) -> None:
     """A trial covers a few inputs, so it only vouches for library code and for registered classes."""
     for module in layer.modules():
         if module._forward_hooks or module._forward_pre_hooks:
-            raise Unfit("it has forward hooks")
+            raise Unsupported("it has forward hooks")
         if "forward" in vars(module):
-            raise Unfit("its forward was replaced on the instance")
+            raise Unsupported("its forward was replaced on the instance")
         if not (is_library_code(type(module).forward) or plan_for(module) or plan_for(layer)):
-            raise Unfit(f"{type(module).__name__} has a forward of its own; see register_plan()")
+            raise Unsupported(f"{type(module).__name__} has a forward of its own; see register_plan()")
 
 
 def is_library_code(function: Any) -> bool:
@@ -64,7 +61,7 @@ def twin(layer: nn.Module) -> nn.Module:
         memo[id(param)] = nn.Parameter(scaled, requires_grad=False)
     for buffer in layer.buffers():
         if buffer.is_meta:
-            raise Unfit("it has buffers without values")
+            raise Unsupported("it has buffers without values")
         floating = buffer.is_floating_point()
         memo[id(buffer)] = noise(*buffer.shape).abs() + 0.5 if floating else buffer.to("cpu", copy=True)
     clone = copy.deepcopy(layer, memo)

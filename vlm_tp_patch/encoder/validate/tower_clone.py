@@ -23,7 +23,7 @@ OFFSETS, OFFSET = 256, 16  # weights of one shape are overlapping windows on one
 STATISTICS = {"running_mean": 0.0, "running_var": 1.0}
 
 
-def stand_in_for(model: nn.Module, shared: Iterable[Any]) -> nn.Module:
+def clone_tower(model: nn.Module, shared: Iterable[Any]) -> nn.Module:
     """It takes about one block's memory. `shared` objects are not copied, and the user's hooks are left out."""
     memo: dict[int, Any] = {id(value): value for value in shared}
     pools: dict[Any, torch.Tensor] = {}

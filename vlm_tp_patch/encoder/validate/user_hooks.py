@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...distributed.group import Ranks
-from ...distributed.sync import Indivisible
+from ...distributed.group import Group
+from ...distributed.sync import Unsupported
 from .. import pytree
 from .probe import LIBRARIES
 from .randomness import RandomState
@@ -38,15 +38,15 @@ def foreign_hooks(tables: Iterable[dict[int, Hook]]) -> list[Place]:
     return [(table, key) for table in filter(None, tables) for key in table if is_foreign(table[key])]
 
 
-def without_collectives(hooks: Sequence[Place], ranks: Ranks | None = None) -> AbstractContextManager[None]:
-    """Make a hook raise Indivisible where it calls a collective, which an idle rank would never join.
+def without_collectives(hooks: Sequence[Place], group: Group | None = None) -> AbstractContextManager[None]:
+    """Make a hook raise Unsupported where it calls a collective, which an idle rank would never join.
 
-    That covers torch.distributed's. Give `ranks` for vLLM's too, unless they are forbidden already.
+    That covers torch.distributed's. Give `group` for vLLM's too, unless they are forbidden already.
     """
 
     def guard(hook: Hook) -> Hook:
         def guarded(*args: Any) -> Any:
-            with (ranks or Ranks()).forbid_collectives(), _NoCollectives():
+            with (group or Group()).forbid_collectives(), _NoCollectives():
                 return hook(*args)
 
         return guarded
@@ -68,12 +68,12 @@ class _NoCollectives(TorchDispatchMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         if self.was_called:
-            raise Indivisible("a hook calls a collective, which needs every rank")
+            raise Unsupported("a hook calls a collective, which needs every rank")
 
 
 @contextmanager
 def only_looking(hooks: Sequence[Place], device: torch.device) -> Iterator[None]:
-    """Raise Indivisible if a hook changes a value or draws one, which no trial has covered."""
+    """Raise Unsupported if a hook changes a value or draws one, which no trial has covered."""
     if not hooks:
         yield
         return
@@ -82,7 +82,7 @@ def only_looking(hooks: Sequence[Place], device: torch.device) -> Iterator[None]
         with _wrapped(hooks, _only_looking):
             yield
         if random.has_moved():
-            raise Indivisible("a hook draws random numbers")
+            raise Unsupported("a hook draws random numbers")
     finally:
         random.restore()
 
@@ -111,7 +111,7 @@ def _only_looking(hook: Callable[..., Any]) -> Callable[..., None]:
             or marks != _marks(values)
             or not all(torch.allclose(x, old, 0, 0, equal_nan=True) for x, old in zip(tensors, before))
         ):
-            raise Indivisible(f"a hook on a {type(module).__name__} changes values")
+            raise Unsupported(f"a hook on a {type(module).__name__} changes values")
 
     return look
 

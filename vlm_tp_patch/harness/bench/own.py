@@ -14,11 +14,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...distributed.group import Ranks, TorchRanks
+from ...distributed.group import Group, TorchGroup
 from ...encoder.swaps import swapped
 from ...integration.compat import sample
 from ...integration.compat.encoder_runner import Item
-from ...integration.compat.vllm_group import VllmRanks
+from ...integration.compat.vllm_group import VllmGroup
 from ...integration.encoders import data_flag
 from ...integration.encoders.native.sharing import Sharer, sharer_of
 from ...integration.encoders.native.whole import SPLIT_BY_ANOTHER_PATCH
@@ -27,7 +27,7 @@ from ...patching.edits import Edits
 from ...patching.registry import registry
 from ...telemetry import events, records
 from .. import images, model_level, runners
-from .projection import ProjectedRanks
+from .projection import ProjectedGroup
 from .subject import PACKED_SIZE, Load
 from .timing import STOCK, median_ms
 
@@ -51,14 +51,14 @@ def projected(engine_args: Mapping[str, Any], sizes: Sequence[int], loads: Seque
     """On one GPU, which plays the first rank of each size: {variant: {size: figures}}."""
     torch.cuda.set_device(0)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return _variants(engine_args, [ProjectedRanks(size) for size in sizes], loads, with_stock)
+    return _variants(engine_args, [ProjectedGroup(size) for size in sizes], loads, with_stock)
 
 
 def on_real_ranks(engine_args: Mapping[str, Any], loads: Sequence[Load], with_stock: bool) -> Any:
-    return _variants(engine_args, [TorchRanks()], loads, with_stock)
+    return _variants(engine_args, [TorchGroup()], loads, with_stock)
 
 
-def _variants(engine_args: Mapping[str, Any], groups: Sequence[Ranks], loads: Sequence[Load], with_stock: bool) -> Any:
+def _variants(engine_args: Mapping[str, Any], groups: Sequence[Group], loads: Sequence[Load], with_stock: bool) -> Any:
     config = runners.engine_config({**engine_args, "load_format": "dummy"})
     config.model_config.multimodal_config.mm_encoder_only = True  # as an option, it would change the compilation
     config.parallel_config.tensor_parallel_size = dist.get_world_size()
@@ -67,13 +67,15 @@ def _variants(engine_args: Mapping[str, Any], groups: Sequence[Ranks], loads: Se
     if priorities := getattr(getattr(config, "kernel_config", None), "ir_op_priority", None):
         priorities.set_default()  # as a worker does
     calls = [items_of(config, load) for load in loads]
-    results = {"patched": {ranks.size: _measure(config, ranks, calls) for ranks in groups}}
+    results = {"patched": {ranks.world_size: _measure(config, ranks, calls) for ranks in groups}}
     if with_stock:
         registry.uninstall()
-        results[STOCK] = {ranks.size: _measure(config, ranks, calls) for ranks in groups}
+        results[STOCK] = {ranks.world_size: _measure(config, ranks, calls) for ranks in groups}
         if getattr(config.model_config._model_info, data_flag.DATA_FLAG, False) and _has_data_mode(config):
             config.model_config.multimodal_config.mm_encoder_tp_mode = "data"
-            results[STOCK_DATA] = {ranks.size: _measure(config, ranks, calls) for ranks in groups if ranks.size > 1}
+            results[STOCK_DATA] = {
+                ranks.world_size: _measure(config, ranks, calls) for ranks in groups if ranks.world_size > 1
+            }
     return results
 
 
@@ -92,7 +94,7 @@ def items_of(config: Any, load: Load) -> list[Item]:
     return [("image", item)] * load.items
 
 
-def _measure(config: Any, ranks: Ranks, calls: Sequence[list[Item]]) -> Figures:
+def _measure(config: Any, ranks: Group, calls: Sequence[list[Item]]) -> Figures:
     device, on_gpu = torch.empty(0, device=config.device_config.device).device, torch.cuda.is_available()
     gc.collect()
     before, start = torch.cuda.memory_allocated() if on_gpu else 0, time.perf_counter()
@@ -112,7 +114,7 @@ def _measure(config: Any, ranks: Ranks, calls: Sequence[list[Item]]) -> Figures:
             return [{**common, **_time(lambda: run(items), ranks, before)} for items in calls]  # noqa: B023
 
 
-def _time(call: Callable[[], Any], ranks: Ranks, memory_before: int) -> dict[str, Any]:
+def _time(call: Callable[[], Any], ranks: Group, memory_before: int) -> dict[str, Any]:
     published: list[records.Record] = []
     on_gpu = torch.cuda.is_available()
     if on_gpu:
@@ -125,26 +127,28 @@ def _time(call: Callable[[], Any], ranks: Ranks, memory_before: int) -> dict[str
 
 
 @contextmanager
-def _as_first_of(ranks: Ranks, config: Any) -> Iterator[None]:
+def _as_first_of(ranks: Group, config: Any) -> Iterator[None]:
     """For projected ranks, vLLM's TP group and the shim's view of it put published times on their clock."""
     from vllm.distributed import parallel_state
 
     def all_gather(own: torch.Tensor, dim: int = -1) -> torch.Tensor:
-        rows = own.new_empty(ranks.size, *own.shape)
-        ranks.gather_into(rows.view(-1).view(torch.uint8), own.contiguous().view(-1).view(torch.uint8))
+        rows = own.new_empty(ranks.world_size, *own.shape)
+        ranks.all_gather_into(rows.view(-1).view(torch.uint8), own.contiguous().view(-1).view(torch.uint8))
         return rows.movedim(0, dim % own.dim()).flatten(dim % own.dim(), dim % own.dim() + 1)
 
     with Edits() as edits:
-        if isinstance(ranks, ProjectedRanks):
+        if isinstance(ranks, ProjectedGroup):
             group = copy.copy(parallel_state.get_tp_group())
-            group.world_size, group.ranks = ranks.size, list(range(ranks.size))
+            group.world_size, group.ranks = ranks.world_size, list(range(ranks.world_size))
             edits.set(parallel_state, "_TP", group)
-            edits.set(config.parallel_config, "tensor_parallel_size", ranks.size)
+            edits.set(config.parallel_config, "tensor_parallel_size", ranks.world_size)
             edits.set(type(group), "all_reduce", lambda own, x: ranks.all_reduce(x) if own.world_size > 1 else x)
             edits.set(type(group), "all_gather", lambda own, x, dim=-1: all_gather(x, dim) if own.world_size > 1 else x)
-            edits.set(VllmRanks, "exchange", lambda own, message: ranks.exchange(message)[: own.size])
-            edits.set(VllmRanks, "gather_into", lambda _, rows, own: ranks.gather_into(rows, own))
-            edits.set(VllmRanks, "clock", lambda _: ranks.clock())
-            edits.set(VllmRanks, "meet", lambda *_: None)
+            edits.set(
+                VllmGroup, "all_gather_object", lambda own, message: ranks.all_gather_object(message)[: own.world_size]
+            )
+            edits.set(VllmGroup, "all_gather_into", lambda _, rows, own: ranks.all_gather_into(rows, own))
+            edits.set(VllmGroup, "clock", lambda _: ranks.clock())
+            edits.set(VllmGroup, "barrier", lambda *_: None)
             edits.set(Sharer, "matches_stock", lambda *_: True)  # without peers, neither way gives real features
         yield

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...distributed.group import Ranks
-from ...encoder.inspect.items import deal
+from ...distributed.group import Group
+from ...encoder.inspect.items import assign_items
 from ...encoder.strategies.choice import Choice, Chooser
 from ...encoder.strategies.data_parallel import Encoded
 
@@ -52,7 +52,7 @@ PCIE = Link(  # L40Ss
 MESSAGE = {2: 100, 4: 300, 8: 480}  # microseconds over gloo on loopback, measured on an H100's host
 
 
-class ProjectedRanks(Ranks):
+class ProjectedGroup(Group):
     def __init__(self, size: int, link: Link = NVLINK) -> None:
         super().__init__(0, size)
         self.link, self.link_seconds = link, 0.0
@@ -65,7 +65,7 @@ class ProjectedRanks(Ranks):
 
         def noting(*args: Any) -> Choice:
             choice = choose(*args)
-            self._shares = deal([1] * (len(choice.items or ()) - len(choice.divided)), self.size)
+            self._shares = assign_items([1] * (len(choice.items or ()) - len(choice.divided)), self.world_size)
             return choice
 
         chooser.choose = noting  # type: ignore[method-assign, assignment]
@@ -77,19 +77,19 @@ class ProjectedRanks(Ranks):
         self._add(self.link.all_reduce, x.nbytes)
         return x
 
-    def gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+    def all_gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
         """The copy counts on top. Without it the kernels would run on zeros, which is faster."""
         self._add(self.link.all_gather, rows.nbytes)
         words = torch.int64 if own.nbytes % 8 == 0 else torch.uint8
-        rows.view(words).view(self.size, -1).copy_(own.view(words))
+        rows.view(words).view(self.world_size, -1).copy_(own.view(words))
 
-    def exchange(self, message: Any) -> list[Any]:
+    def all_gather_object(self, message: Any) -> list[Any]:
         """It holds up the host, but not the kernels that are queued."""
-        end = time.perf_counter() + MESSAGE[self._published_size] / 1e6 * (self.size > 1)
+        end = time.perf_counter() + MESSAGE[self._published_size] / 1e6 * (self.world_size > 1)
         while time.perf_counter() < end:
             pass
         payload = pickle.dumps(message)
-        return [self._as_from(rank, pickle.loads(payload)) for rank in range(self.size)]
+        return [self._as_from(rank, pickle.loads(payload)) for rank in range(self.world_size)]
 
     def _as_from(self, rank: int, message: Any) -> Any:
         """The items are equally large, and follow each other along each output's first axis."""

@@ -8,30 +8,30 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ...distributed.group import Ranks
+from ...distributed.group import Group
 from ...encoder import changes
 from ...encoder.fused import patch_embed
 from ...encoder.strategies.tensor_parallel import planner
 from ...encoder.strategies.tensor_parallel.linear import ColumnLinear, RowLinear
-from ...telemetry.events import TowerJournal
+from ...telemetry.events import TowerEvents
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
-def split_timm_tower(model: nn.Module, ranks: Ranks) -> None:
+def split_timm_tower(model: nn.Module, ranks: Group) -> None:
     """Its MLPs are sharded, unaligned."""
-    mlps: list[Any] = [m for m in model.modules() if type(m).__name__ == "Mlp" and ranks.size > 1]
+    mlps: list[Any] = [m for m in model.modules() if type(m).__name__ == "Mlp" and ranks.world_size > 1]
     for mlp in mlps:
-        count = -(-mlp.fc1.out_features // ranks.size)
+        count = -(-mlp.fc1.out_features // ranks.world_size)
         mlp.fc1, mlp.fc2 = ColumnLinear(mlp.fc1, "", ranks, count, 1), RowLinear(mlp.fc2, "", ranks, count)
 
 
-def split_transformers_tower(model: nn.Module, ranks: Ranks) -> None:
+def split_transformers_tower(model: nn.Module, ranks: Group) -> None:
     """Its attention is sharded, q, k and v are one product, and so is the patch embedding."""
-    if ranks.size > 1:
-        found = planner.plan(model, ranks.size)
+    if ranks.world_size > 1:
+        found = planner.plan(model, ranks.world_size)
         attention = found._replace(split={path: recipe for path, recipe in found.split.items() if recipe.head_dim})
-        changes.make(attention.changes(model, "", ranks, TowerJournal("bench", "stock")))
+        changes.make(attention.changes(model, "", ranks, TowerEvents("bench", "stock")))
     for layer in list(model.modules()):
         if set(PROJECTIONS) <= layer._modules.keys():
             fused = _Fused([getattr(layer, name) for name in PROJECTIONS])

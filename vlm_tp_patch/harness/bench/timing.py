@@ -12,14 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...distributed.group import Ranks, TorchRanks
+from ...distributed.group import Group, TorchGroup
 from ...encoder.options import GRAPHED_ITEMS, GRAPHED_TRANSFORMERS_ITEMS, Options
 from ...encoder.strategies.tensor_parallel.linear import narrow
 from ...encoder.tower import plan_towers
 from ...integration.compat.flash_attn import packed_attention
 from ...telemetry import events, records
 from . import stock
-from .projection import ProjectedRanks
+from .projection import ProjectedGroup
 from .subject import Load, Subject
 
 SECONDS_PER_FIGURE = 0.4
@@ -29,7 +29,7 @@ STOCK = "stock"
 class Rig:
     """One rank's tower, warmed up as by vLLM's profiling run. `variant` is STOCK or a mode."""
 
-    def __init__(self, subject: Subject, ranks: Ranks, variant: str) -> None:
+    def __init__(self, subject: Subject, ranks: Group, variant: str) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)  # as importing vLLM does
         self.subject, self.ranks, self.model = subject, ranks, subject.build()
         stock.embed_clips_by_a_product(self.model)
@@ -42,7 +42,7 @@ class Rig:
             kernel = packed_attention if importlib.util.find_spec("vllm") else None
             options = Options("bench", variant, graphed_items=graphed, kernel=kernel)
             (self.tower,) = plan_towers({"": self.model}, ranks, options).apply()
-            if isinstance(ranks, ProjectedRanks):
+            if isinstance(ranks, ProjectedGroup):
                 ranks.follow(self.tower.runner.chooser)
             self.call = getattr(self.model, subject.method)
         self.setup_seconds = time.perf_counter() - start
@@ -64,7 +64,7 @@ class Rig:
         return median_ms(lambda: self.call(*inputs), self.subject.device == "cuda", self.ranks.clock, seconds)
 
     def milliseconds_in_a_graph(self, inputs: Sequence[torch.Tensor]) -> float:
-        assert isinstance(self.ranks, ProjectedRanks)
+        assert isinstance(self.ranks, ProjectedGroup)
         graph, before = torch.cuda.CUDAGraph(), self.ranks.link_seconds
         with torch.cuda.graph(graph):
             self.call(*inputs)
@@ -77,7 +77,7 @@ def measure(subject: Subject, tp: int, variant: str, loads: Sequence[Load]) -> l
     on_gpu, projected = subject.device == "cuda", not dist.is_initialized()
     gc.collect()
     before = torch.cuda.memory_allocated() if on_gpu else 0
-    rig = Rig(subject, ProjectedRanks(tp) if projected else TorchRanks(), variant)
+    rig = Rig(subject, ProjectedGroup(tp) if projected else TorchGroup(), variant)
     rig.warm_up(loads[0]._replace(items=1))
     common = {"setup_s": rig.setup_seconds, "weights_mb": sum(p.nbytes for p in rig.model.parameters()) / 1e6}
     results = []
@@ -128,7 +128,9 @@ def median_ms(
         return clock() - start
 
     first = once()
-    first = max(TorchRanks().exchange(first)) if dist.is_initialized() else first  # all ranks repeat equally often
+    first = (
+        max(TorchGroup().all_gather_object(first)) if dist.is_initialized() else first
+    )  # all ranks repeat equally often
     if first > 5:
         return first * 1000
     return statistics.median([first, *(once() for _ in range(min(24, max(2, int(seconds / first)))))]) * 1000

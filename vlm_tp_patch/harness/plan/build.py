@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from ...encoder import tower as towers
-from ...encoder.strategies.sequence_parallel.block import DividedBlock
+from ...encoder.strategies.sequence_parallel.block import SequenceParallelBlock
 from ...integration.compat.loading import ModelBuilding
-from ...integration.compat.vllm_group import VllmRanks
+from ...integration.compat.vllm_group import VllmGroup
 from ...integration.encoders.native.sharing import sharer_of
 from ...integration.encoders.native.twin import keep_readable
 from ...patching.edits import Edits
@@ -83,8 +83,8 @@ def _on_meta(config: Any) -> Any:
 
     loader = importlib.import_module(target_of(registry.patches["load-check"]) or "")
     edits = Edits()
-    edits.set(VllmRanks, "exchange", lambda ranks, message: [message] * ranks.size)
-    edits.set(VllmRanks, "meet", lambda *_: None)
+    edits.set(VllmGroup, "all_gather_object", lambda ranks, message: [message] * ranks.world_size)
+    edits.set(VllmGroup, "barrier", lambda *_: None)
     edits.set(towers, "device_memory", lambda _: sys.maxsize)  # the report says where `auto` would differ
     keep_readable(edits)
     edits.wrap(loader, ModelBuilding(loader).function, build)
@@ -96,7 +96,7 @@ def _on_meta(config: Any) -> Any:
 
 
 def _describe_split(module: torch.nn.Module) -> dict[str, Any]:
-    divides = any(isinstance(vars(inner).get("forward"), DividedBlock) for inner in module.modules())
+    divides = any(isinstance(vars(inner).get("forward"), SequenceParallelBlock) for inner in module.modules())
     return _describe(vars(module)["_vlm_tp_tower"].plan, divides, registry.settings.mode == "auto")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...distributed.sync import Indivisible
+from ...distributed.sync import Unsupported
 from ...encoder import pytree
 
 REASON = "it calls a collective, which needs every rank"
@@ -23,13 +23,13 @@ class _Refusal:
 
     def _refuse(self, *_: Any) -> Any:
         self.was_asked = True
-        raise Indivisible(REASON)
+        raise Unsupported(REASON)
 
     __getattr__ = __hash__ = _refuse  # torch looks a process group up in its tables
 
 
 @contextmanager
-def as_the_only_rank() -> Iterator[None]:
+def single_rank_group() -> Iterator[None]:
     """All of vLLM's getters and collectives for TP go through one global, and do nothing in a group of one."""
     from vllm.distributed import parallel_state
 
@@ -46,7 +46,7 @@ def as_the_only_rank() -> Iterator[None]:
 @contextmanager
 def collectives_forbidden() -> Iterator[None]:
     """Every collective of every coordinator needs a process group, a communicator or a queue. So these are taken
-    away, and no list of methods has to keep up with vLLM. Raises Indivisible even if the code inside hid the error."""
+    away, and no list of methods has to keep up with vLLM. Raises Unsupported even if the code inside hid the error."""
     refusal = _Refusal()
     taken = [(vars(group), name, value) for group in _coordinators() for name, value in _channels(group)]
     for attributes, name, _ in taken:
@@ -60,7 +60,7 @@ def collectives_forbidden() -> Iterator[None]:
         for attributes, name, value in taken:
             attributes[name] = value
     if refusal.was_asked:
-        raise Indivisible(REASON)
+        raise Unsupported(REASON)
 
 
 def _coordinators() -> list[Any]:

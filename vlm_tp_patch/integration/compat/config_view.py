@@ -15,7 +15,7 @@ from .introspection import lookup
 _loading: ContextVar[Any] = ContextVar("the config of the model being built", default=None)
 
 
-class Engine:
+class VllmConfigView:
     """The options that bear on a tower. `config` is a VllmConfig, or has the same attributes."""
 
     def __init__(self, config: Any = None) -> None:
@@ -24,7 +24,7 @@ class Engine:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Inside, `Engine()` has this config: old releases give their models' constructors none."""
+        """Inside, `VllmConfigView()` has this config: old releases give their models' constructors none."""
         token = _loading.set(self.config)
         try:
             yield

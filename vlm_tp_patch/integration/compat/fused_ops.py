@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ...encoder.swaps import Swap, swapped
-from .config_view import Engine
+from .config_view import VllmConfigView
 
 HOMES = ("vllm.model_executor.layers.layernorm", "vllm.model_executor.layers.activation")
 FUSED, PLAIN = "vllm_c", "native"
@@ -17,7 +17,7 @@ FUSED, PLAIN = "vllm_c", "native"
 class FusedOps:
     """Inside `in_force`, the norms and activations among `modules` run as vLLM runs them with `--enforce-eager`."""
 
-    def __init__(self, modules: Iterable[Any], engine: Engine) -> None:
+    def __init__(self, modules: Iterable[Any], engine: VllmConfigView) -> None:
         from vllm.platforms import current_platform
 
         compiles = engine.get("compilation_config.mode", "compilation_config.level") and current_platform.is_cuda()

@@ -17,7 +17,7 @@ ATTENTION = "vllm.model_executor.layers.attention.mm_encoder_attention", "MMEnco
 
 
 def find() -> Gaps:
-    """For blocks that run in the TP group of this moment. Any other collective raises Indivisible inside."""
+    """For blocks that run in the TP group of this moment. Any other collective raises Unsupported inside."""
     from vllm.distributed import parallel_state
 
     group = parallel_state.get_tp_group()

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from .config_view import Engine
+from .config_view import VllmConfigView
 from .layers import is_linear
 
 
-def towers(model: nn.Module, engine: Engine) -> list[nn.Module]:
+def towers(model: nn.Module, engine: VllmConfigView) -> list[nn.Module]:
     """The largest parts with a linear layer that lie beside the decoder's blocks, which have the KV cache.
 
     `get_language_model()` would not do: some models keep their tower in what it returns.

@@ -11,41 +11,41 @@ from typing import Any
 import torch
 
 from ...distributed import group as control
-from ...distributed.group import START_UP, Ranks
+from ...distributed.group import START_UP, Group
 from ...patching.edits import Edits
 from ...telemetry.log import log
 from .collectives import collectives_forbidden
-from .config_view import Engine
+from .config_view import VllmConfigView
 from .introspection import lookup
 
 
-class VllmRanks(Ranks):
+class VllmGroup(Group):
     """It keeps vLLM's coordinator and none of its process groups, which recovery from a fault replaces."""
 
-    def __init__(self, engine: Engine | None = None) -> None:
+    def __init__(self, engine: VllmConfigView | None = None) -> None:
         from vllm.distributed import get_tp_group
 
-        self.group = get_tp_group()
-        super().__init__(self.group.rank_in_group, self.group.world_size)
-        self.may_end_worker = (engine or Engine()).owns_its_workers
+        self.coordinator = get_tp_group()
+        super().__init__(self.coordinator.rank_in_group, self.coordinator.world_size)
+        self.may_end_worker = (engine or VllmConfigView()).owns_its_workers
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        return self.group.all_reduce(x)
+        return self.coordinator.all_reduce(x)
 
-    def gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+    def all_gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
         """vLLM's own method would allocate. Where it has its own NCCL communicator, torch's would take more memory."""
-        nccl = lookup(self.group, "device_communicator.pynccl_comm")
+        nccl = lookup(self.coordinator, "device_communicator.pynccl_comm")
         if own.is_cuda and hasattr(nccl, "all_gather") and not nccl.disabled:
             nccl.all_gather(rows, own)
         else:
-            control.gather_into(self.group.device_group, rows, own)
+            control.all_gather_into(self.coordinator.device_group, rows, own)
 
-    def exchange(self, message: Any) -> list[Any]:
-        return control.exchange(self.group.cpu_group, message) if self.size > 1 else [message]
+    def all_gather_object(self, message: Any) -> list[Any]:
+        return control.all_gather_object(self.coordinator.cpu_group, message) if self.world_size > 1 else [message]
 
-    def meet(self, patience: timedelta = START_UP) -> None:
-        if self.size > 1:
-            control.meet(self.group.cpu_group, patience)
+    def barrier(self, patience: timedelta = START_UP) -> None:
+        if self.world_size > 1:
+            control.barrier(self.coordinator.cpu_group, patience)
 
     def forbid_collectives(self) -> AbstractContextManager[None]:
         return collectives_forbidden()
@@ -63,16 +63,16 @@ class VllmRanks(Ranks):
             yield
 
     def all_are_failing(self) -> bool:
-        return self.size == 1 or control.all_are_failing(self.group.cpu_group)
+        return self.world_size == 1 or control.all_are_failing(self.coordinator.cpu_group)
 
-    def abandon(self, error: Exception, peers_wait: bool) -> None:
+    def abort(self, error: Exception, peers_wait: bool) -> None:
         """The peers always wait, for the language model's all-reduce if not for the tower's.
 
         vLLM hears errors from the last stage's first rank only, but it notices any worker's death.
         """
         from vllm.distributed import get_pp_group
 
-        if self.size == 1 or not self.may_end_worker:
+        if self.world_size == 1 or not self.may_end_worker:
             return
         if get_pp_group().is_last_rank and (self.all_are_failing() or self.rank == 0):
             return

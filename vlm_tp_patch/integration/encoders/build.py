@@ -7,21 +7,21 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 
-from ...distributed.sync import at_start_up
+from ...distributed.sync import run_at_startup
 from ...encoder.options import Options
 from ...encoder.tower import Planned, SplitError, plan_towers
 from ...patching.patch import FAILED
 from ...patching.registry import registry
-from ..compat.config_view import Engine
+from ..compat.config_view import VllmConfigView
 from ..compat.flash_attn import packed_attention
 from ..compat.layers import has_parallel_layers, is_skipped
-from ..compat.vllm_group import VllmRanks
+from ..compat.vllm_group import VllmGroup
 
 
-def steps_aside(patch: str, engine: Engine, obstacle: Callable[[], str | None] = lambda: None) -> bool:
+def steps_aside(patch: str, engine: VllmConfigView, obstacle: Callable[[], str | None] = lambda: None) -> bool:
     """Whether the engine's options or `obstacle()` speak against a split, on any rank."""
-    ranks = VllmRanks(engine)
-    _, reasons = at_start_up(ranks, lambda: engine.obstacle or obstacle(), lambda own: own, f"{patch}'s decision")
+    group = VllmGroup(engine)
+    _, reasons = run_at_startup(group, lambda: engine.obstacle or obstacle(), lambda own: own, f"{patch}'s decision")
     for rank, reason in enumerate(reasons):
         if reason:
             _step_aside(patch, engine, reason if all(reasons) else f"on rank {rank}, {reason}")
@@ -29,13 +29,13 @@ def steps_aside(patch: str, engine: Engine, obstacle: Callable[[], str | None] =
     return False
 
 
-def _step_aside(patch: str, engine: Engine, reason: str) -> None:
+def _step_aside(patch: str, engine: VllmConfigView, reason: str) -> None:
     engine.withdraw_data_mode()
     registry.note(patch, f"{patch} leaves the vision tower as stock builds it: {reason}")
 
 
 def plan(
-    patch: str, engine: Engine, towers: Mapping[str, nn.Module], graphed_items: int, mode: str = ""
+    patch: str, engine: VllmConfigView, towers: Mapping[str, nn.Module], graphed_items: int, mode: str = ""
 ) -> Planned | None:
     """A split of all the `towers`, by vLLM's names for them. On None, which all ranks get alike, stock's is due."""
     for name, tower in towers.items():
@@ -53,7 +53,7 @@ def plan(
         on_error=lambda error: registry.fail(patch, error),
     )
     try:
-        return plan_towers({name: t for name, t in towers.items() if not is_skipped(t)}, VllmRanks(engine), options)
+        return plan_towers({name: t for name, t in towers.items() if not is_skipped(t)}, VllmGroup(engine), options)
     except SplitError as error:
         engine.withdraw_data_mode()
         registry.give_up(patch, FAILED, str(error))

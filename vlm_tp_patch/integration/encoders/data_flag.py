@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from ...patching.edits import Edits, need
-from ...patching.patch import APPLIED, PENDING, Absent, Unsupported
+from ...patching.patch import APPLIED, PENDING, Absent, UnsupportedTarget
 from ...patching.registry import registry
 from ..compat import encoder_runner
-from ..compat.config_view import Engine
+from ..compat.config_view import VllmConfigView
 from ..compat.introspection import lookup
 
 OPTION, DATA_FLAG = "mm_encoder_tp_mode", "supports_multimodal_encoder_tp_data"
@@ -34,7 +34,7 @@ def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
     if not has_option and not has_flag:
         raise Absent("this vLLM has no --mm-encoder-tp-mode")
     if not has_option or not has_flag:
-        raise Unsupported(f"_ModelInfo has no {DATA_FLAG}" if has_option else f"MultiModalConfig has no {OPTION}")
+        raise UnsupportedTarget(f"_ModelInfo has no {DATA_FLAG}" if has_option else f"MultiModalConfig has no {OPTION}")
 
     def inspect_model_cls(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         found = original(*args, **kwargs)
@@ -67,7 +67,7 @@ def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
         edits.after(need(import_module("vllm.config"), "ModelConfig"), "__post_init__", keep_for_own_towers)
 
 
-def asks_for_own_towers(engine: Engine) -> bool:
+def asks_for_own_towers(engine: VllmConfigView) -> bool:
     """If the option is still set, then vLLM or another patch has a data mode for this model."""
     return not engine.asks_for_data and bool(engine.get(f"model_config.{ASKED}") or registry.settings.mode == "data")
 
@@ -76,7 +76,7 @@ def _has_field(record: Any, name: str) -> bool:
     return any(field.name == name for field in dataclasses.fields(record))
 
 
-def check_data_mode(engine: Engine, model_class: type, is_stock: bool) -> None:
+def check_data_mode(engine: VllmConfigView, model_class: type, is_stock: bool) -> None:
     """The option was accepted before it was known whether the tower's patch would apply."""
     patch = tower_patch(model_class.__name__)
     is_off = patch and (is_stock or registry.state(patch) != APPLIED)

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from ...distributed.group import OutOfStep
-from ...distributed.sync import at_start_up, cause, or_stock
-from ...encoder.cuda_graph.block_graphs import Stack
+from ...distributed.sync import cause, run_at_startup, run_or_fall_back
+from ...encoder.cuda_graph.block_graphs import BlockGraphs
 from ...encoder.fused.mlp import Mlp
 from ...encoder.swaps import swapped
 from ...encoder.tower import tower_of
@@ -25,15 +25,15 @@ from ...patching.edits import Edits
 from ...patching.modules import source_path
 from ...patching.patch import Absent
 from ...patching.registry import registry
-from ...telemetry.events import TowerJournal
+from ...telemetry.events import TowerEvents
 from ...telemetry.records import NO_GRAPHS, NO_PADDING, RUNS_AS_STOCK
 from ..compat import graph_breaks, sample
-from ..compat.config_view import Engine
+from ..compat.config_view import VllmConfigView
 from ..compat.fused_ops import FusedOps
 from ..compat.introspection import arguments
 from ..compat.layers import holds_quantized, is_plain_linear, language_parts
 from ..compat.loading import ModelBuilding
-from ..compat.vllm_group import VllmRanks
+from ..compat.vllm_group import VllmGroup
 from ..model_build import rebuild
 from ..worker import memory
 
@@ -49,14 +49,14 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         raise Absent("this vLLM has no V1 engine, and does not compile")
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        engine, model = Engine(seam.config(arguments(original, *args, **kwargs))), original(*args, **kwargs)
+        engine, model = VllmConfigView(seam.config(arguments(original, *args, **kwargs))), original(*args, **kwargs)
         method = next((name for name in ENCODE if hasattr(model, name)), None)
         if engine.multimodal is None or method is None or any(map(tower_of, model.modules())):
             return model
         if engine.kernel_obstacle:
             registry.note(PATCH, f"{PATCH} leaves the encoder as it is: {engine.kernel_obstacle}")
             return model
-        kernels = vars(model)[ATTRIBUTE] = Kernels(model, engine, edits)
+        kernels = vars(model)[ATTRIBUTE] = FastKernels(model, engine, edits)
         stock = getattr(model, method)
 
         @functools.wraps(stock)
@@ -70,15 +70,15 @@ def apply(loader: ModuleType, edits: Edits) -> None:
     edits.wrap(loader, seam.function, rebuild.optional(edits, initialize))
 
 
-def kernels_of(model: Any) -> Kernels | None:
+def fast_kernels_of(model: Any) -> FastKernels | None:
     return getattr(model, ATTRIBUTE, None)
 
 
-class Kernels:
-    def __init__(self, model: nn.Module, engine: Engine, edits: Edits) -> None:
+class FastKernels:
+    def __init__(self, model: nn.Module, engine: VllmConfigView, edits: Edits) -> None:
         self.model, self.engine, self.edits = model, engine, edits
-        self.journal = TowerJournal(PATCH, "the encoder")
-        self.stacks: list[Stack] = []
+        self.journal = TowerEvents(PATCH, "the encoder")
+        self.stacks: list[BlockGraphs] = []
         self._fused: FusedOps | None = None
         self._mlps: dict[nn.Module, Callable[..., Any]] = {}  # -> its forward
 
@@ -91,7 +91,9 @@ class Kernels:
                     swaps.enter_context(self.in_force())
                 return encode()
 
-        return or_stock(VllmRanks(self.engine), fast, encode, self.edits.fail) if self.edits.active else encode()
+        return (
+            run_or_fall_back(VllmGroup(self.engine), fast, encode, self.edits.fail) if self.edits.active else encode()
+        )
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -110,13 +112,13 @@ class Kernels:
             self._encode_a_sample(spare)
         taken = 0
 
-        def capture(stack: Stack) -> int:
+        def capture(stack: BlockGraphs) -> int:
             with self.in_force():
                 return stack.capture(spare - taken)
 
         for stack in self.stacks:
             step = functools.partial(capture, stack)
-            held, sizes = at_start_up(VllmRanks(self.engine), step, lambda _: stack.sizes, "capturing")  # noqa: B023
+            held, sizes = run_at_startup(VllmGroup(self.engine), step, lambda _: stack.sizes, "capturing")  # noqa: B023
             taken += held
             stack.keep(set.intersection(*sizes))
             with self.in_force():
@@ -139,14 +141,14 @@ class Kernels:
         def do_without(error: Exception) -> None:
             self.journal.fell_back(f"it {NO_GRAPHS}", f"a sample image raised {cause(error)}")
 
-        ranks = VllmRanks(self.engine)
+        group = VllmGroup(self.engine)
         try:
-            item, _ = at_start_up(ranks, prepare, what="preparing a sample image")
+            item, _ = run_at_startup(group, prepare, what="preparing a sample image")
         except OutOfStep:
             raise
         except Exception as error:
             return do_without(error)
-        or_stock(ranks, lambda: sample.encode(self.model, [item, item], device), list, do_without)
+        run_or_fall_back(group, lambda: sample.encode(self.model, [item, item], device), list, do_without)
 
     def _survey(self) -> FusedOps:
         """In the first call, when the weights are loaded and LoRA has replaced its layers."""
@@ -156,7 +158,7 @@ class Kernels:
                 self._mlps[module] = functools.partial(self._run_mlp, mlp)
             if self.engine.allows_graphs and isinstance(module, nn.ModuleList) and _is_stack(module):
                 if not any(name.startswith(f"{outer.name}.") for outer in self.stacks):
-                    self.stacks.append(Stack(name, module, self.journal, graph_breaks.find, self.edits.fail))
+                    self.stacks.append(BlockGraphs(name, module, self.journal, graph_breaks.find, self.edits.fail))
         self._fused = FusedOps(modules.values(), self.engine)
         return self._fused
 

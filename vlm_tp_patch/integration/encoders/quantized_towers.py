@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ...distributed.sync import at_start_up, cause
+from ...distributed.sync import cause, run_at_startup
 from ...encoder.cost_model import spread_evenly
 from ...encoder.executor import Runner
 from ...encoder.options import Options
@@ -22,10 +22,10 @@ from ...patching.edits import Edits
 from ...patching.registry import registry
 from ...telemetry import events
 from ...telemetry.records import NONE, ONE_ITEM, TOO_SLOW, TowerPlan
-from ..compat.config_view import Engine
+from ..compat.config_view import VllmConfigView
 from ..compat.introspection import lookup
 from ..compat.layers import cuts_a_group
-from ..compat.vllm_group import VllmRanks
+from ..compat.vllm_group import VllmGroup
 
 T = TypeVar("T")
 PARALLEL_LAYERS = ("QKVParallelLinear", "MergedColumnParallelLinear", "ColumnParallelLinear", "RowParallelLinear")
@@ -34,24 +34,24 @@ MOST_PADDED = 2  # the all-gather, in which each rank sends as much as the busie
 
 
 def build(
-    patch: str, engine: Engine, model: nn.Module, names: list[str], replace_layers: Callable[[], T]
+    patch: str, engine: VllmConfigView, model: nn.Module, names: list[str], replace_layers: Callable[[], T]
 ) -> tuple[T, WholeTower | None]:
     """`replace_layers()`, and the tower if it had to stay whole. `names` are the towers and then their projectors."""
     if not names or engine.get("quant_config") is None:
         return replace_layers(), None
-    ranks, layers = VllmRanks(engine), _ParallelLayers(tuple(f"model.{name}." for name in names))
+    group, layers = VllmGroup(engine), _ParallelLayers(tuple(f"model.{name}." for name in names))
 
     def replace() -> T:
         return replace_layers() if engine.obstacle or engine.get("lora_config") else layers.watch(replace_layers, model)
 
-    result, faults = at_start_up(ranks, replace, lambda _: layers.fault, f"{patch}'s building")
+    result, faults = run_at_startup(group, replace, lambda _: layers.fault, f"{patch}'s building")
     if not any(faults):
         return result, None
     if not all(faults):
         raise RuntimeError(f"the ranks differ in whether they can shard {names[0]}: {faults}")
     layers.make_whole()
     registry.note(patch, f"but stock can't shard {layers.fault}, so every rank holds all of {' and '.join(names)}")
-    return result, WholeTower(patch, f"model.{names[0]}", model.get_submodule(names[0]), ranks)
+    return result, WholeTower(patch, f"model.{names[0]}", model.get_submodule(names[0]), group)
 
 
 class _ParallelLayers:
@@ -103,11 +103,11 @@ def _cuts_a_head(layer: nn.Module, attention: nn.Module) -> bool:
 class WholeTower:
     """The tower itself stays stock's: no trial in float32 could run its kernels."""
 
-    def __init__(self, patch: str, name: str, model: nn.Module, ranks: VllmRanks) -> None:
+    def __init__(self, patch: str, name: str, model: nn.Module, group: VllmGroup) -> None:
         size = sum(param.nbytes for param in model.parameters())
-        plan = TowerPlan(patch, name, "data", ranks.size, size, size, (), {}, 0)
+        plan = TowerPlan(patch, name, "data", group.world_size, size, size, (), {}, 0)
         options = Options(patch, "data", graphed_items=0, on_error=lambda error: registry.fail(patch, error))
-        runner = Runner(model, plan, ranks, events.TowerJournal(patch, name), options)
+        runner = Runner(model, plan, group, events.TowerEvents(patch, name), options)
         self.tower, self._largest = Tower(plan, runner), 0
         vars(model)["_vlm_tp_tower"] = self.tower  # for `tower_of`
         events.publish(plan)

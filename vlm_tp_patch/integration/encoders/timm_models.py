@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...distributed.sync import Indivisible, or_stock
+from ...distributed.sync import Unsupported, run_or_fall_back
 from ...encoder.inspect.items import take
 from ...encoder.options import GRAPHED_ITEMS
 from ...encoder.tower import Tower
 from ...patching.edits import Edits, need
 from ...patching.patch import UNSUPPORTED, Absent
 from ...patching.registry import registry
-from ..compat.config_view import Engine
+from ..compat.config_view import VllmConfigView
 from ..compat.layers import is_skipped, is_timm_model
 from ..model_build import rebuild
 from ..weights import layout
@@ -53,7 +53,7 @@ def _split_when_built(
     then: Callable[[Any, Tower], None] | None = None,
 ) -> None:
     def construct(original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        engine = Engine(kwargs.get("vllm_config"))
+        engine = VllmConfigView(kwargs.get("vllm_config"))
         if build.steps_aside(patch, engine):
             return original(model, *args, **kwargs)
         with _putting_off_stocks_split(model) as stocks_splits:
@@ -113,7 +113,7 @@ def _share_slices(model: Any, tower: Tower) -> None:
         return tower.runner.share([piece.numel() for piece in slices], encode, model)
 
     def get_vision_hidden_states(data: Any) -> torch.Tensor:
-        shared = or_stock(tower.runner.ranks, lambda: try_sharing(data), lambda: None, tower.runner.fail)
+        shared = run_or_fall_back(tower.runner.group, lambda: try_sharing(data), lambda: None, tower.runner.fail)
         return stock(data) if shared is None else torch.stack(shared)
 
     model.get_vision_hidden_states = get_vision_hidden_states
@@ -126,7 +126,7 @@ class _Slices(dict[str, Any]):
     """
 
     def __missing__(self, name: str) -> Any:
-        raise Indivisible(f"it reads {name}, so one image's slices may affect each other")
+        raise Unsupported(f"it reads {name}, so one image's slices may affect each other")
 
     def get(self, name: str, default: Any = None) -> Any:
         return super().get(name, default) if name in SLICE_FIELDS else self[name]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...distributed.sync import or_stock
+from ...distributed.sync import run_or_fall_back
 from ...encoder.inspect import discover
 from ...encoder.inspect.items import take
 from ...encoder.options import GRAPHED_TRANSFORMERS_ITEMS
@@ -24,9 +24,9 @@ from ...patching.edits import Edits
 from ...patching.patch import NotNeeded
 from .. import legacy_backend
 from ..compat import backend as releases
-from ..compat.config_view import Engine
+from ..compat.config_view import VllmConfigView
 from ..compat.layers import is_quantized, is_skipped
-from ..compat.vllm_group import VllmRanks
+from ..compat.vllm_group import VllmGroup
 from ..model_build import rebuild
 from ..weights import layout
 from . import build, fused_checkpoints, quantized_towers
@@ -44,8 +44,8 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
 
 def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
-    model, engine = backend.model, Engine(getattr(backend, "vllm_config", None))
-    if engine.multimodal is None or VllmRanks(engine).size == 1:
+    model, engine = backend.model, VllmConfigView(getattr(backend, "vllm_config", None))
+    if engine.multimodal is None or VllmGroup(engine).world_size == 1:
         return original(backend, *args, **kwargs)
     names = discover.towers(model)
     hidden = [*names, *dict.fromkeys(p for name in names for p in discover.projectors(model, name))]
@@ -68,7 +68,7 @@ def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kw
     return result
 
 
-def _obstacle(model: nn.Module, engine: Engine, hidden: list[str]) -> str | None:
+def _obstacle(model: nn.Module, engine: VllmConfigView, hidden: list[str]) -> str | None:
     if not hidden:
         skipped = any(map(is_skipped, model.modules()))
         return "vLLM does not run it here" if skipped else "none was found; see register_plan()"
@@ -95,7 +95,7 @@ def _hiding(model: nn.Module, names: list[str]) -> Iterator[None]:
             children[key] = module
 
 
-def plan(patch: str, engine: Engine, model: nn.Module, names: list[str]) -> Planned | None:
+def plan(patch: str, engine: VllmConfigView, model: nn.Module, names: list[str]) -> Planned | None:
     """For the towers `names` of a Hugging Face model, and in weights mode for their projectors too."""
 
     def by_vllms_names(paths: list[str]) -> dict[str, nn.Module]:
@@ -149,7 +149,7 @@ def _share_in_embed_multimodal(backend: Any, tower: Tower, share: Callable[..., 
         return share(images.costs, encode, backend)
 
     def embed_multimodal(**inputs: Any) -> Any:
-        shared = or_stock(tower.runner.ranks, lambda: try_sharing(inputs), lambda: None, tower.runner.fail)
+        shared = run_or_fall_back(tower.runner.group, lambda: try_sharing(inputs), lambda: None, tower.runner.fail)
         return stock(**inputs) if shared is None else shared
 
     backend.embed_multimodal = embed_multimodal

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...patching.edits import Edits, need
 from ...patching.modules import MODELS, registered_classes, source_path
-from ...patching.patch import Absent, NotNeeded, Unsupported
+from ...patching.patch import Absent, NotNeeded, UnsupportedTarget
 
 ARCHITECTURE = "TransformersVisionLanguageModel"
 BACKEND = f"{MODELS}.transformers"
@@ -33,9 +33,9 @@ def _check() -> None:
     if source_path(BACKEND) is None and "TransformersForCausalLM" not in registered_classes():
         raise Absent("this vLLM has no Transformers backend")
     if not is_needed():
-        raise Unsupported("it is not known whether this Transformers backend serves images")
+        raise UnsupportedTarget("it is not known whether this Transformers backend serves images")
     if "TransformersForCausalLM" not in classes:
-        raise Unsupported("this Transformers backend is too old: it has no TransformersForCausalLM")
+        raise UnsupportedTarget("this Transformers backend is too old: it has no TransformersForCausalLM")
 
 
 def register(module: ModuleType, edits: Edits) -> None:

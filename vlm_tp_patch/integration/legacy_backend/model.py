@@ -17,7 +17,7 @@ from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from ...encoder.inspect import discover
-from ..compat.config_view import Engine
+from ..compat.config_view import VllmConfigView
 from ..encoders import build, transformers_backend
 from . import inputs, support
 
@@ -38,7 +38,7 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
         self.dtype, self.token_id = vllm_config.model_config.dtype, support.image_token_id(config)
         self.vision_side, self.text_name = _vision_side(config, self.dtype)
 
-        engine, names = Engine(vllm_config), discover.towers(self.vision_side)
+        engine, names = VllmConfigView(vllm_config), discover.towers(self.vision_side)
         planned = (
             None
             if build.steps_aside(PATCH, engine)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from ...distributed.group import OutOfStep, PeerLost, Ranks
-from ...distributed.sync import PeerError, at_start_up
+from ...distributed.group import Group, OutOfStep, PeerLost
+from ...distributed.sync import PeerError, run_at_startup
 from ...patching.edits import Edits
 from ...patching.patch import FAILED, StrictError
 from ...patching.registry import registry
@@ -65,7 +65,7 @@ def checkpoint(compilation_config: Any) -> Callable[[], None]:
     return restore
 
 
-def build_or_stock(ranks: Ranks, build: Callable[[], T], compilation_config: Any) -> T:
+def build_or_stock(group: Group, build: Callable[[], T], compilation_config: Any) -> T:
     """Return `build()`, which has to raise on all ranks or none. A patch is blamed only if stock's building works."""
     restore = checkpoint(compilation_config)
     try:
@@ -75,7 +75,7 @@ def build_or_stock(ranks: Ranks, build: Callable[[], T], compilation_config: Any
     except Exception as error:
         is_own = SUSPECT in vars(error) and not isinstance(error, PeerError)
         own = (isinstance(error, OutOfStep), vars(error)[SUSPECT], summary_of(error)) if is_own else None
-        _, reports = at_start_up(ranks, lambda: own, lambda told: told, "finding why the building failed")
+        _, reports = run_at_startup(group, lambda: own, lambda told: told, "finding why the building failed")
         if not any(reports):
             raise
     _, patch, reason = min(filter(None, reports))  # a cause, before the ranks that it has put out of step

@@ -11,7 +11,7 @@ from ...patching.modules import target_of
 from ...patching.patch import APPLIED, PENDING
 from ...patching.registry import registry
 from ...telemetry.records import ModelBuilt
-from ..compat.config_view import Engine
+from ..compat.config_view import VllmConfigView
 from ..compat.introspection import lookup
 from ..compat.layers import is_skipped
 from ..encoders import fast_kernels
@@ -23,7 +23,7 @@ VOCABULARY = "vocab-padding"  # it leaves a note exactly when it acts
 PREPARATION = "image-preparation"
 
 
-def of(model: nn.Module, engine: Engine, ranks: int, notes: Mapping[str, list[str]]) -> ModelBuilt:
+def of(model: nn.Module, engine: VllmConfigView, world_size: int, notes: Mapping[str, list[str]]) -> ModelBuilt:
     """`notes` are those that patches left while it was built."""
     deeds: dict[str, list[str]] = {}
     if type(model).__module__.startswith(__name__.partition(".")[0]):
@@ -38,7 +38,7 @@ def of(model: nn.Module, engine: Engine, ranks: int, notes: Mapping[str, list[st
     if sharer := sharer_of(model):
         when = "(data mode)" if type(sharer) is Sharer else "where that is faster"
         deeds[OWN_TOWERS] = [f"shares out the items of {', '.join(plan.name for plan in sharer.plans)} {when}"]
-    if fast_kernels.kernels_of(model):
+    if fast_kernels.fast_kernels_of(model):
         deeds[fast_kernels.PATCH] = ["gives the encoder faster kernels on a GPU"]
     homes = {kind.__module__ for kind in type(model).__mro__}
     for name, patch in registry.patches.items():
@@ -50,11 +50,11 @@ def of(model: nn.Module, engine: Engine, ranks: int, notes: Mapping[str, list[st
     remarks = [text for name, texts in notes.items() if name not in deeds for text in texts]
     return ModelBuilt(
         type(model).__name__,
-        ranks,
+        world_size,
         {name: " and ".join(texts) for name, texts in deeds.items()},
         ""
         if sharer or any(map(tower_of, model.modules()))
-        else "; ".join(remarks) or _why_no_split(model, engine, ranks),
+        else "; ".join(remarks) or _why_no_split(model, engine, world_size),
     )
 
 
@@ -66,7 +66,7 @@ def _prepares_images() -> bool:
     return registry.state(PREPARATION) in (APPLIED, PENDING) and registry.settings.threads != 1
 
 
-def _why_no_split(model: nn.Module, engine: Engine, ranks: int) -> str:
+def _why_no_split(model: nn.Module, engine: VllmConfigView, world_size: int) -> str:
     if not _sees(model):
         return "the model takes no images"
     homes = {kind.__module__ for kind in type(model).__mro__}
@@ -81,4 +81,4 @@ def _why_no_split(model: nn.Module, engine: Engine, ranks: int) -> str:
         return f"vLLM implements this model's tower itself, and the patch {OWN_TOWERS} is {state}"
     if engine.asked_mode != "auto":
         return f"vLLM implements this model's tower itself, and runs it in its own {engine.asked_mode} mode"
-    return "there is one rank" if ranks == 1 else "vLLM names no part of this model as its tower"
+    return "there is one rank" if world_size == 1 else "vLLM names no part of this model as its tower"

@@ -14,14 +14,14 @@ import torch
 from torch import nn
 
 from ...distributed.group import PeerLost
-from ...distributed.sync import at_start_up
+from ...distributed.sync import run_at_startup
 from ...encoder.validate import probe
 from ...patching.edits import Edits
-from ..compat.collectives import as_the_only_rank
-from ..compat.config_view import Engine
+from ..compat.collectives import single_rank_group
+from ..compat.config_view import VllmConfigView
 from ..compat.introspection import arguments, lookup
 from ..compat.loading import ModelBuilding
-from ..compat.vllm_group import VllmRanks
+from ..compat.vllm_group import VllmGroup
 
 TOKEN_COUNTS = (1, 16, 256)  # kernels tile decoding and prefill differently
 TOLERANCE = 0.02  # rounding to bfloat16 twice gives 0.004
@@ -34,10 +34,10 @@ def apply(loader: ModuleType, edits: Edits) -> None:
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         model, refusal = original(*args, **kwargs), None
         with edits.or_stock(PeerLost):
-            engine = Engine(seam.config(arguments(original, *args, **kwargs)))
-            if engine.get("model_config.quantization") and (ranks := VllmRanks(engine)).size > 1:
-                _, faults = at_start_up(
-                    ranks, lambda: _first_fault(model), lambda own: own, "checking activation order"
+            engine = VllmConfigView(seam.config(arguments(original, *args, **kwargs)))
+            if engine.get("model_config.quantization") and (group := VllmGroup(engine)).world_size > 1:
+                _, faults = run_at_startup(
+                    group, lambda: _first_fault(model), lambda own: own, "checking activation order"
                 )
                 refusal = next(filter(None, faults), None)
         if refusal:
@@ -71,7 +71,7 @@ def _error_of_a_shard(layer: Any, prefix: str) -> float:
     quant_config = lookup(layer, "quant_config", "quant_method.quant_config")
     options = {"bias": False, "params_dtype": layer.params_dtype, "quant_config": quant_config, "prefix": prefix}
     shard = type(layer)(layer.input_size, layer.output_size, **options)
-    with as_the_only_rank():
+    with single_rank_group():
         whole = type(layer)(layer.input_size, layer.output_size, **options)
     device = next(layer.parameters()).device
     group_size = lookup(layer, "quant_method.quant_config.group_size", "scheme.group_size")
@@ -83,7 +83,7 @@ def _error_of_a_shard(layer: Any, prefix: str) -> float:
             param.weight_loader(param, stored[name]) if own is shard else param.data.copy_(stored[name])
         own.quant_method.process_weights_after_loading(own)
 
-    first, errors = VllmRanks().rank * layer.input_size_per_partition, []
+    first, errors = VllmGroup().rank * layer.input_size_per_partition, []
     columns = slice(first, first + layer.input_size_per_partition)
     for x in inputs:
         masked = torch.zeros_like(x)

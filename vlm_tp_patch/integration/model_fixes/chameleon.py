@@ -12,9 +12,9 @@ import torch
 
 from ...encoder.strategies.tensor_parallel.linear import ShardLoader
 from ...patching.edits import Edits, need
-from ...patching.patch import NotNeeded, Unsupported
+from ...patching.patch import NotNeeded, UnsupportedTarget
 from ...patching.registry import registry
-from ..compat.vllm_group import VllmRanks
+from ..compat.vllm_group import VllmGroup
 from . import missing_logits, probes
 
 MODEL = "ChameleonForConditionalGeneration"
@@ -29,15 +29,15 @@ def norm_loader(module: ModuleType, edits: Edits) -> None:
     attention = need(module, "ChameleonAttention")
     stock = getattr(need(module, "ChameleonLayerNorm")((1, 1), device="meta").weight, "weight_loader", None)
     if stock is not None and getattr(stock, "__name__", "") != "row_parallel_weight_loader":
-        raise Unsupported("the q/k norms have a loader that this patch does not know")
+        raise UnsupportedTarget("the q/k norms have a loader that this patch does not know")
 
     def attach(model: torch.nn.Module) -> None:
-        ranks = VllmRanks()
+        group = VllmGroup()
         for prefix, layer in model.named_modules():
             if isinstance(layer, attention):
                 for norm, heads in (("q_norm", layer.total_num_heads), ("k_norm", layer.total_num_kv_heads)):
                     for name, param in getattr(layer, norm).named_parameters(f"{prefix}.{norm}"):
-                        param.weight_loader = head_loader(name, heads, layer.head_dim, ranks.rank, ranks.size)
+                        param.weight_loader = head_loader(name, heads, layer.head_dim, group.rank, group.world_size)
 
     edits.after(need(module, MODEL), "__init__", attach)
 
@@ -62,7 +62,7 @@ def swin_norm(module: ModuleType, edits: Edits) -> None:
     if (hidden if residual is None else hidden + residual) == 4:
         raise NotNeeded("the residual is added once")
     if hidden != 4:
-        raise Unsupported("the swin_norm layer has changed")
+        raise UnsupportedTarget("the swin_norm layer has changed")
 
     def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         hidden, _ = original(*args, **kwargs)
@@ -87,7 +87,7 @@ def image_dtype(module: ModuleType, edits: Edits) -> None:
         raise NotNeeded("pixels are not cast to the config's dtype")
     read = next((name for name, dtype in config_dtypes.items() if dtype == arrived), None)
     if read is None:
-        raise Unsupported(f"the way of Chameleon's pixels has changed: a trial's arrive as {arrived}")
+        raise UnsupportedTarget(f"the way of Chameleon's pixels has changed: a trial's arrive as {arrived}")
 
     def use_own_dtype(model: Any) -> None:
         model.config = copy.copy(model.config)

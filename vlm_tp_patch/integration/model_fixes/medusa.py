@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...patching.edits import Edits, need
-from ...patching.patch import NotNeeded, Unsupported
+from ...patching.patch import NotNeeded, UnsupportedTarget
 from ...patching.registry import registry
 from ..compat.introspection import lookup
 from . import missing_logits, probes
@@ -82,7 +82,7 @@ def head_size(module: ModuleType, edits: Edits) -> None:
     if sizes == {TRIAL_KEPT}:
         raise NotNeeded("the heads allow for a truncated vocabulary")
     if sizes != {TRIAL_VOCABULARY}:
-        raise Unsupported("Medusa's heads are built neither for the whole vocabulary nor for the truncated one")
+        raise UnsupportedTarget("Medusa's heads are built neither for the whole vocabulary nor for the truncated one")
 
     def shrink(model: Any) -> None:
         for number, head in enumerate(model.lm_heads):

@@ -7,7 +7,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ...patching.edits import Edits, need
-from ...patching.patch import NotNeeded, Unsupported
+from ...patching.patch import NotNeeded, UnsupportedTarget
 from . import probes
 
 
@@ -35,7 +35,7 @@ def lora_tables(module: ModuleType, edits: Edits) -> None:
         raise NotNeeded("no attribute is missing")
     lacking = {name for name in tables if not hasattr(model_class, name)}
     if not starts_with(lacking):
-        raise Unsupported("the choice of MiniCPM-V's version has changed: a trial does not reach version 2.0")
+        raise UnsupportedTarget("the choice of MiniCPM-V's version has changed: a trial does not reach version 2.0")
     add_tables(edits, sorted(name for name in lacking if not starts_with(lacking - {name})))
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from ...patching.patch import Unsupported
+from ...patching.patch import UnsupportedTarget
 
 
 def call(method: Callable[..., Any], model: Any, **given: Any) -> Any:
@@ -41,4 +41,4 @@ def of(subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise Unsupported(f"{subject} has changed: {type(error).__name__}: {error}") from error
+        raise UnsupportedTarget(f"{subject} has changed: {type(error).__name__}: {error}") from error

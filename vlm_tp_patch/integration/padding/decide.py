@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ...encoder.validate.probe import Unfit
+from ...distributed.sync import Unsupported
 from ...patching.edits import Edits, need
 from ...patching.patch import APPLIED, PENDING
 from ...patching.registry import registry
@@ -93,14 +93,14 @@ def _decide(config: Any) -> None:
     padding = Padding.of(counts, model.get_head_size(), size, groups or PLAIN)
     try:
         if groups is None:
-            raise Unfit("it is quantized, and not in groups of one size by AWQ, GPTQ or block FP8")
+            raise Unsupported("it is quantized, and not in groups of one size by AWQ, GPTQ or block FP8")
         if obstacle := padding.obstacle():
-            raise Unfit(obstacle)
+            raise Unsupported(obstacle)
         if misfit(size, padding.after):
-            raise Unfit("its quantization's groups lie across the ranks' heads")
+            raise Unsupported("its quantization's groups lie across the ranks' heads")
         _check_engine(config, counts)
         trial.check(model.hf_text_config, padding)
-    except Unfit as reason:
+    except Unsupported as reason:
         sizes = ", ".join(str(n) for n in LISTED_SIZES if not misfit(n))
         text = (
             f"TP={size} does not divide the language model's {misfit(size)}, and vlm_tp_patch can't pad it, because "
@@ -144,14 +144,14 @@ def _misfit(model: Any, before: Counts, groups: Groups) -> Callable[..., str | N
 def _check_engine(config: Any, counts: Counts) -> None:
     for path, reason in NEED_STOCKS_SHAPES.items():
         if lookup(config, path):
-            raise Unfit(reason)
+            raise Unsupported(reason)
     if obstacle := weight_paths.format_obstacle(config.load_config):
-        raise Unfit(obstacle)
+        raise Unsupported(obstacle)
     if any(
         (lookup(config.parallel_config, f"{step}_context_parallel_size") or 1) > 1 for step in ("decode", "prefill")
     ):
-        raise Unfit("context parallelism goes by the KV heads")
+        raise Unsupported("context parallelism goes by the KV heads")
     if registry.state(BUILDING) not in (PENDING, APPLIED):
-        raise Unfit(f"the patch {BUILDING} is {registry.state(BUILDING)}")
+        raise Unsupported(f"the patch {BUILDING} is {registry.state(BUILDING)}")
     if counts.heads % counts.kv_heads:
-        raise Unfit("its KV heads serve different numbers of query heads")
+        raise Unsupported("its KV heads serve different numbers of query heads")

@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 
-from ...distributed.sync import cause
+from ...distributed.sync import Unsupported, cause
 from ...encoder.validate import probe
-from ...encoder.validate.probe import Unfit
 from .plan import PROJECTIONS, Padding
 
 MLP_WIDTH, VOCABULARY = 20, 16  # neither bears on the result, and the real ones take long
 
 
 def check(config: Any, padding: Padding) -> None:
-    """`config` is the text config. Raises Unfit."""
+    """`config` is the text config. Raises Unsupported."""
     extra = padding.after.mlp_width - padding.before.mlp_width
     small = padding._replace(
         before=padding.before._replace(mlp_width=MLP_WIDTH), after=padding.after._replace(mlp_width=MLP_WIDTH + extra)
@@ -24,10 +23,10 @@ def check(config: Any, padding: Padding) -> None:
     try:
         with probe.sandbox():
             _compare(_shrunk(config), small)
-    except Unfit:
+    except Unsupported:
         raise
     except Exception as error:
-        raise Unfit(f"no trial of it could run ({cause(error).splitlines()[0][:200]})") from None
+        raise Unsupported(f"no trial of it could run ({cause(error).splitlines()[0][:200]})") from None
 
 
 def _shrunk(config: Any) -> Any:
@@ -47,7 +46,7 @@ def _compare(config: Any, padding: Padding) -> None:
     with torch.device("meta"):  # experts would take long to build
         layers = [name.rpartition(".")[2] for name, _ in _build(config).named_modules()]
     if not layers.count("o_proj") == layers.count("down_proj") == config.num_hidden_layers or "experts" in layers:
-        raise Unfit("its layers are not each one plain attention and one plain MLP")
+        raise Unsupported("its layers are not each one plain attention and one plain MLP")
 
     whole, padded = _build(config), _build(padded_config)
     for (name, weight), target in zip(whole.named_parameters(), padded.parameters()):
@@ -55,11 +54,11 @@ def _compare(config: Any, padding: Padding) -> None:
         parts, axis = PROJECTIONS.get(["", *name.split(".")][-2], ("", 0))
         value = padding.pad(weight, parts, axis) if parts and axis < weight.dim() else weight
         if value.shape != target.shape:
-            raise Unfit(f"its {name} would have to be padded too")
+            raise Unsupported(f"its {name} would have to be padded too")
         target.copy_(value)
     tokens = torch.arange(probe.TOKENS)[None]
     if not probe.same(padded(tokens, use_cache=False)[0], whole(tokens, use_cache=False)[0]):
-        raise Unfit("padding changed its output in a trial")
+        raise Unsupported("padding changed its output in a trial")
 
 
 def _build(config: Any) -> Any:

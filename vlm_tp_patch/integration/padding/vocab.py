@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ...patching.edits import Edits, need
-from ...patching.patch import Unsupported
+from ...patching.patch import UnsupportedTarget
 from ...patching.registry import registry
 
 
@@ -18,7 +18,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
     world_size, pad = need(module, "get_tensor_model_parallel_world_size"), need(module, "pad_vocab_size")
     signature = inspect.signature(embedding.__init__)
     if not {"num_embeddings", "padding_size"} <= signature.parameters.keys():
-        raise Unsupported("VocabParallelEmbedding takes no num_embeddings and padding_size")
+        raise UnsupportedTarget("VocabParallelEmbedding takes no num_embeddings and padding_size")
 
     def with_padding(call: inspect.BoundArguments) -> inspect.BoundArguments:
         call.apply_defaults()

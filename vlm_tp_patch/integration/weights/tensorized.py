@@ -15,11 +15,11 @@ from typing import Any
 
 from torch import nn
 
-from ...distributed.sync import at_start_up
+from ...distributed.sync import run_at_startup
 from ...patching.edits import Edits, need
 from ...patching.registry import registry
 from ..compat.introspection import arguments, lookup
-from ..compat.vllm_group import VllmRanks
+from ..compat.vllm_group import VllmGroup
 from ..compat.weight_paths import Demand, demanding, required_mode
 from ..model_build import rebuild
 from . import layout
@@ -78,8 +78,8 @@ def _build_to_fit(build: Callable[[], nn.Module], stored: Callable[[], layout.Sh
 
 
 def _misfit_on_any_rank(model: nn.Module, stored: Callable[[], layout.Shapes]) -> str | None:
-    _, misfits = at_start_up(
-        VllmRanks(), lambda: layout.misfit(model, stored()), lambda own: own, "reading the tensorizer files' headers"
+    _, misfits = run_at_startup(
+        VllmGroup(), lambda: layout.misfit(model, stored()), lambda own: own, "reading the tensorizer files' headers"
     )
     return next(filter(None, misfits), None)
 

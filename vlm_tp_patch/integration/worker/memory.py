@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ...distributed.group import PeerLost
-from ...distributed.sync import at_start_up
+from ...distributed.sync import run_at_startup
 from ...patching.edits import Edits, need
 from ...patching.registry import registry
 from ...telemetry.log import log
 from ..compat.introspection import arguments, lookup
-from ..compat.vllm_group import VllmRanks
+from ..compat.vllm_group import VllmGroup
 
 WORKER, PROFILE, MEASURE = "vllm.v1.worker.gpu_worker", "determine_available_memory", "measure_kv_cache_blocks"
 CLAIMS = "_vlm_tp_claims"
@@ -120,7 +120,7 @@ def _take_from_extensible(worker: Any, own: Claim, cache: Any, blocks: int) -> i
 
 
 def _least_of_all(spare: Callable[[], int]) -> int:
-    return min(at_start_up(VllmRanks(), spare, lambda own: own, "sizing the KV cache")[1])
+    return min(run_at_startup(VllmGroup(), spare, lambda own: own, "sizing the KV cache")[1])
 
 
 def _is_active_on_all(own: Claim) -> bool:
@@ -129,7 +129,7 @@ def _is_active_on_all(own: Claim) -> bool:
 
 def _take(own: Claim, spare: int) -> int:
     with torch.inference_mode():
-        return at_start_up(VllmRanks(), lambda: own.take(spare), what=f"{own.edits.owner}'s use of its memory")[0]
+        return run_at_startup(VllmGroup(), lambda: own.take(spare), what=f"{own.edits.owner}'s use of its memory")[0]
 
 
 def _free_bytes(worker: Any) -> int:

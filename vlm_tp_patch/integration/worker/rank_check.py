@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ... import __version__, settings
-from ...distributed.group import Ranks
-from ...distributed.sync import at_start_up
+from ...distributed.group import Group
+from ...distributed.sync import run_at_startup
 from ...encoder.inspect.plans import PLANS
 from ...patching.edits import Edits, need
 from ...patching.modules import NEWEST_TESTED, is_untested, version
@@ -21,10 +21,10 @@ from ...patching.registry import registry
 from ...telemetry import events
 from ...telemetry.log import log
 from ...telemetry.records import summary_of
-from ..compat.config_view import Engine
+from ..compat.config_view import VllmConfigView
 from ..compat.introspection import arguments
 from ..compat.loading import ModelBuilding
-from ..compat.vllm_group import VllmRanks
+from ..compat.vllm_group import VllmGroup
 from ..encoders import data_flag
 from ..model_build import rebuild, summary
 
@@ -92,8 +92,8 @@ def load_check(module: ModuleType, edits: Edits) -> None:
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             given = arguments(original, *args, **kwargs)
-            engine, is_part_of_another = Engine(seam.config(given)), Engine().config is not None
-            ranks = VllmRanks(engine) if dist.is_initialized() else Ranks()
+            engine, is_part_of_another = VllmConfigView(seam.config(given)), VllmConfigView().config is not None
+            ranks = VllmGroup(engine) if dist.is_initialized() else Group()
             is_first = not is_part_of_another and not (dist.is_initialized() and dist.get_rank())
         except Exception as error:
             edits.fail(error)
@@ -106,7 +106,9 @@ def load_check(module: ModuleType, edits: Edits) -> None:
             return model_class
 
         def construct() -> Any:
-            model_class, broken = at_start_up(ranks, import_the_class, lambda _: _broken_patches(), "finding the model")
+            model_class, broken = run_at_startup(
+                ranks, import_the_class, lambda _: _broken_patches(), "finding the model"
+            )
             _roll_back_together(broken)
             data_flag.check_data_mode(engine, model_class, rebuild.is_stock())
             with engine.loading():
@@ -115,18 +117,18 @@ def load_check(module: ModuleType, edits: Edits) -> None:
         def build() -> tuple[Any, dict[str, list[str]]]:
             # A rank that fails anywhere in it says so here, to peers that may be waiting in any exchange inside.
             with registry.notes.listening() as notes:
-                return at_start_up(ranks, construct, what="building the model")[0], notes
+                return run_at_startup(ranks, construct, what="building the model")[0], notes
 
         if is_part_of_another:
             return build()[0]
         if is_first:
             _say_if_untested()
         if engine.get("speculative_config"):
-            ranks.meet(AFTER_LOADING)
+            ranks.barrier(AFTER_LOADING)
         model, notes = rebuild.build_or_stock(ranks, build, engine.get("compilation_config"))
         try:
             if is_first:
-                events.publish(summary.of(model, engine, ranks.size, notes))
+                events.publish(summary.of(model, engine, ranks.world_size, notes))
         except Exception as error:  # this rank alone is here, and the model is built
             if registry.settings.strict:
                 edits.fail(error)

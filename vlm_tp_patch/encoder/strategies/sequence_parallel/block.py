@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from ....distributed.graph_break import Step
-from ....distributed.sync import Indivisible
+from ....distributed.sync import Unsupported
 from ... import attend, pytree
 from ...inspect import layers
 from .partition import Partition
 
 Options = dict[str, Any]  # a block's arguments, but for its tokens
-Handler = Callable[["DividedBlock", Tensor, Options], Any]
+Handler = Callable[["SequenceParallelBlock", Tensor, Options], Any]
 BOUNDS = "cu_seqlens"  # the option that says where segments of packed tokens end
 MOST_PREFIX = 16
 _handler: ContextVar[Handler | None] = ContextVar("what runs the blocks", default=None)
@@ -32,7 +32,7 @@ def blocks_run_by(handler: Handler) -> Iterator[None]:
         _handler.reset(token)
 
 
-class DividedBlock:
+class SequenceParallelBlock:
     """Stands in for `block.forward`. Outside `blocks_run_by` it only passes the call on.
 
     `fused` is a forward that was planned for the block. `calls_attend`: its attention goes to `attend.current()`.
@@ -49,7 +49,7 @@ class DividedBlock:
         options = {**dict(zip(self.names, args)), **kwargs}
         x = options.pop(self.names[0], None)
         if len(options) + 1 != len(args) + len(kwargs) or type(x) is not Tensor or x.dim() not in (2, 3):
-            raise Indivisible("its blocks do not take a sequence of tokens")
+            raise Unsupported("its blocks do not take a sequence of tokens")
         return handler(self, x, options)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -92,12 +92,12 @@ class Share:
         if options.get(BOUNDS) is not None:
             lengths = attend.segments_of(options[BOUNDS]).keys
             if partition.prefix or sum(lengths) != partition.total:
-                raise Indivisible(f"{BOUNDS} does not account for its tokens")
+                raise Unsupported(f"{BOUNDS} does not account for its tokens")
             self.segments, self.seen = partition.seen_from(rank, lengths)
             # The block sees one segment, and its attention ours. On the CPU, reading it does not wait for the GPU.
             self.options[BOUNDS] = torch.tensor([0, self.count], dtype=torch.int32, device="cpu")
 
-    def run(self, block: DividedBlock, own: Tensor, exchanges: bool = True) -> Any:
+    def run(self, block: SequenceParallelBlock, own: Tensor, exchanges: bool = True) -> Any:
         """`exchanges` may be false if all the keys that this rank's queries see are its own."""
         calls = 0
 
@@ -106,24 +106,24 @@ class Share:
             calls += 1
             items = len(own) if own.dim() == 3 else 1
             if calls > 1 or q.dim() != 4 or k.shape != v.shape or not q.shape[:2] == k.shape[:2] == (items, self.count):
-                raise Indivisible("a block's attention is not one call, with a query and a key for each token")
+                raise Unsupported("a block's attention is not one call, with a query and a key for each token")
             return self._attend(q, k, v, options, exchanges)
 
         with attend.replaced_by(attention), nullcontext() if block.calls_attend else attend.torchs_too():
             output = block.run(own, **self.options)
         if not calls:
-            raise Indivisible("its blocks do not use torch's scaled_dot_product_attention")
+            raise Unsupported("its blocks do not use torch's scaled_dot_product_attention")
         if tokens_in(output).shape != own.shape:
-            raise Indivisible("a block changes the shape of its tokens")
+            raise Unsupported("a block changes the shape of its tokens")
         return output
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options, exchanges: bool) -> Tensor:
         mask, total = options.get("attn_mask"), self.partition.total
         if options.get("is_causal") or options.get("dropout_p") or k.dtype != v.dtype:
-            raise Indivisible("its attention is causal, drops out or mixes types")
+            raise Unsupported("its attention is causal, drops out or mixes types")
         if mask is not None:
             if self.segments or mask.dim() < 2 or mask.shape[-1] != total:
-                raise Indivisible("its attention has a mask that does not cover all tokens")
+                raise Unsupported("its attention has a mask that does not cover all tokens")
             if mask.shape[-2] == total:  # a position bias that the block holds itself
                 options["attn_mask"] = self.partition.cut(mask, -2, self.rank)
         if exchanges:
@@ -137,7 +137,7 @@ class Share:
         if axis is None:
             return value
         if self.partition.total - value.shape[axis] not in (0, self.partition.prefix):
-            raise Indivisible("its blocks' arguments leave out different numbers of tokens")
+            raise Unsupported("its blocks' arguments leave out different numbers of tokens")
         return self.partition.cut(value, axis, self.rank)
 
 
@@ -145,7 +145,7 @@ def tokens_in(output: Any) -> Tensor:
     """A block returns its tokens, alone or first in a tuple."""
     tokens, *rest = output if type(output) is tuple and output else (output,)
     if type(tokens) is not Tensor or any(other is not None for other in rest):
-        raise Indivisible("a block returns more than its tokens")
+        raise Unsupported("a block returns more than its tokens")
     return tokens
 
 

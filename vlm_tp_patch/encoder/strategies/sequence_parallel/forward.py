@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ....distributed import scheduled
-from ....distributed.sync import Indivisible
+from ....distributed.sync import Unsupported
 from ... import attend
 from ...call import Call
-from .block import BOUNDS, DividedBlock, Options, Share, blocks_run_by, signature, tokens_in
+from .block import BOUNDS, Options, SequenceParallelBlock, Share, blocks_run_by, signature, tokens_in
 from .partition import Partition
 
 
-class Untried(Indivisible):
+class Untried(Unsupported):
     """A block got options that no trial has covered so far, such as a mask where there was none."""
 
 
@@ -45,7 +45,7 @@ def _run(function: Callable[..., Any], recipe: Recipe, rank: int, size: int, /, 
     with blocks_run_by(division.run_block):
         output = function(*args, **kwargs)
     if division.done < len(recipe.stages):
-        raise Indivisible("it runs other blocks than its trial did")
+        raise Unsupported("it runs other blocks than its trial did")
     return output
 
 
@@ -56,19 +56,19 @@ class _Division:
         self.handed_on: Tensor | None = None  # the last block's output, if that is this rank's part alone
         self.shares: dict[Hashable, tuple[Options, Hashable, Share]] = {}  # by the ids of the options, kept alive here
 
-    def run_block(self, block: DividedBlock, x: Tensor, options: Options) -> Any:
+    def run_block(self, block: SequenceParallelBlock, x: Tensor, options: Options) -> Any:
         stages = self.recipe.stages
         if self.done == len(stages) or stages[self.done].block != block.number:
-            raise Indivisible("it runs other blocks than its trial did")
+            raise Unsupported("it runs other blocks than its trial did")
         stage = stages[self.done]
         if self.done == 0:
             self._begin(x, options)
         if self.handed_on is None and x.shape == self.shape:
             x = self.partition.cut(x, -2, self.rank).contiguous()
         elif x is not self.handed_on:
-            raise Indivisible("a block does not get the tokens that the one before it returned")
+            raise Unsupported("a block does not get the tokens that the one before it returned")
         if stage.has_first_segments and options.get(BOUNDS) is not self.first_bounds:
-            raise Indivisible("a block has other segments than in its trial")
+            raise Unsupported("a block has other segments than in its trial")
 
         output = self._share_for(options).run(block, x, self._exchanges(stage))
         self.done += 1

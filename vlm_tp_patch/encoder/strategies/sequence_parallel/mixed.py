@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ....distributed.group import Ranks
-from ....distributed.sync import Indivisible, together
+from ....distributed.group import Group
+from ....distributed.sync import Unsupported, run_on_all_ranks
 from ... import pytree
-from ...inspect.joins import Joining, Shares
+from ...inspect.joins import OutputLayout, Shares
 
 
-def join(ranks: Ranks, outputs: list[Any], groups: Shares, costs: Sequence[int], joining: Joining) -> Any:
+def join(group: Group, outputs: list[Any], groups: Shares, costs: Sequence[int], layout: OutputLayout) -> Any:
     """The call's output, from that of each group of its items. It empties `outputs`, to free each tensor early."""
 
     def step() -> Any:
-        parts = list(map(pytree.take_apart, outputs))
+        parts = list(map(pytree.flatten, outputs))
         outputs.clear()
-        if any(part.outline != parts[0].outline or len(part.tensors) != len(joining.joins) for part in parts):
-            raise Indivisible("the form of its output depends on the batch")
-        joined = [own.join([part.tensors.pop(0) for part in parts], groups, costs) for own in joining.joins]
-        return pytree.put_together(parts[0].outline, joined, joining.classes)
+        if any(part.outline != parts[0].outline or len(part.tensors) != len(layout.joins) for part in parts):
+            raise Unsupported("the form of its output depends on the batch")
+        joined = [own.join([part.tensors.pop(0) for part in parts], groups, costs) for own in layout.joins]
+        return pytree.unflatten(parts[0].outline, joined, layout.classes)
 
-    return together(ranks, step)[0]
+    return run_on_all_ranks(group, step)[0]

@@ -10,8 +10,8 @@ from itertools import accumulate
 
 import torch
 
-from ....distributed.graph_break import Step, between_graphs
-from ....distributed.sync import Indivisible
+from ....distributed.graph_break import Step, graph_break
+from ....distributed.sync import Unsupported
 from ...attend import Segments
 
 MOST_UNEVEN = 1.1  # the largest part over the mean, up to which parts end where segments do
@@ -32,7 +32,7 @@ class Partition:
         """`segments` are the lengths of frames or windows."""
         count = total - prefix
         if count < size:
-            raise Indivisible("it has fewer tokens than there are ranks")
+            raise Unsupported("it has fewer tokens than there are ranks")
         if bounds := along_segments(segments, size):
             return cls(bounds, cuts_no_segment=True)
         longest = -(-count // size)
@@ -66,7 +66,7 @@ class Partition:
         sent = own[0].new_empty(longest, items, len(own), *rest)
         torch.stack([x.transpose(0, 1) for x in own], 2, out=sent[:count])
         rows = sent.new_empty(len(lengths) * longest, *sent.shape[1:])
-        between_graphs(all_gather, rows, sent)
+        graph_break(all_gather, rows, sent)
         if self.prefix or min(lengths[:-1]) < longest:
             parts = [part[self.prefix : length] for part, length in zip(rows.split(longest), lengths)]
             rows = torch.cat([rows[: self.prefix], *parts])

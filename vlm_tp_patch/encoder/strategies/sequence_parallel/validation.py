@@ -15,16 +15,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ....distributed import scheduled
-from ....distributed.graph_break import leaving_gaps
-from ....distributed.sync import Indivisible
+from ....distributed.graph_break import on_graph_break
+from ....distributed.sync import Unsupported
 from ... import attend, pytree
 from ...call import Call
-from ...cost_model import Workload, sizes_of
+from ...cost_model import TowerProfile, sizes_of
 from ...inspect.items import Items
 from ...inspect.plans import plan_for
 from ...validate import probe
 from ...validate.batch_invariance import TOLERANCE, on_stand_in
-from .block import BOUNDS, DividedBlock, Options, Share, blocks_run_by, prefix_of, signature, tokens_in
+from .block import BOUNDS, Options, SequenceParallelBlock, Share, blocks_run_by, prefix_of, signature, tokens_in
 from .forward import Recipe, Stage
 from .partition import Partition
 
@@ -36,11 +36,11 @@ ESCAPES = "it uses something from inside a block"
 
 class Proof(NamedTuple):
     recipe: Recipe
-    workload: Workload
+    workload: TowerProfile
 
 
 def try_dividing(model: nn.Module, shared: Any, call: Call, items: Items) -> Proof:
-    """Raises Indivisible. It relies on the trial of items for random numbers, branches and changes in place."""
+    """Raises Unsupported. It relies on the trial of items for random numbers, branches and changes in place."""
 
     def trial(_: nn.Module, call: Call, items: Items) -> Proof:
         watcher = _Watcher()
@@ -55,7 +55,7 @@ def try_dividing(model: nn.Module, shared: Any, call: Call, items: Items) -> Pro
 class _Seen(NamedTuple):
     """One call of a block."""
 
-    block: DividedBlock
+    block: SequenceParallelBlock
     shape: torch.Size
     options: Options
     key_width: int
@@ -83,9 +83,9 @@ class _Watcher(TorchFunctionMode):
             if x in self.outputs:
                 self.read.add(self.outputs[x])
             elif x in self.inside and (self.input is None or self.inside[x] != len(self.seen)):
-                raise Indivisible(ESCAPES)
+                raise Unsupported(ESCAPES)
 
-    def run_block(self, block: DividedBlock, x: Tensor, options: Options) -> Any:
+    def run_block(self, block: SequenceParallelBlock, x: Tensor, options: Options) -> Any:
         stage = len(self.seen)
         is_handed_on = x in self.outputs and self.outputs[x] == stage - 1
         self._note_reads(pytree.tensors(options) + ([] if is_handed_on else [x]))
@@ -96,10 +96,10 @@ class _Watcher(TorchFunctionMode):
         output = block.run(x, **options)
         tokens = tokens_in(output)
         if tokens is x or not torch.equal(x, before):
-            raise Indivisible("a block changes its input in place")
+            raise Unsupported("a block changes its input in place")
         first = self.seen[0] if self.seen else _Seen(block, x.shape, options, 0)
         if x.shape != first.shape:
-            raise Indivisible("the shape of its tokens changes from block to block")
+            raise Unsupported("the shape of its tokens changes from block to block")
         key_width = _play_ranks(block, x, options, prefix_of(first.options, x.shape[-2]), tokens)
         self.seen.append(_Seen(block, x.shape, options, key_width))
         self.input, self.outputs[tokens] = None, stage
@@ -108,9 +108,9 @@ class _Watcher(TorchFunctionMode):
     def recipe(self, output: Any) -> Recipe:
         """While `output` is alive, so are the blocks' results that it holds."""
         if not self.seen:
-            raise Indivisible("it runs no stack of transformer blocks")
-        if any(x in self.inside and x not in self.outputs for x in pytree.take_apart(output).tensors):
-            raise Indivisible(ESCAPES)
+            raise Unsupported("it runs no stack of transformer blocks")
+        if any(x in self.inside and x not in self.outputs for x in pytree.flatten(output).tensors):
+            raise Unsupported(ESCAPES)
         _check_known({module for own in self.seen for module in own.block.block.modules()})
         read = {*self.read, *self.outputs.values(), len(self.seen) - 1}
         first, total = self.seen[0].options, self.seen[0].shape[-2]
@@ -129,15 +129,15 @@ def _check_known(modules: set[nn.Module]) -> None:
         is_known = probe.is_library_code(type(module).forward) or plan_for(module)
         replacement = vars(module).get("forward")
         if not is_known or (replacement and not type(replacement).__module__.startswith(OURS)):
-            raise Indivisible(f"{type(module).__name__} has a forward of its own; see register_plan()")
+            raise Unsupported(f"{type(module).__name__} has a forward of its own; see register_plan()")
 
 
 class _Sent(Exception):
     """Ends a played rank's first run, once its keys and values are known."""
 
 
-def _play_ranks(block: DividedBlock, x: Tensor, options: Options, prefix: int, want: Tensor) -> int:
-    """Raises Indivisible unless each rank's part is right. Returns the width of a token's keys and values."""
+def _play_ranks(block: SequenceParallelBlock, x: Tensor, options: Options, prefix: int, want: Tensor) -> int:
+    """Raises Unsupported unless each rank's part is right. Returns the width of a token's keys and values."""
     partition = Partition.of(x.shape[-2], prefix, RANKS)
     sent: list[Tensor] = []
 
@@ -153,15 +153,15 @@ def _play_ranks(block: DividedBlock, x: Tensor, options: Options, prefix: int, w
         torch.cat(sent, out=rows)
 
     for rank in range(RANKS):
-        with leaving_gaps(send), suppress(_Sent):
+        with on_graph_break(send), suppress(_Sent):
             run(rank)
-    with leaving_gaps(receive):
+    with on_graph_break(receive):
         if not all(probe.same(run(rank), partition.cut(want, -2, rank), TOLERANCE) for rank in range(RANKS)):
-            raise Indivisible("a block mixes its tokens outside attention, or depends on their places")
+            raise Unsupported("a block mixes its tokens outside attention, or depends on their places")
     return sent[0].shape[2:].numel()
 
 
-def _workload(seen: list[_Seen], recipe: Recipe, call: Call, items: Items) -> Workload:
+def _workload(seen: list[_Seen], recipe: Recipe, call: Call, items: Items) -> TowerProfile:
     sizes, shape = sizes_of(call, items), seen[0].shape
     frames = sum(size.frames for size in sizes)
     bounds = [own.options.get(BOUNDS) for own in seen]
@@ -169,7 +169,7 @@ def _workload(seen: list[_Seen], recipe: Recipe, call: Call, items: Items) -> Wo
     wide = [stage for stage, count in zip(recipe.stages, counts) if count <= frames]  # the others have windows
     always = [stage for stage in recipe.stages if not stage.has_first_segments]
     sometimes = [stage for stage in wide if stage.has_first_segments]
-    return Workload(
+    return TowerProfile(
         tokens_per_unit=shape[:-1].numel() / sum(size.units for size in sizes),
         blocks=len(seen),
         flops_per_token=2 * sum(p.numel() for own in seen for p in own.block.block.parameters()),

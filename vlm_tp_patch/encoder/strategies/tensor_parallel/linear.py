@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ....distributed.graph_break import outside_graph
-from ....distributed.group import Ranks
+from ....distributed.graph_break import graph_break_in_place
+from ....distributed.group import Group
 
 _narrow: ContextVar[bool] = ContextVar("narrow", default=False)
 
@@ -68,40 +68,40 @@ def _shard(whole: torch.Tensor, name: str, dim: int, rank: int, count: int, part
 class ColumnLinear(nn.Module):
     """Computes `count` of the outputs in each of `parts` fused projections, such as q, k and v."""
 
-    def __init__(self, whole: nn.Linear, name: str, ranks: Ranks, count: int, parts: int) -> None:
+    def __init__(self, whole: nn.Linear, name: str, group: Group, count: int, parts: int) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.ranks = whole.in_features, count * parts, ranks
+        self.in_features, self.out_features, self.group = whole.in_features, count * parts, group
         self.parts, self.whole_width = parts, whole.out_features // parts
         self.whole_shape = (whole.out_features, whole.in_features)
-        self.weight = _shard(whole.weight, f"{name}.weight", 0, ranks.rank, count, parts)
-        self.bias = None if whole.bias is None else _shard(whole.bias, f"{name}.bias", 0, ranks.rank, count, parts)
+        self.weight = _shard(whole.weight, f"{name}.weight", 0, group.rank, count, parts)
+        self.bias = None if whole.bias is None else _shard(whole.bias, f"{name}.bias", 0, group.rank, count, parts)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         own = F.linear(x, self.weight, self.bias)
         if _narrow.get():
             return own
         # A sum with zeros for the others' columns, since only a result shaped like its input fits a graph's gap.
-        count, rank, size = self.out_features // self.parts, self.ranks.rank, self.ranks.size
+        count, rank, size = self.out_features // self.parts, self.group.rank, self.group.world_size
         spread = F.pad(own.unflatten(-1, (self.parts, count)), (rank * count, (size - 1 - rank) * count))
-        every = outside_graph(self.ranks.all_reduce, spread.contiguous())
+        every = graph_break_in_place(self.group.all_reduce, spread.contiguous())
         return every[..., : self.whole_width].contiguous().flatten(-2)
 
 
 class RowLinear(nn.Module):
     """Takes `count` of the inputs and sums the partial outputs over the ranks. Rank 0 adds the bias."""
 
-    def __init__(self, whole: nn.Linear, name: str, ranks: Ranks, count: int) -> None:
+    def __init__(self, whole: nn.Linear, name: str, group: Group, count: int) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.ranks = count, whole.out_features, ranks
+        self.in_features, self.out_features, self.group = count, whole.out_features, group
         self.whole_shape = (whole.out_features, whole.in_features)
-        self.weight = _shard(whole.weight, f"{name}.weight", 1, ranks.rank, count)
+        self.weight = _shard(whole.weight, f"{name}.weight", 1, group.rank, count)
         self.bias = whole.bias
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not _narrow.get():
-            x = own_slices(x, -1, self.ranks.rank, self.in_features)
-        partial = F.linear(x, self.weight, self.bias if self.ranks.rank == 0 else None)
-        return outside_graph(self.ranks.all_reduce, partial)
+            x = own_slices(x, -1, self.group.rank, self.in_features)
+        partial = F.linear(x, self.weight, self.bias if self.group.rank == 0 else None)
+        return graph_break_in_place(self.group.all_reduce, partial)
 
 
 def own_slices(whole: torch.Tensor, dim: int, rank: int, count: int) -> torch.Tensor:

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ....distributed.group import Ranks
-from ....telemetry.events import TowerJournal
+from ....distributed.group import Group
+from ....distributed.sync import Unsupported
+from ....telemetry.events import TowerEvents
 from ... import changes
 from ...inspect import layers
 from ...inspect.plans import plan_for
 from ...validate import probe
-from ...validate.probe import Unfit
 from .local_attention import LocalAttention
 from .sharded_layer import Recipe, changes_for
 
@@ -30,11 +30,11 @@ class Sharding(NamedTuple):
     split: dict[str, Recipe]  # by the layer's path in the tower
     whole: dict[str, str]  # path -> why
 
-    def changes(self, model: nn.Module, prefix: str, ranks: Ranks, journal: TowerJournal) -> list[changes.Change]:
+    def changes(self, model: nn.Module, prefix: str, group: Group, journal: TowerEvents) -> list[changes.Change]:
         return [
             change
             for path, recipe in self.split.items()
-            for change in changes_for(model.get_submodule(path), join(prefix, path), recipe, ranks, journal)
+            for change in changes_for(model.get_submodule(path), join(prefix, path), recipe, group, journal)
         ]
 
 
@@ -50,7 +50,7 @@ class _Planner:
     def __init__(self, model: nn.Module, size: int) -> None:
         self.size = size
         self.uses = Counter(id(param) for _, param in model.named_parameters(remove_duplicate=False))
-        self.trials: dict[str, Recipe | Unfit] = {}  # by fingerprint
+        self.trials: dict[str, Recipe | Unsupported] = {}  # by fingerprint
 
     def visit(self, layer: nn.Module, path: str) -> Sharding:
         """The innermost layers that can be split. Of those that can't, the innermost give the reasons."""
@@ -66,24 +66,24 @@ class _Planner:
             return inner
         try:
             if not looks_right:
-                raise Unfit("it is an unknown kind of attention")
+                raise Unsupported("it is an unknown kind of attention")
             return Sharding({path: self._recipe(layer)}, {})
-        except Unfit as reason:
+        except Unsupported as reason:
             return Sharding({}, inner.whole or {path: str(reason)})
 
     def _recipe(self, layer: nn.Module) -> Recipe:
         probe.check_known(layer)
         if any(self.uses[id(param)] > 1 for param in layer.parameters()):
-            raise Unfit("it shares weights with another layer")
+            raise Unsupported("it shares weights with another layer")
         key = probe.fingerprint(layer)
         if key not in self.trials:
             try:
                 with probe.sandbox():
                     self.trials[key] = _find_recipe(probe.twin(layer), self.size)
-            except Unfit as reason:
-                self.trials[key] = Unfit(str(reason))
+            except Unsupported as reason:
+                self.trials[key] = Unsupported(str(reason))
         found = self.trials[key]
-        if isinstance(found, Unfit):
+        if isinstance(found, Unsupported):
             raise found
         return found
 
@@ -107,11 +107,11 @@ def _find_recipe(layer: nn.Module, size: int) -> Recipe:
             return replace(candidate, traits=frozenset().union(*each_traits).difference(*failed))
     for name, module in layer.named_modules():
         if "Norm" in type(module).__name__ and any(p.shape == (width,) for p in module.parameters()):
-            raise Unfit(f"its {name} normalises across the split width")
-    raise Unfit("a trial split gave a different result")
+            raise Unsupported(f"its {name} normalises across the split width")
+    raise Unsupported("a trial split gave a different result")
 
 
-class _Player(Ranks):
+class _Player(Group):
     """Plays one rank: records what it would send, and answers with the sum once that is known."""
 
     def __init__(self, rank: int, size: int) -> None:
@@ -131,7 +131,7 @@ class _Rehearsal:
         self.players = [_Player(rank, size) for rank in range(size)]
         self.shards: list[Any] = [copy.deepcopy(layer, {id(p): p for p in layer.parameters()}) for _ in self.players]
         for player, shard in zip(self.players, self.shards):
-            changes.make(changes_for(shard, "", recipe, player, TowerJournal("", "")))
+            changes.make(changes_for(shard, "", recipe, player, TowerEvents("", "")))
 
     def adds_up(self, arguments: dict[str, Any], want: Any) -> bool:
         try:

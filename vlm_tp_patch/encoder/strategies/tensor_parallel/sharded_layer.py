@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ....distributed.group import Ranks
-from ....telemetry.events import TowerJournal
+from ....distributed.group import Group
+from ....telemetry.events import TowerEvents
 from ....telemetry.records import ONLY_PROJECTIONS, any_block
 from ... import pytree
 from ...changes import Change
@@ -43,20 +43,20 @@ def shard_width(width: int, size: int, head_dim: int) -> int:
     return wide if wide * size <= width * 1.08 else -(-width // (size * 8)) * 8
 
 
-def changes_for(layer: nn.Module, name: str, recipe: Recipe, ranks: Ranks, journal: TowerJournal) -> list[Change]:
-    count = shard_width(recipe.width, ranks.size, recipe.head_dim)
-    forward = ShardedForward(layer, name, recipe, _sizes(layer, recipe, count), ranks.rank, count, journal)
-    return [*_shards(layer, name, recipe, ranks, count), Change(layer, "forward", forward)]
+def changes_for(layer: nn.Module, name: str, recipe: Recipe, group: Group, journal: TowerEvents) -> list[Change]:
+    count = shard_width(recipe.width, group.world_size, recipe.head_dim)
+    forward = ShardedForward(layer, name, recipe, _sizes(layer, recipe, count), group.rank, count, journal)
+    return [*_shards(layer, name, recipe, group, count), Change(layer, "forward", forward)]
 
 
-def _shards(layer: nn.Module, name: str, recipe: Recipe, ranks: Ranks, count: int) -> list[Change]:
+def _shards(layer: nn.Module, name: str, recipe: Recipe, group: Group, count: int) -> list[Change]:
     changes = []
     for path in (*recipe.columns, recipe.row):
         whole: Any = layer.get_submodule(path)
         if path == recipe.row:
-            shard: nn.Module = RowLinear(whole, f"{name}.{path}", ranks, count)
+            shard: nn.Module = RowLinear(whole, f"{name}.{path}", group, count)
         else:
-            shard = ColumnLinear(whole, f"{name}.{path}", ranks, count, whole.out_features // recipe.width)
+            shard = ColumnLinear(whole, f"{name}.{path}", group, count, whole.out_features // recipe.width)
         parent, _, child = path.rpartition(".")
         changes.append(Change(layer.get_submodule(parent), child, shard.train(layer.training)))
     return changes
@@ -92,7 +92,7 @@ class ShardedForward:
         sizes: list[Change],
         rank: int,
         count: int,
-        journal: TowerJournal,
+        journal: TowerEvents,
     ) -> None:
         self.layer, self.name, self.recipe, self.sizes, self.journal = layer, name, recipe, sizes, journal
         self.rank, self.own_heads = rank, count // recipe.head_dim if recipe.head_dim else 0

@@ -14,19 +14,18 @@ from typing import Any
 
 from torch import nn
 
-from ....distributed.sync import at_start_up
-from ....encoder.validate.probe import Unfit
+from ....distributed.sync import Unsupported, run_at_startup
 from ....patching.edits import Edits
 from ....patching.modules import MODELS, source_path
 from ....patching.patch import UNSUPPORTED, Absent
 from ....patching.registry import registry
 from ...compat import encoder_runner, unmarked
-from ...compat.config_view import Engine
+from ...compat.config_view import VllmConfigView
 from ...compat.introspection import arguments
 from ...compat.layers import has_parallel_layers, is_skipped
 from ...compat.loading import ModelBuilding
 from ...compat.marks import MARK
-from ...compat.vllm_group import VllmRanks
+from ...compat.vllm_group import VllmGroup
 from ...model_build import rebuild
 from ...weights import layout
 from ...worker import memory
@@ -49,7 +48,7 @@ def apply(loader: ModuleType, edits: Edits) -> None:
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = arguments(original, *args, **kwargs)
-        engine = Engine(seam.config(given))
+        engine = VllmConfigView(seam.config(given))
         if engine.multimodal is None or engine.get("parallel_config.tensor_parallel_size") == 1 or _is_building.get():
             return original(*args, **kwargs)
         is_asked = data_flag.asks_for_own_towers(engine) and not data_flag.tower_patch(seam.model_class(given).__name__)
@@ -68,16 +67,18 @@ def apply(loader: ModuleType, edits: Edits) -> None:
     edits.wrap(loader, seam.function, rebuild.optional(edits, initialize))
 
 
-def _build(construct: Callable[[], nn.Module], interface: Any, engine: Engine, is_asked: bool, edits: Edits) -> Any:
-    ranks = VllmRanks(engine)
-    _, obstacles = at_start_up(
-        ranks, lambda: engine.obstacle or _obstacle_to_sharing(engine), lambda own: own, f"{PATCH}'s decision"
+def _build(
+    construct: Callable[[], nn.Module], interface: Any, engine: VllmConfigView, is_asked: bool, edits: Edits
+) -> Any:
+    group = VllmGroup(engine)
+    _, obstacles = run_at_startup(
+        group, lambda: engine.obstacle or _obstacle_to_sharing(engine), lambda own: own, f"{PATCH}'s decision"
     )
     obstacle = next(filter(None, obstacles), "")
     builder = Builder(interface, engine.get("compilation_config.static_forward_context"), is_asked and not obstacle)
-    model, everyones = at_start_up(ranks, lambda: builder.build(construct), lambda _: list(builder.towers), PATCH)
-    if any(own != everyones[0] for own in everyones):
-        raise RuntimeError(f"the ranks differ in the towers that they have built whole: {everyones}")
+    model, of_each_rank = run_at_startup(group, lambda: builder.build(construct), lambda _: list(builder.towers), PATCH)
+    if any(own != of_each_rank[0] for own in of_each_rank):
+        raise RuntimeError(f"the ranks differ in the towers that they have built whole: {of_each_rank}")
 
     for error in dict.fromkeys(builder.errors.values()):
         names = " and ".join(name for name, own in builder.errors.items() if own == error)
@@ -89,14 +90,14 @@ def _build(construct: Callable[[], nn.Module], interface: Any, engine: Engine, i
     if relaid := [name for name, t in builder.towers.items() if name not in builder.errors and has_parallel_layers(t)]:
         layout.mark(model, *relaid)
     if builder.towers and not obstacle:
-        sharing.begin(model, sharing.Sharer.of_whole(ranks, builder.towers), edits)
+        sharing.begin(model, sharing.Sharer.of_whole(group, builder.towers), edits)
     if not builder.towers and engine.asked_mode == "auto" and not is_asked and not _is_anothers(model):
         marked = builder.marked
         _let_choose(model, marked, lambda: twin.build(construct, interface, model, marked, engine), engine, edits)
     return model
 
 
-def _build_unmarked(construct: Callable[[], nn.Module], engine: Engine, edits: Edits) -> nn.Module:
+def _build_unmarked(construct: Callable[[], nn.Module], engine: VllmConfigView, edits: Edits) -> nn.Module:
     """A tower is known only once it is built, so none can be built whole, and data mode borrows too.
 
     Some of these models learn their image token in the encoder call. An idle rank does not miss it, because every rank
@@ -114,9 +115,9 @@ def _is_anothers(model: nn.Module) -> bool:
 
 
 def _let_choose(
-    model: nn.Module, marked: list[nn.Module], build_twins: Callable[[], Twins], engine: Engine, edits: Edits
+    model: nn.Module, marked: list[nn.Module], build_twins: Callable[[], Twins], engine: VllmConfigView, edits: Edits
 ) -> None:
-    ranks = VllmRanks(engine)
+    group = VllmGroup(engine)
     names = {tower: name for name, tower in model.named_modules() if tower in marked and not is_skipped(tower)}
 
     def compare() -> dict[str, Whole] | str:
@@ -129,22 +130,24 @@ def _let_choose(
             twins = build_twins() if any(map(has_parallel_layers, names)) else {}
             if any(has_parallel_layers(tower) and tower not in twins for tower in names):
                 return "a tower can't be built again without the language model"
-            return {name: Whole(t, *twin.compare(t, twins.get(t, t), ranks.size)) for t, name in names.items()}
-        except Unfit as reason:
+            return {name: Whole(t, *twin.compare(t, twins.get(t, t), group.world_size)) for t, name in names.items()}
+        except Unsupported as reason:
             return str(reason)
 
     if not names:
         return
-    wholes, reasons = at_start_up(ranks, compare, lambda own: own if isinstance(own, str) else "", f"{PATCH}'s towers")
+    wholes, reasons = run_at_startup(
+        group, compare, lambda own: own if isinstance(own, str) else "", f"{PATCH}'s towers"
+    )
     if isinstance(wholes, str) or any(reasons):
         registry.note(PATCH, f"{PATCH} shares no items: {next(filter(None, reasons))}")
         return
-    sharer = ChoosingSharer(ranks, wholes)
+    sharer = ChoosingSharer(group, wholes)
     sharing.begin(model, sharer, edits)
     memory.claim(edits, model, sharer.take_room, memory.AT_TIMES)
 
 
-def _obstacle_to_sharing(engine: Engine) -> str | None:
+def _obstacle_to_sharing(engine: VllmConfigView) -> str | None:
     if engine.get("lora_config"):
         return "it has not been tried with LoRA"
     return encoder_runner.obstacle()

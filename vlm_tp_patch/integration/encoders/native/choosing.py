@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ....distributed.group import Ranks
-from ....distributed.sync import together
+from ....distributed.group import Group
+from ....distributed.sync import run_on_all_ranks
 from ....encoder import rates, unshard
 from ....encoder.cuda_graph.block_graphs import paused
-from ....encoder.inspect.items import deal
+from ....encoder.inspect.items import assign_items
 from ....encoder.swaps import Swap, swapped
 from ....telemetry.records import RUNS_AS_STOCK, STOCK, TOO_SLOW, TowerPlan
-from ...compat.collectives import as_the_only_rank
+from ...compat.collectives import single_rank_group
 from ...compat.encoder_runner import Encode, Item
 from ..data_flag import OWN_TOWERS
 from .batch import Batch, busiest, cost_of
@@ -38,15 +38,17 @@ class Whole(NamedTuple):
 class ChoosingSharer(Sharer):
     UNSHARED, CONSEQUENCE = STOCK, RUNS_AS_STOCK
 
-    def __init__(self, ranks: Ranks, wholes: Mapping[str, Whole]) -> None:
+    def __init__(self, group: Group, wholes: Mapping[str, Whole]) -> None:
         plans, self._sharded_bytes = [], {name: sum(s.tensor.nbytes for s in w.shards) for name, w in wholes.items()}
         for name, whole in wholes.items():
             own, sharded = sum(p.nbytes for p in whole.tower.parameters()), self._sharded_bytes[name]
             plans.append(
-                TowerPlan(OWN_TOWERS, name, "auto", ranks.size, own, own + sharded * (ranks.size - 1), (), {}, 0)
+                TowerPlan(
+                    OWN_TOWERS, name, "auto", group.world_size, own, own + sharded * (group.world_size - 1), (), {}, 0
+                )
             )
         towers = {name: whole.tower for name, whole in wholes.items()}
-        super().__init__(ranks, towers, [plan for plan in plans if plan.whole_bytes])
+        super().__init__(group, towers, [plan for plan in plans if plan.whole_bytes])
         self.wholes = wholes
         self.lacks_room = "vLLM has not profiled the engine's memory"
         self._output_bytes = 0
@@ -54,7 +56,7 @@ class ChoosingSharer(Sharer):
         self._work: dict[str, Work] = {}
 
     def take_room(self, spare: int) -> int:
-        needed = unshard.bytes_needed(self._shards(self.wholes), self.ranks.size) + ROOM * self._output_bytes
+        needed = unshard.bytes_needed(self._shards(self.wholes), self.group.world_size) + ROOM * self._output_bytes
         if needed > spare:
             self.lacks_room = f"sharing needs {needed / 1e6:.0f} MB, and the KV cache can spare {spare / 1e6:.0f}"
             self.journal.fell_back(f"every call {RUNS_AS_STOCK}", self.lacks_room)
@@ -72,13 +74,13 @@ class ChoosingSharer(Sharer):
             return super()._unshared(modality, items, encode, device)
         with paused(), observing(self.towers, cost) as seen:
             outputs = super()._unshared(modality, items, encode, device)
-        self._work[modality] = together(self.ranks, seen, lambda own: own)[1][0]
-        self._rates = self._rates or rates.measure(self.ranks, device, outputs[0].dtype)
+        self._work[modality] = run_on_all_ranks(self.group, seen, lambda own: own)[1][0]
+        self._rates = self._rates or rates.measure(self.group, device, outputs[0].dtype)
         return outputs
 
     def _witnesses(self, costs: list[int]) -> list[int]:
         """Each rank's smallest item shows whether its tower was put together rightly."""
-        shares = ([number for number in share if costs[number]] for share in deal(costs, self.ranks.size))
+        shares = ([number for number in share if costs[number]] for share in assign_items(costs, self.group.world_size))
         return [min(share, key=costs.__getitem__) for share in shares if share]
 
     def _why_not(self, batch: Batch, shares: list[list[int]]) -> str:
@@ -86,17 +88,17 @@ class ChoosingSharer(Sharer):
             return self.lacks_room
         if batch.modality not in self._work or self._rates is None:
             return "the default mode learns the costs from its first call of each kind"
-        if busiest(batch.costs, shares) * self.ranks.size > self._largest[batch.modality]:
+        if busiest(batch.costs, shares) * self.group.world_size > self._largest[batch.modality]:
             return "a whole tower might need more memory for it than stock's has needed so far"
         work = self._work[batch.modality]
-        weights = self.ranks.size * sum(self._sharded_bytes[name] for name in work.towers)
+        weights = self.group.world_size * sum(self._sharded_bytes[name] for name in work.towers)
         return "" if work.gains(batch.costs, shares, weights, self._rates) else TOO_SLOW
 
     def _share(self, batch: Batch) -> list[torch.Tensor]:
         names = self._work[batch.modality].towers
-        swaps = unshard.borrow(self.ranks, self._shards(names))
+        swaps = unshard.borrow(self.group, self._shards(names))
         for tower, settings, _ in map(self.wholes.__getitem__, names):
-            swaps += [*settings, (vars(tower), "forward", as_the_only_rank()(tower.forward))]
+            swaps += [*settings, (vars(tower), "forward", single_rank_group()(tower.forward))]
         with swapped(swaps), paused() if self._shards(names) else nullcontext():
             return super()._share(batch)
 

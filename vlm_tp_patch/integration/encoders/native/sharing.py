@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ....distributed.group import PeerLost, Ranks
-from ....distributed.sync import Indivisible, everyones, or_stock, together, without_tensors
+from ....distributed.group import Group, PeerLost
+from ....distributed.sync import Unsupported, all_gather_values, run_on_all_ranks, run_or_fall_back, without_tensors
 from ....encoder import timer
 from ....encoder.cuda_graph.block_graphs import paused
-from ....encoder.inspect.items import deal
+from ....encoder.inspect.items import assign_items
 from ....encoder.strategies.data_parallel import share_by_contract
 from ....encoder.validate import precision
 from ....encoder.validate.user_hooks import all_hook_tables
@@ -50,21 +50,23 @@ class Sharer:
 
     UNSHARED, CONSEQUENCE = NONE, RUNS_WHOLE
 
-    def __init__(self, ranks: Ranks, towers: Mapping[str, nn.Module], plans: Sequence[TowerPlan]) -> None:
-        self.ranks, self.plans, self._tiles = ranks, plans, Tiles(ranks, towers, self._shared)
+    def __init__(self, group: Group, towers: Mapping[str, nn.Module], plans: Sequence[TowerPlan]) -> None:
+        self.group, self.plans, self._tiles = group, plans, Tiles(group, towers, self._shared)
         self.towers = towers
         self.hook_tables: list[dict[int, Any]] = []  # of the whole model, whose encoder may run more than its towers
-        self.journal = events.TowerJournal(OWN_TOWERS, "the encoder")
+        self.journal = events.TowerEvents(OWN_TOWERS, "the encoder")
         self._failure = ""
         self._largest: dict[str, int] = {}  # the cost of a modality's largest call that was not shared
         self._refused: dict[str, str] = {}  # a kind of batch -> why it can't be shared
         self._tried: set[tuple[str, int]] = set()  # the kinds and ranks whose features have been held against stock's
 
     @classmethod
-    def of_whole(cls, ranks: Ranks, towers: Mapping[str, nn.Module]) -> Sharer:
+    def of_whole(cls, group: Group, towers: Mapping[str, nn.Module]) -> Sharer:
         sizes = {name: sum(param.nbytes for param in tower.parameters()) for name, tower in towers.items()}
-        plans = [TowerPlan(OWN_TOWERS, name, "data", ranks.size, b, b, (), {}, 0) for name, b in sizes.items() if b]
-        return cls(ranks, towers, plans)
+        plans = [
+            TowerPlan(OWN_TOWERS, name, "data", group.world_size, b, b, (), {}, 0) for name, b in sizes.items() if b
+        ]
+        return cls(group, towers, plans)
 
     def rehearse(self, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         """vLLM's calls at start-up are not shared: any later call may not be, and kernels are tuned on every rank."""
@@ -74,14 +76,14 @@ class Sharer:
             self._set_aside(max(sum(x.nbytes for x in outputs), self._tiles.output_bytes), device)
             return outputs
 
-        return or_stock(self.ranks, run, partial(encode, items), self._fail)
+        return run_or_fall_back(self.group, run, partial(encode, items), self._fail)
 
     def step(self, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         def run() -> list[torch.Tensor]:
             with timer.timing(device):
                 return self._by_modality(self._run, items, encode, device)
 
-        return or_stock(self.ranks, run, partial(encode, items), self._fail)
+        return run_or_fall_back(self.group, run, partial(encode, items), self._fail)
 
     def _fail(self, error: Exception) -> None:
         """Share nothing from now on. All ranks call it together."""
@@ -123,12 +125,12 @@ class Sharer:
             return reason
 
         def attempt() -> tuple[list[list[int]], list[torch.Tensor] | str]:
-            shares = deal(batch.costs, self.ranks.size)
+            shares = assign_items(batch.costs, self.group.world_size)
             return shares, self._why_not(batch, shares) or self._share(batch)
 
         try:
-            (shares, outputs), _ = together(self.ranks, attempt)
-        except Indivisible as refusal:
+            (shares, outputs), _ = run_on_all_ranks(self.group, attempt)
+        except Unsupported as refusal:
             return self._refuse(batch, str(refusal))
         except PeerLost:
             raise
@@ -141,7 +143,7 @@ class Sharer:
         if not checked <= self._tried and not self.matches_stock(batch, outputs):
             return self._refuse(batch, "a whole tower on a rank's share gave other features than stock's way")
         self._tried |= checked
-        self.journal.ran(batch.modality, ITEMS, len(batch.costs), len(shares[self.ranks.rank]))
+        self.journal.ran(batch.modality, ITEMS, len(batch.costs), len(shares[self.group.rank]))
         return outputs
 
     def _refuse(self, batch: Batch, reason: str) -> str:
@@ -157,14 +159,14 @@ class Sharer:
         load, total = busiest(batch.costs, shares), sum(batch.costs)
         if load > MOST_LOAD * total:
             return TOO_SLOW
-        if load * self.ranks.size > MOST_PADDED * max(total, self._largest.get(batch.modality, 0)):
+        if load * self.group.world_size > MOST_PADDED * max(total, self._largest.get(batch.modality, 0)):
             return "its all-gather would take more memory than vLLM has set aside"
         return ""
 
     def _share(self, batch: Batch) -> list[torch.Tensor]:
         """Only items go into the encoder's cache, where each needs memory of its own."""
         copies = batch.kind == batch.modality
-        return share_by_contract(self.ranks, batch.costs, batch.encode, batch.device, self.hook_tables, copies)
+        return share_by_contract(self.group, batch.costs, batch.encode, batch.device, self.hook_tables, copies)
 
     def matches_stock(self, batch: Batch, outputs: list[torch.Tensor]) -> bool:
         """Encode each witness stock's way, and again in float32.
@@ -182,7 +184,7 @@ class Sharer:
                 stock = encode(number)
                 exact = precision.in_float32(partial(encode, number), self.towers.values(), stock)
                 verdicts.append(precision.is_same_result(outputs[number], stock, exact))
-        return all(everyones(self.ranks, all(verdicts)))
+        return all(all_gather_values(self.group, all(verdicts)))
 
     def _unshared(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         self._largest[modality] = max(self._largest.get(modality, 0), sum(map(cost_of, items)))

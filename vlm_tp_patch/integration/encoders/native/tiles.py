@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ....distributed.group import Ranks
-from ....distributed.sync import Indivisible, cause, is_alone
+from ....distributed.group import Group
+from ....distributed.sync import Unsupported, cause, is_on_local_shard
 from ....encoder import pytree
 from ....encoder.attend import noise
 from ....encoder.swaps import swapped
@@ -24,8 +24,8 @@ MOST_KINDS = 16  # each has a trial, which costs more than a call gains
 
 
 class Tiles:
-    def __init__(self, ranks: Ranks, towers: Mapping[str, nn.Module], share: Share) -> None:
-        self._ranks, self._towers, self._share = ranks, towers, share
+    def __init__(self, group: Group, towers: Mapping[str, nn.Module], share: Share) -> None:
+        self._ranks, self._towers, self._share = group, towers, share
         self.output_bytes = 0  # of the largest watched call that could be shared
         self._is_common: dict[str, bool] = {}  # by modality: whether all ranks give the towers the same tiles
         self._axes: dict[str, Sequence[int]] = {}  # by kind: those of a tile's features, from the outermost in memory
@@ -94,23 +94,23 @@ class Tiles:
             try:
                 output = self._towers[name].forward(*map(rows, args), **{key: rows(own) for key, own in kwargs.items()})
             except Exception as error:
-                if not is_alone():
+                if not is_on_local_shard():
                     raise
-                raise Indivisible(f"a share of its tiles raised {cause(error)}".partition("\n")[0]) from None
+                raise Unsupported(f"a share of its tiles raised {cause(error)}".partition("\n")[0]) from None
             if not _has_rows(output, len(numbers)):
-                raise Indivisible("it does not return one tensor with a row for each tile")
-            if not is_alone():  # stock's way, on all ranks
+                raise Unsupported("it does not return one tensor with a row for each tile")
+            if not is_on_local_shard():  # stock's way, on all ranks
                 self._axes[kind] = self._axes[kind] or output[0].dim_order()
             return output
 
         def encode(numbers: list[int]) -> Sequence[torch.Tensor]:
-            if is_alone() and kind not in self._independent:
+            if is_on_local_shard() and kind not in self._independent:
                 # The same kernels have to give the same bits. NaN would not do: FlashAttention reads past a tile's end.
                 twice = run(numbers[:1] * 2)
                 is_unmoved = all(torch.equal(run(numbers[:1] * 2, other=1 - n)[n], twice[n]) for n in (0, 1))
                 exact = precision.in_float32(lambda: run(numbers[:1] * 2), [self._towers[name]], twice)
                 if not (is_unmoved and precision.is_same_result(twice[1], twice[0], exact[0])):
-                    raise Indivisible("a tile's features depend on the other tiles, or on its place")
+                    raise Unsupported("a tile's features depend on the other tiles, or on its place")
                 self._independent.add(kind)
             return run(numbers).unbind()
 

@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ....distributed.sync import cause
+from ....distributed.sync import Unsupported, cause
 from ....encoder import pytree
 from ....encoder.swaps import Swap
 from ....encoder.unshard import Shard
-from ....encoder.validate.probe import Unfit
 from ....patching.edits import Edits
 from ...compat import marks
-from ...compat.collectives import as_the_only_rank
-from ...compat.config_view import Engine
+from ...compat.collectives import single_rank_group
+from ...compat.config_view import VllmConfigView
 from ...compat.layers import (
     has_parallel_layers,
     is_plain_linear,
@@ -39,7 +38,11 @@ class _NoLayers(dict[str, Any]):
 
 
 def build(
-    construct: Callable[[], nn.Module], interface: Any, model: nn.Module, marked: list[nn.Module], engine: Engine
+    construct: Callable[[], nn.Module],
+    interface: Any,
+    model: nn.Module,
+    marked: list[nn.Module],
+    engine: VllmConfigView,
 ) -> dict[nn.Module, nn.Module]:
     """The twins of the `marked` towers. A language model that comes before them is built without its layers."""
 
@@ -69,14 +72,14 @@ def build(
     return dict(zip(marked, twins))
 
 
-def _decoders(model: nn.Module, engine: Engine) -> dict[type, nn.Module]:
+def _decoders(model: nn.Module, engine: VllmConfigView) -> dict[type, nn.Module]:
     """The parts of the language model that have a KV cache. An encoder-only worker keeps them in placeholders."""
     parts = [vars(part).get("module") if is_skipped(part) else part for part in language_parts(model)]
     return {type(part): part for part in parts if part is not None and engine.has_state(part)}
 
 
 def build_unmarked(
-    construct: Callable[[], nn.Module], model: nn.Module, towers: list[nn.Module], engine: Engine
+    construct: Callable[[], nn.Module], model: nn.Module, towers: list[nn.Module], engine: VllmConfigView
 ) -> dict[nn.Module, nn.Module]:
     """The twins of the sharded `towers` that come before the language model, known by where they are attached."""
     sharded = set(filter(has_parallel_layers, towers))
@@ -95,8 +98,8 @@ def build_unmarked(
 
 
 @contextmanager
-def _second_building(engine: Engine) -> Iterator[Edits]:
-    with Edits() as edits, as_the_only_rank(), torch.device("meta"):
+def _second_building(engine: VllmConfigView) -> Iterator[Edits]:
+    with Edits() as edits, single_rank_group(), torch.device("meta"):
         edits.set(engine.get("compilation_config"), "static_forward_context", _NoLayers())
         edits.wrap(nn.Module, "to", lambda _, module, *args, **kwargs: module)  # nothing can leave the meta device
         keep_readable(edits)
@@ -105,7 +108,7 @@ def _second_building(engine: Engine) -> Iterator[Edits]:
         except _Enough:
             pass
         except Exception as error:
-            raise Unfit(f"building it for one rank raised {cause(error)}") from None
+            raise Unsupported(f"building it for one rank raised {cause(error)}") from None
 
 
 def keep_readable(edits: Edits) -> None:
@@ -119,11 +122,11 @@ def keep_readable(edits: Edits) -> None:
     edits.wrap(torch, "tensor", on_cpu)
 
 
-def compare(tower: nn.Module, twin: nn.Module, ranks: int) -> tuple[list[Swap], list[Shard]]:
+def compare(tower: nn.Module, twin: nn.Module, world_size: int) -> tuple[list[Swap], list[Shard]]:
     """The twin's counts and sizes where they differ, and the weights of which the tower has a part."""
     ours, theirs = dict(tower.named_modules()), dict(twin.named_modules())
     if {name: type(own) for name, own in ours.items()} != {name: type(own) for name, own in theirs.items()}:
-        raise Unfit("for one rank, vLLM builds it of other layers")
+        raise Unsupported("for one rank, vLLM builds it of other layers")
     settings: list[Swap] = []
     shards: list[Shard] = []
     for name, module in ours.items():
@@ -136,7 +139,7 @@ def compare(tower: nn.Module, twin: nn.Module, ranks: int) -> tuple[list[Swap], 
             if key == "weight" and is_plain_parallel_embedding(module):  # padded, a part may be as long as the whole
                 shards.append(Shard(module._parameters, key, 0, (len(module.weight),)))
             elif part is not None and whole is not None and part.shape != whole.shape:
-                shards.append(_shard(module, key, whole.shape, ranks, name))
+                shards.append(_shard(module, key, whole.shape, world_size, name))
     return settings, shards
 
 
@@ -148,11 +151,11 @@ def _differs(ours: Any, theirs: Any) -> bool:
     return _is_setting(ours) and ours != theirs
 
 
-def _shard(layer: Any, key: str, whole: Sequence[int], ranks: int, name: str) -> Shard:
+def _shard(layer: Any, key: str, whole: Sequence[int], world_size: int, name: str) -> Shard:
     """vLLM's linear layers hold a rank's run of their inputs, or of each of their outputs."""
     if is_plain_linear(layer) and key in ("weight", "bias"):
         part = tuple(getattr(layer, key).shape)
         for axis, runs in enumerate([tuple(getattr(layer, "output_partition_sizes", ())), part[1:]][: len(part)]):
-            if sum(runs) == part[axis] and (*part[:axis], part[axis] * ranks, *part[axis + 1 :]) == tuple(whole):
+            if sum(runs) == part[axis] and (*part[:axis], part[axis] * world_size, *part[axis + 1 :]) == tuple(whole):
                 return Shard(layer._parameters, key, axis, runs)
-    raise Unfit(f"the ranks' parts of {name}.{key} are quantized, or can't simply be joined")
+    raise Unsupported(f"the ranks' parts of {name}.{key} are quantized, or can't simply be joined")

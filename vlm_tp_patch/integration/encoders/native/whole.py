@@ -11,7 +11,7 @@ from torch import nn
 
 from ....distributed.sync import cause
 from ...compat import marks
-from ...compat.collectives import as_the_only_rank
+from ...compat.collectives import single_rank_group
 from ...compat.layers import holds_quantized, is_skipped
 
 SPLIT_BY_ANOTHER_PATCH = ("MiniCPMV2_0",)  # it is served under the name of its later versions
@@ -52,7 +52,7 @@ class Builder:
         for name, tower in model.named_modules():
             if marked.get(tower) in (*self._chosen, *self._failed) and not is_skipped(tower):
                 self.towers[name] = tower
-                tower.forward = as_the_only_rank()(tower.forward)  # type: ignore[method-assign]
+                tower.forward = single_rank_group()(tower.forward)  # type: ignore[method-assign]
                 if marked[tower] in self._failed:
                     self.errors[name] = self._failed[marked[tower]]
         return model
@@ -63,7 +63,7 @@ class Builder:
             self._chosen.add(number)
         layers = len(self.attention_layers)
         try:
-            with as_the_only_rank() if number in (*self._chosen, *self._failed) else nullcontext():
+            with single_rank_group() if number in (*self._chosen, *self._failed) else nullcontext():
                 yield
         except (AssertionError, ValueError) as error:
             self._failed.setdefault(number, cause(error))

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...distributed.group import Ranks
-from ...distributed.sync import first_difference, together
+from ...distributed.group import Group
+from ...distributed.sync import first_difference, run_on_all_ranks
 from .. import pytree
 
 COLUMNS = 1021  # a prime, so that no image's rows line up with it
 
 
-def check(ranks: Ranks, method: str, arguments: Mapping[str, Any]) -> None:
+def check(group: Group, method: str, arguments: Mapping[str, Any]) -> None:
     def describe() -> dict[str, str]:
         return {"the method": method, **{name: _describe(value) for name, value in arguments.items()}}
 
-    _, calls = together(ranks, describe, lambda mine: mine)
+    _, calls = run_on_all_ranks(group, describe, lambda mine: mine)
     difference = first_difference(calls)
     if difference:
         rank, name = difference
@@ -39,7 +39,7 @@ def _describe(value: Any) -> str:
     if isinstance(value, (set, frozenset)):  # whose order differs among processes
         return repr(sorted(map(_describe, value)))
     try:
-        parts = pytree.take_apart(value)
+        parts = pytree.flatten(value)
     except (pickle.PicklingError, AttributeError, TypeError, ValueError, RecursionError):
         return f"a {type(value).__name__}"
     contents = parts.outline + " ".join(map(_describe, parts.tensors)).encode()
