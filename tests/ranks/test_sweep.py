@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from sweep import run, table
 from sweep.compare import difference
-from sweep.ranks import Group
+from sweep.ranks import Ranks
 from sweep.subjects import Call, Subject
 from sweep.verdicts import MODES, SHARED, WHOLE, WRONG, judge
 from torch import nn
@@ -48,7 +48,7 @@ def test_a_fault_on_one_rank_is_found(monkeypatch, fault, verdict, problem):
     monkeypatch.setattr(vlm_tp_patch, "parallelize", parallelize)
     subject = Subject("linear")
     subject.add(nn.Linear(4, 4), [Call("equal items", torch.randn(2, 4))])
-    with contextlib.closing(Group(2, [subject], time_limit=30)) as ranks:
+    with contextlib.closing(Ranks(2, [subject], time_limit=30)) as ranks:
         ranks.ask("notes")
         ranks.time_limit = 0.5 if "hangs" in problem else 30
         outcome = judge(subject, "data", [ranks])

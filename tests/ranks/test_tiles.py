@@ -10,7 +10,7 @@ from towers import ranks
 
 from vlm_tp_patch.distributed.group import TorchGroup, all_are_failing
 from vlm_tp_patch.encoder import unshard
-from vlm_tp_patch.encoder.swaps import swapped
+from vlm_tp_patch.encoder.overrides import overridden
 from vlm_tp_patch.integration.encoders.native.choosing import ChoosingSharer, Whole
 from vlm_tp_patch.integration.encoders.native.sharing import ROOM, Sharer
 from vlm_tp_patch.telemetry import events, records
@@ -130,7 +130,7 @@ def _borrowed(dtype):
     ]
     cuts = {"qkv": (0, (4, 2, 2)), "bias": (0, (4, 2, 2)), "out": (1, (4,))}
     shards = [unshard.Shard(table, key, *cut) for table in tables for key, cut in cuts.items()]
-    with swapped(unshard.borrow(TorchGroup(), shards)):
+    with overridden(unshard.borrow(TorchGroup(), shards)):
         torch.testing.assert_close(tables, wholes, rtol=0, atol=0)
     return [tuple(own.shape) for own in tables[0].values()]
 

@@ -17,12 +17,13 @@ from ..distributed.ragged import Packet
 from ..distributed.sync import Outdated, Unsupported, is_on_local_shard, run_on_all_ranks, without_tensors
 from ..telemetry.events import TowerEvents
 from ..telemetry.records import ITEMS, NONE, ONE_RANK, RUNS_WHOLE, WEIGHTS, TowerPlan
-from . import changes, timer
+from . import timer
 from .call import Call
 from .cost_model import spread_evenly
 from .inspect.items import assign_items
 from .local_runner import Hooked, LocalRunner
 from .options import Options
+from .overrides import Override, apply_overrides, remove_overrides
 from .strategies import data_parallel as items_split
 from .strategies.choice import Choice, Chooser, circumstances, with_one_blank
 from .strategies.sequence_parallel import forward, mixed
@@ -44,7 +45,7 @@ class Runner:
         self.chooser = Chooser(model, group, journal, options)
         self.computer = LocalRunner(model, journal, options, self.chooser.graphed_divided)
         self.has_run = False  # on all ranks together
-        self.overrides: list[changes.Change] = []  # without them, an unsharded tower runs stock's code
+        self.overrides: list[Override] = []  # without them, an unsharded tower runs stock's code
         self._on_error = options.on_error
         self._contract_broken = self._has_failed = self._is_stock = False
         self._hook_tables: list[dict[int, Any]] = []
@@ -139,12 +140,12 @@ class Runner:
                 raise
             except Exception as error:
                 failure = without_tensors(error)
-        changes.undo(self.overrides)
+        remove_overrides(self.overrides)
         self._is_stock = True
         try:
             output, _ = run_on_all_ranks(self.group, stock)
         except Exception:
-            changes.make(self.overrides)
+            apply_overrides(self.overrides)
             self._is_stock = False
             raise
         if failure is not None:

@@ -14,12 +14,11 @@ from ..distributed.group import Group, OutOfStep
 from ..distributed.sync import PeerError, cause, first_difference, run_at_startup
 from ..telemetry import events
 from ..telemetry.records import TowerPlan
-from . import changes
 from .call import Call
-from .changes import Change
 from .executor import Runner
 from .fused import blocks, packed_attention, patch_embed
 from .options import Options
+from .overrides import Override, apply_overrides
 from .strategies.sequence_parallel.block import SequenceParallelBlock, find_blocks
 from .strategies.tensor_parallel import planner
 
@@ -40,13 +39,13 @@ class Planned(NamedTuple):
     """Towers that all ranks have agreed to split, and that are still as they were."""
 
     towers: list[Tower]
-    changes: list[Change]
+    changes: list[Override]
 
     def __add__(self, other: Planned) -> Planned:  # type: ignore[override]
         return Planned(self.towers + other.towers, self.changes + other.changes)
 
     def apply(self) -> list[Tower]:
-        changes.make(self.changes)
+        apply_overrides(self.changes)
         for tower in self.towers:
             events.publish(tower.plan)
         return self.towers
@@ -103,7 +102,7 @@ def _plan(model: nn.Module, path: str, name: str, mode: str, group: Group, optio
     sharded, fused = sharding.changes(model, path, group, records), blocks.plan(model)
 
     shards = [change for change in sharded if isinstance(change.value, nn.Module)]
-    replaced = _bytes(p for change in shards for p in getattr(change.owner, change.attribute).parameters())
+    replaced = _bytes(p for change in shards for p in getattr(change.owner, change.name).parameters())
     whole_bytes = _bytes(model.parameters())
     plan = TowerPlan(
         options.owner,
@@ -126,25 +125,27 @@ def _plan(model: nn.Module, path: str, name: str, mode: str, group: Group, optio
     if options.mode == "auto" and mode == "data" and group.world_size > 1:
         inner += _dividing(model, inner)
     # The tower may itself be a layer that is split, as a projector is.
-    own = {change.attribute: change.value for change in inner if change.owner is model}
+    own = {change.name: change.value for change in inner if change.owner is model}
     entries = [
-        Change(model, method, _Entry(tower.runner, method, getattr(model, method), own.get(method)))
+        Override(model, method, _Entry(tower.runner, method, getattr(model, method), own.get(method)))
         for method in ENTRY_POINTS
         if hasattr(model, method)
     ]
     tower.runner.overrides = inner
-    return Planned([tower], [*inner, *entries, Change(model, "_vlm_tp_tower", tower)])
+    return Planned([tower], [*inner, *entries, Override(model, "_vlm_tp_tower", tower)])
 
 
-def _dividing(model: nn.Module, planned: list[Change]) -> list[Change]:
+def _dividing(model: nn.Module, planned: list[Override]) -> list[Override]:
     """Lets the blocks run on a part of the tokens, with the forwards that are `planned` for them."""
-    forwards = {change.owner: change.value for change in planned if change.attribute == "forward"}
+    forwards = {change.owner: change.value for change in planned if change.name == "forward"}
     found = []
     for number, block in enumerate(find_blocks(model)):
         calls_attend = any(
             isinstance(forwards.get(inner), packed_attention.PackedAttention) for inner in block.modules()
         )
-        found.append(Change(block, "forward", SequenceParallelBlock(block, number, forwards.get(block), calls_attend)))
+        found.append(
+            Override(block, "forward", SequenceParallelBlock(block, number, forwards.get(block), calls_attend))
+        )
     return found
 
 

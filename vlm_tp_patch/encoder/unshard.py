@@ -10,7 +10,7 @@ import torch
 
 from ..distributed.group import Group
 from ..distributed.sync import run_on_all_ranks
-from .swaps import Swap
+from .overrides import Override
 
 MOST_BYTES = 2**27  # in one all-gather, unless one weight is larger
 WORDS = torch.complex128, torch.int64, torch.int32, torch.int16, torch.uint8
@@ -33,13 +33,13 @@ def bytes_needed(shards: Sequence[Shard], group: int) -> int:
     return group * sum(sizes) + (group + 1) * max(sizes, default=0)
 
 
-def borrow(group: Group, shards: Sequence[Shard]) -> list[Swap]:
+def borrow(group: Group, shards: Sequence[Shard]) -> list[Override]:
     """Every rank calls it. All the memory is agreed first, so that none fails between two all-gathers."""
     with torch._C.DisableTorchFunction(), torch.no_grad():  # each look at one of vLLM's parameters is slow otherwise
         return _borrow(group, shards)
 
 
-def _borrow(group: Group, shards: Sequence[Shard]) -> list[Swap]:
+def _borrow(group: Group, shards: Sequence[Shard]) -> list[Override]:
     batches = list(_batches(shards, group.world_size))
     if not batches:
         return []
@@ -54,14 +54,14 @@ def _borrow(group: Group, shards: Sequence[Shard]) -> list[Swap]:
         return wholes, wholes[0].new_empty(largest + largest // group.world_size, dtype=torch.uint8)
 
     (wholes, room), _ = run_on_all_ranks(group, allocate)
-    swaps: list[Swap] = []
+    swaps: list[Override] = []
     for batch, whole in zip(batches, wholes):
         parts = [shard.tensor for shard in batch]
         sent, received = room[whole.nbytes :][: whole.nbytes // group.world_size], room[: whole.nbytes]
         torch.stack(parts, out=sent.view(whole.dtype).view(len(parts), *parts[0].shape))
         group.all_gather_into(received, sent)
         _join(received.view(group.world_size, -1), whole, batch[0])
-        swaps += [(shard.table, shard.key, own) for shard, own in zip(batch, whole.unbind())]
+        swaps += [Override(shard.table, shard.key, own) for shard, own in zip(batch, whole.unbind())]
     return swaps
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from ...distributed.sync import Unsupported, cause
 from ...telemetry.events import TowerEvents
 from ...telemetry.records import NO_GRAPHS
-from ..swaps import Swap
+from ..overrides import Override
 from ..validate.guard import ModuleGuard
 from ..validate.user_hooks import all_hook_tables, foreign_hooks
 from .block_capture import Capture
@@ -60,11 +60,11 @@ class BlockGraphs:
         self._holds: bool | None = None  # whether this call of the tower allows graphs
         self._forwards = {block: partial(self._forward, block) for block in blocks}
 
-    def swaps(self) -> list[Swap]:
+    def swaps(self) -> list[Override]:
         """For one call of the tower."""
         self._holds = None
         blocks = self.replays if self._candidates is None else self._forwards
-        return [(vars(block), "forward", self._forwards[block]) for block in blocks if "forward" not in vars(block)]
+        return [Override(block, "forward", self._forwards[block]) for block in blocks if "forward" not in vars(block)]
 
     def capture(self, spare: int) -> int:
         """Inside the swaps, once the tower has run. Returns the bytes that its graphs hold, at most `spare`."""

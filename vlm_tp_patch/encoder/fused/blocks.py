@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from ...distributed.sync import Unsupported
-from ..changes import Change
 from ..inspect import layers
+from ..overrides import Override
 from ..strategies.tensor_parallel.linear import ColumnLinear, RowLinear, narrow
 from ..strategies.tensor_parallel.sharded_layer import ShardedForward
 from ..validate import probe
@@ -149,7 +149,7 @@ def _scale(layer_scale: nn.Module | None) -> torch.Tensor | None:
     return None if layer_scale is None else layer_scale._parameters.get("gamma")
 
 
-def plan(model: nn.Module) -> list[Change]:
+def plan(model: nn.Module) -> list[Override]:
     """The forwards to replace: those of blocks for which a trial gives the same output."""
     changes = []
     trials: dict[str, Fusion | None] = {}
@@ -167,7 +167,7 @@ def plan(model: nn.Module) -> list[Change]:
             trials[key] = _trial(block, names)
         fusion = trials[key]
         if fusion is not None:
-            changes.append(Change(block, "forward", FusedBlock(block, fusion)))
+            changes.append(Override(block, "forward", FusedBlock(block, fusion)))
     return changes
 
 

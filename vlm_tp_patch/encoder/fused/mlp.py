@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..attend import noise
-from ..swaps import Swap, swapped
+from ..overrides import Override, overridden
 from ..validate import probe
 from ..validate.user_hooks import GLOBAL_HOOKS, hook_tables
 from .ops import gelu_form, linear_activation
@@ -68,19 +68,19 @@ class Mlp:
     def try_out(self, like: torch.Tensor) -> None:
         """With random float32 weights and much padding, on a few tokens shaped as in `like`."""
         self.is_tried = True
-        weights: list[Swap] = [
-            (inner._parameters, name, noise(param.shape, torch.float32, like.device) * param.shape[-1] ** -0.5)
+        weights: list[Override] = [
+            Override(inner._parameters, name, noise(param.shape, torch.float32, like.device) * param.shape[-1] ** -0.5)
             for inner in self.module.modules()
             for name, param in inner.named_parameters(recurse=False)
         ]
         x = noise((*(min(size, probe.TOKENS) for size in like.shape[:-1]), like.shape[-1]), torch.float32, like.device)
-        with swapped(weights):
+        with overridden(weights):
             wanted = self.stock(x.clone())
             if self.gelu and torch.is_tensor(wanted):
                 pairs = [(self._fused(x), wanted), (self._fused(LARGE * x), self.stock(LARGE * x))]
                 self.fuses = all(probe.same(*pair, TOLERANCE) for pair in pairs)
             if self.is_unaligned:
-                with swapped(self._padding(self.down.weight.shape[1] // 2)):
+                with overridden(self._padding(self.down.weight.shape[1] // 2)):
                     self.pads = probe.same(self.stock(x), wanted, TOLERANCE)
 
     def prepare(self, x: torch.Tensor) -> Callable[[], Any]:
@@ -88,11 +88,11 @@ class Mlp:
         extra = self._extra_columns(x) if self.pads else 0
         padding = self._padding(extra) if extra else []
         fuses = self.fuses and "forward" not in vars(self.ups[0])
-        with swapped(padding):
+        with overridden(padding):
             hidden = self._activations(x) if fuses else None
 
         def finish() -> Any:
-            with swapped(padding):
+            with overridden(padding):
                 return self.stock(x) if hidden is None else self._project(hidden)
 
         return finish
@@ -119,7 +119,7 @@ class Mlp:
         is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
         return -width % PADDED if is_captured or 2 * tokens * outputs * width * self._runs >= FEWEST_FLOPS else 0
 
-    def _padding(self, extra: int) -> list[Swap]:
+    def _padding(self, extra: int) -> list[Override]:
         """By `cat`, which is faster than `pad`, since it writes each value once."""
         down, swaps = self.down.weight.data, []
         width, zeros = down.shape[1], down.new_zeros(extra, len(down))
@@ -129,5 +129,5 @@ class Mlp:
                     runs = param.data.split(width)
                     is_alike = runs[0].shape[1:] == zeros.shape[1:] and runs[0].dtype == zeros.dtype
                     fill = zeros if is_alike else runs[0].new_zeros(extra, *runs[0].shape[1:])
-                    swaps.append((table, name, torch.cat([piece for run in runs for piece in (run, fill)])))
-        return [*swaps, (self.down._parameters, "weight", torch.cat([down, zeros.view(-1, extra)], 1))]
+                    swaps.append(Override(table, name, torch.cat([piece for run in runs for piece in (run, fill)])))
+        return [*swaps, Override(self.down._parameters, "weight", torch.cat([down, zeros.view(-1, extra)], 1))]

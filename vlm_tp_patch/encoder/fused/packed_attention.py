@@ -14,8 +14,8 @@ from torch import nn
 
 from ...distributed.sync import Unsupported
 from .. import attend
-from ..changes import Change
 from ..inspect import layers
+from ..overrides import Override
 from ..validate import probe
 from .ops import rotate_in_place
 
@@ -71,7 +71,7 @@ class PackedAttention:
         return parts[layout.output](attended.reshape(len(x), -1))
 
 
-def plan(model: nn.Module, taken: Collection[nn.Module]) -> list[Change]:
+def plan(model: nn.Module, taken: Collection[nn.Module]) -> list[Override]:
     """The forwards to replace, of layers that are not `taken` by another change."""
     changes = []
     trials: dict[str, Layout | None] = {}
@@ -88,7 +88,7 @@ def plan(model: nn.Module, taken: Collection[nn.Module]) -> list[Change]:
         if key not in trials:
             trials[key] = _trial(layer)
         if layout := trials[key]:
-            changes.append(Change(layer, "forward", PackedAttention(layer, layout)))
+            changes.append(Override(layer, "forward", PackedAttention(layer, layout)))
     return changes
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ...distributed.sync import Unsupported
-from ..changes import Change
+from ..overrides import Override
 from ..validate import probe
 
 
@@ -118,7 +118,7 @@ def _resizers(
         return None
 
 
-def plan(model: nn.Module) -> list[Change]:
+def plan(model: nn.Module) -> list[Override]:
     changes = []
     for path, module in model.named_modules():
         if type(module) is nn.Conv2d and module.in_channels <= 4:
@@ -126,8 +126,8 @@ def plan(model: nn.Module) -> list[Change]:
             if plain and module.kernel_size == module.stride and min(module.stride) >= 8 and _is_one_product(module):
                 parent, _, name = path.rpartition(".")
                 may_stay = bool(name) and _wants_channels_last(model.get_submodule(parent), name)
-                changes.append(Change(module, "forward", PatchProduct(module, may_stay)))
+                changes.append(Override(module, "forward", PatchProduct(module, may_stay)))
         elif getattr(module, "dynamic_img_size", False) and hasattr(type(module), "_pos_embed"):
             if "_pos_embed" not in vars(module):
-                changes.append(Change(module, "_pos_embed", PositionEmbedding(module)))
+                changes.append(Override(module, "_pos_embed", PositionEmbedding(module)))
     return changes

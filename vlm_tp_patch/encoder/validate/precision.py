@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from ..swaps import swapped
+from ..overrides import Override, overridden
 
 FLOAT32_ERROR = 1e-5  # relative L2, against stock
 HALF_PRECISION_RATIO = 1.5  # of the error against float32, to stock's own
@@ -31,9 +31,9 @@ def in_float32(run: Callable[[], torch.Tensor], towers: Iterable[nn.Module], sto
     if not any(param.dtype in HALF for module in modules for param in module.parameters(recurse=False)):
         return stock
     # A layer may cast what it caches to its input's dtype.
-    tables: list[Any] = [table for module in modules for table in (vars(module), module._buffers)]
-    kept = [(table, name, value) for table in tables for name, value in table.items()]
-    with swapped(kept), _Upcast():
+    tables: list[Any] = [table for module in modules for table in Override(module, module._buffers)]
+    kept = [Override(table, name, value) for table in tables for name, value in table.items()]
+    with overridden(kept), _Upcast():
         return run()
 
 

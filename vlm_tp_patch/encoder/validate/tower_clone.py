@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..changes import Change
 from . import randomness
 from .user_hooks import hook_tables, is_foreign
 
@@ -88,16 +87,16 @@ def exact_arithmetic(device: torch.device) -> Iterator[None]:
         stack.enter_context(randomness.left_as_found(device))
         for generator in randomness.RandomState(device).generators:
             generator.manual_seed(0)
-        for switch in _precision_switches() if device.type == "cuda" else ():
-            stack.callback(setattr, switch.owner, switch.attribute, getattr(switch.owner, switch.attribute))
-            setattr(*switch)
+        for owner, name, value in _precision_switches() if device.type == "cuda" else ():
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
 
 
-def _precision_switches() -> list[Change]:
+def _precision_switches() -> list[tuple[Any, str, Any]]:
     matmul = torch.backends.cuda.matmul
     if hasattr(torch.backends, "fp32_precision"):  # a torch that has it refuses a mix with the older switch
-        no_tf32 = Change(matmul, "fp32_precision", "ieee")
+        no_tf32: tuple[Any, str, Any] = (matmul, "fp32_precision", "ieee")
     else:
-        no_tf32 = Change(matmul, "allow_tf32", False)
-    return [no_tf32, Change(torch.backends.cudnn, "enabled", False)]
+        no_tf32 = (matmul, "allow_tf32", False)
+    return [no_tf32, (torch.backends.cudnn, "enabled", False)]

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ...distributed.group import Group, TorchGroup
-from ...encoder.swaps import swapped
+from ...encoder.overrides import Override, overridden
 from ...integration.compat import sample
 from ...integration.compat.encoder_runner import Item
 from ...integration.compat.vllm_group import VllmGroup
@@ -119,7 +119,7 @@ def _time(call: Callable[[], Any], ranks: Group, memory_before: int) -> dict[str
     on_gpu = torch.cuda.is_available()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    with swapped([(events.readers, "bench", published.append)]):
+    with overridden([Override(events.readers, "bench", published.append)]):
         call()
     split = next((record.split for record in published if isinstance(record, records.CallRecord)), STOCK)
     peak = {"peak_mb": (torch.cuda.max_memory_allocated() - memory_before) / 1e6} if on_gpu else {}

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from ...distributed.group import Group
-from ...encoder import changes
 from ...encoder.fused import patch_embed
+from ...encoder.overrides import apply_overrides
 from ...encoder.strategies.tensor_parallel import planner
 from ...encoder.strategies.tensor_parallel.linear import ColumnLinear, RowLinear
 from ...telemetry.events import TowerEvents
@@ -31,13 +31,13 @@ def split_transformers_tower(model: nn.Module, ranks: Group) -> None:
     if ranks.world_size > 1:
         found = planner.plan(model, ranks.world_size)
         attention = found._replace(split={path: recipe for path, recipe in found.split.items() if recipe.head_dim})
-        changes.make(attention.changes(model, "", ranks, TowerEvents("bench", "stock")))
+        apply_overrides(attention.changes(model, "", ranks, TowerEvents("bench", "stock")))
     for layer in list(model.modules()):
         if set(PROJECTIONS) <= layer._modules.keys():
             fused = _Fused([getattr(layer, name) for name in PROJECTIONS])
             for name in PROJECTIONS:
                 getattr(layer, name).forward = fused.next_part
-    changes.make(patch_embed.plan(model))
+    apply_overrides(patch_embed.plan(model))
 
 
 def embed_clips_by_a_product(model: nn.Module) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ...encoder.swaps import Swap, swapped
+from ...encoder.overrides import Override, overridden
 from ...patching.edits import Edits
 from ...patching.modules import source_path
 
@@ -101,11 +101,11 @@ def _earlier(find: Find, is_step: bool, original: Callable[..., Any], runner: An
     module, model = import_module(EARLIER_RUNNER), runner.get_model()
     run = find(model).step if is_step else find(model).rehearse
     postponing = _postponing_earliest if _is_earliest(module) else _postponing
-    with swapped(postponing(module, model, run, runner.device)):
+    with overridden(postponing(module, model, run, runner.device)):
         return original(runner, *args, **kwargs)
 
 
-def _postponing(module: Any, model: Any, run: Callable[..., Any], device: torch.device) -> list[Swap]:
+def _postponing(module: Any, model: Any, run: Callable[..., Any], device: torch.device) -> list[Override]:
     batch, embed = getattr(module, BATCH), model.embed_multimodal
 
     def postpone(items: list[Item], **options: Any) -> Iterator[tuple[str, int, dict[str, Any]]]:
@@ -119,10 +119,10 @@ def _postponing(module: Any, model: Any, run: Callable[..., Any], device: torch.
 
         return list(run(items, encode, device))
 
-    return [(vars(module), BATCH, postpone), (vars(model), "embed_multimodal", embed_items)]
+    return [Override(module, BATCH, postpone), Override(model, "embed_multimodal", embed_items)]
 
 
-def _postponing_earliest(module: Any, model: Any, run: Callable[..., Any], device: torch.device) -> list[Swap]:
+def _postponing_earliest(module: Any, model: Any, run: Callable[..., Any], device: torch.device) -> list[Override]:
     """The runner moves all that a batch holds to the device. So the batch is empty, and its items wait here."""
     stock, embed = getattr(module, EARLIEST_INPUTS), model.get_multimodal_embeddings
     waiting: list[Any] = []
@@ -147,4 +147,4 @@ def _postponing_earliest(module: Any, model: Any, run: Callable[..., Any], devic
         return list(run([(" and ".join(group[0].modalities) or "input", own) for own in fields], encode, device))
 
     inputs = SimpleNamespace(batch=postpone, as_kwargs=postpone_moving)
-    return [(vars(module), EARLIEST_INPUTS, inputs), (vars(model), "get_multimodal_embeddings", embed_items)]
+    return [Override(module, EARLIEST_INPUTS, inputs), Override(model, "get_multimodal_embeddings", embed_items)]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ...encoder.swaps import Swap, swapped
+from ...encoder.overrides import Override, overridden
 from .config_view import VllmConfigView
 
 HOMES = ("vllm.model_executor.layers.layernorm", "vllm.model_executor.layers.activation")
@@ -22,8 +22,8 @@ class FusedOps:
 
         compiles = engine.get("compilation_config.mode", "compilation_config.level") and current_platform.is_cuda()
         refused = engine.get("compilation_config.custom_ops") or ()
-        self._swaps: list[Swap] = [
-            (vars(op), "_forward_method", op.forward_cuda)
+        self._swaps: list[Override] = [
+            Override(op, "_forward_method", op.forward_cuda)
             for op in (modules if compiles else ())
             if "_forward_method" in vars(op) and _has_kernel(op) and f"-{getattr(op, 'name', '')}" not in refused
         ]
@@ -36,7 +36,7 @@ class FusedOps:
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        with swapped(self._swaps), ExitStack() as stack:
+        with overridden(self._swaps), ExitStack() as stack:
             for op in self._norms:
                 stack.enter_context(op.set_priority([FUSED, PLAIN]))
             if self._ir is not None and hasattr(self._ir, "enable_torch_wrap"):

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ...encoder.cuda_graph.piecewise import Gaps, Leave
-from ...encoder.swaps import swapped
+from ...encoder.overrides import Override, overridden
 from ...patching.edits import Edits
 from .collectives import collectives_forbidden
 
@@ -26,9 +26,9 @@ def find() -> Gaps:
     @contextmanager
     def gaps(leave: Leave, with_attention: bool) -> Iterator[None]:
         attention = getattr(sys.modules.get(ATTENTION[0]), ATTENTION[1], None) if with_attention else None
-        swaps: list[Any] = [(vars(parallel_state), "_TP", group)]
-        swaps += [(vars(group), "all_reduce", partial(leave, all_reduce))] * (group.world_size > 1)
-        with collectives_forbidden(), swapped(swaps), Edits() as edits:
+        swaps: list[Any] = [Override(parallel_state, "_TP", group)]
+        swaps += [Override(group, "all_reduce", partial(leave, all_reduce))] * (group.world_size > 1)
+        with collectives_forbidden(), overridden(swaps), Edits() as edits:
             if attention is not None:
                 stock = attention.forward
                 edits.set(attention, "forward", lambda layer, *args, **kw: leave(partial(stock, layer), *args, **kw))

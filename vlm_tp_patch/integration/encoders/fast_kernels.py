@@ -19,7 +19,7 @@ from ...distributed.group import OutOfStep
 from ...distributed.sync import cause, run_at_startup, run_or_fall_back
 from ...encoder.cuda_graph.block_graphs import BlockGraphs
 from ...encoder.fused.mlp import Mlp
-from ...encoder.swaps import swapped
+from ...encoder.overrides import Override, overridden
 from ...encoder.tower import tower_of
 from ...patching.edits import Edits
 from ...patching.modules import source_path
@@ -98,8 +98,8 @@ class FastKernels:
     @contextmanager
     def in_force(self) -> Iterator[None]:
         fused = self._fused or self._survey()
-        swaps = [(vars(mlp), "forward", forward) for mlp, forward in self._mlps.items() if "forward" not in vars(mlp)]
-        with fused.in_force(), swapped([*swaps, *(swap for stack in self.stacks for swap in stack.swaps())]):
+        swaps = [Override(mlp, "forward", forward) for mlp, forward in self._mlps.items() if "forward" not in vars(mlp)]
+        with fused.in_force(), overridden([*swaps, *(swap for stack in self.stacks for swap in stack.swaps())]):
             yield
 
     def capture(self, spare: int) -> int:

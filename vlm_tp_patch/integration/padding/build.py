@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ...encoder import pytree
-from ...encoder.swaps import swapped
+from ...encoder.overrides import Override, overridden
 from ...patching.edits import Edits, need
 from ...patching.modules import MODELS
 from ...telemetry.records import summary_of
@@ -67,7 +67,7 @@ def _unpadded(padding: Padding, configs: Iterable[Any]) -> AbstractContextManage
         for config in configs
         for name, old in counts
     ]
-    return swapped([(vars(config), name, old) for config, name, old in places])
+    return overridden([Override(config, name, old) for config, name, old in places])
 
 
 def _towers_unpadded(padding: Padding, text_config: Any) -> AbstractContextManager[Any]:

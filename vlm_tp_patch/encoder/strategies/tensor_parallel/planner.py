@@ -16,9 +16,9 @@ from torch import nn
 from ....distributed.group import Group
 from ....distributed.sync import Unsupported
 from ....telemetry.events import TowerEvents
-from ... import changes
 from ...inspect import layers
 from ...inspect.plans import plan_for
+from ...overrides import Override, apply_overrides
 from ...validate import probe
 from .local_attention import LocalAttention
 from .sharded_layer import Recipe, changes_for
@@ -30,7 +30,7 @@ class Sharding(NamedTuple):
     split: dict[str, Recipe]  # by the layer's path in the tower
     whole: dict[str, str]  # path -> why
 
-    def changes(self, model: nn.Module, prefix: str, group: Group, journal: TowerEvents) -> list[changes.Change]:
+    def changes(self, model: nn.Module, prefix: str, group: Group, journal: TowerEvents) -> list[Override]:
         return [
             change
             for path, recipe in self.split.items()
@@ -131,7 +131,7 @@ class _Rehearsal:
         self.players = [_Player(rank, size) for rank in range(size)]
         self.shards: list[Any] = [copy.deepcopy(layer, {id(p): p for p in layer.parameters()}) for _ in self.players]
         for player, shard in zip(self.players, self.shards):
-            changes.make(changes_for(shard, "", recipe, player, TowerEvents("", "")))
+            apply_overrides(changes_for(shard, "", recipe, player, TowerEvents("", "")))
 
     def adds_up(self, arguments: dict[str, Any], want: Any) -> bool:
         try:

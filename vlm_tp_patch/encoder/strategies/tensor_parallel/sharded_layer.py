@@ -11,9 +11,9 @@ from ....distributed.group import Group
 from ....telemetry.events import TowerEvents
 from ....telemetry.records import ONLY_PROJECTIONS, any_block
 from ... import pytree
-from ...changes import Change
 from ...inspect import layers
 from ...inspect.plans import Plan, plan_for
+from ...overrides import Override
 from ...validate import probe
 from .linear import ColumnLinear, RowLinear, narrow, own_slices
 from .local_attention import LocalAttention
@@ -43,13 +43,13 @@ def shard_width(width: int, size: int, head_dim: int) -> int:
     return wide if wide * size <= width * 1.08 else -(-width // (size * 8)) * 8
 
 
-def changes_for(layer: nn.Module, name: str, recipe: Recipe, group: Group, journal: TowerEvents) -> list[Change]:
+def changes_for(layer: nn.Module, name: str, recipe: Recipe, group: Group, journal: TowerEvents) -> list[Override]:
     count = shard_width(recipe.width, group.world_size, recipe.head_dim)
     forward = ShardedForward(layer, name, recipe, _sizes(layer, recipe, count), group.rank, count, journal)
-    return [*_shards(layer, name, recipe, group, count), Change(layer, "forward", forward)]
+    return [*_shards(layer, name, recipe, group, count), Override(layer, "forward", forward)]
 
 
-def _shards(layer: nn.Module, name: str, recipe: Recipe, group: Group, count: int) -> list[Change]:
+def _shards(layer: nn.Module, name: str, recipe: Recipe, group: Group, count: int) -> list[Override]:
     changes = []
     for path in (*recipe.columns, recipe.row):
         whole: Any = layer.get_submodule(path)
@@ -58,11 +58,11 @@ def _shards(layer: nn.Module, name: str, recipe: Recipe, group: Group, count: in
         else:
             shard = ColumnLinear(whole, f"{name}.{path}", group, count, whole.out_features // recipe.width)
         parent, _, child = path.rpartition(".")
-        changes.append(Change(layer.get_submodule(parent), child, shard.train(layer.training)))
+        changes.append(Override(layer.get_submodule(parent), child, shard.train(layer.training)))
     return changes
 
 
-def _sizes(layer: nn.Module, recipe: Recipe, count: int) -> list[Change]:
+def _sizes(layer: nn.Module, recipe: Recipe, count: int) -> list[Override]:
     """The attributes that hold the head count and the inner width, with a shard's values."""
     hints = plan_for(layer) or Plan()
     sizes = dict.fromkeys((*WIDTHS, *hints.widths) if recipe.head_dim else hints.widths, (recipe.width, count))
@@ -70,7 +70,7 @@ def _sizes(layer: nn.Module, recipe: Recipe, count: int) -> list[Change]:
         heads = (recipe.width // recipe.head_dim, count // recipe.head_dim)
         sizes.update(dict.fromkeys((*layers.HEADS, hints.heads or layers.HEADS[0]), heads))
     return [
-        Change(module, name, own)
+        Override(module, name, own)
         for module in layer.modules()
         for name, (whole, own) in sizes.items()
         if vars(module).get(name) == whole
@@ -89,7 +89,7 @@ class ShardedForward:
         layer: nn.Module,
         name: str,
         recipe: Recipe,
-        sizes: list[Change],
+        sizes: list[Override],
         rank: int,
         count: int,
         journal: TowerEvents,
@@ -147,7 +147,7 @@ class ShardedForward:
         }
         x = own.pop(next(iter(self.defaults)))
         forward = self.recipe.attention or type(self.layer).forward
-        whole_sizes = [Change(module, name, vars(module)[name]) for module, name, _ in self.sizes]
+        whole_sizes = [Override(module, name, vars(module)[name]) for module, name, _ in self.sizes]
         _write(self.sizes)  # for this call only: the rest of the model goes by the whole sizes
         try:
             with narrow():
@@ -156,6 +156,6 @@ class ShardedForward:
             _write(whole_sizes)
 
 
-def _write(sizes: list[Change]) -> None:
+def _write(sizes: list[Override]) -> None:
     for module, name, value in sizes:
         vars(module)[name] = value  # a module's setattr takes microseconds

@@ -17,7 +17,7 @@ from ....distributed.sync import run_on_all_ranks
 from ....encoder import rates, unshard
 from ....encoder.cuda_graph.block_graphs import paused
 from ....encoder.inspect.items import assign_items
-from ....encoder.swaps import Swap, swapped
+from ....encoder.overrides import Override, overridden
 from ....telemetry.records import RUNS_AS_STOCK, STOCK, TOO_SLOW, TowerPlan
 from ...compat.collectives import single_rank_group
 from ...compat.encoder_runner import Encode, Item
@@ -31,7 +31,7 @@ class Whole(NamedTuple):
     """What turns a rank's tower into the whole one."""
 
     tower: nn.Module
-    settings: list[Swap]
+    settings: list[Override]
     shards: list[unshard.Shard]
 
 
@@ -98,8 +98,8 @@ class ChoosingSharer(Sharer):
         names = self._work[batch.modality].towers
         swaps = unshard.borrow(self.group, self._shards(names))
         for tower, settings, _ in map(self.wholes.__getitem__, names):
-            swaps += [*settings, (vars(tower), "forward", single_rank_group()(tower.forward))]
-        with swapped(swaps), paused() if self._shards(names) else nullcontext():
+            swaps += [*settings, Override(tower, "forward", single_rank_group()(tower.forward))]
+        with overridden(swaps), paused() if self._shards(names) else nullcontext():
             return super()._share(batch)
 
     def _shards(self, names: Iterable[str]) -> list[unshard.Shard]:

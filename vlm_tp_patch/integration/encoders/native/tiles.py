@@ -14,7 +14,7 @@ from ....distributed.group import Group
 from ....distributed.sync import Unsupported, cause, is_on_local_shard
 from ....encoder import pytree
 from ....encoder.attend import noise
-from ....encoder.swaps import swapped
+from ....encoder.overrides import Override, overridden
 from ....encoder.validate import precision
 from .batch import Batch
 
@@ -41,7 +41,7 @@ class Tiles:
         outside, sizes = [], [0]
 
         def forward(name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with swapped([(vars(self), "_is_busy", True)]):
+            with overridden([Override(self, "_is_busy", True)]):
                 output = stock(*args, **kwargs)
             if _pictures([*args, *kwargs.values()]) is not None and torch.is_tensor(output):
                 sizes.append(output.nbytes)
@@ -61,7 +61,7 @@ class Tiles:
         def forward(name: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             batch = None if self._is_busy else self._batch(modality, name, args, kwargs)
             if batch is not None:
-                with swapped([(vars(self), "_is_busy", True)]):
+                with overridden([Override(self, "_is_busy", True)]):
                     outputs = self._share(batch)
                 if not isinstance(outputs, str) and len({own.shape for own in outputs}) == 1:
                     shared.append(batch)
@@ -72,7 +72,9 @@ class Tiles:
             yield shared
 
     def _leading_to(self, forward: Callable[..., Any]) -> AbstractContextManager[None]:
-        return swapped([(vars(t), "forward", partial(forward, name, t.forward)) for name, t in self._towers.items()])
+        return overridden(
+            [Override(t, "forward", partial(forward, name, t.forward)) for name, t in self._towers.items()]
+        )
 
     def _batch(self, modality: str, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch | None:
         pixels = _pictures([*args, *kwargs.values()])

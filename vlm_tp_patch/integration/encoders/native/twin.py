@@ -12,7 +12,7 @@ from torch import nn
 
 from ....distributed.sync import Unsupported, cause
 from ....encoder import pytree
-from ....encoder.swaps import Swap
+from ....encoder.overrides import Override
 from ....encoder.unshard import Shard
 from ....patching.edits import Edits
 from ...compat import marks
@@ -122,17 +122,17 @@ def keep_readable(edits: Edits) -> None:
     edits.wrap(torch, "tensor", on_cpu)
 
 
-def compare(tower: nn.Module, twin: nn.Module, world_size: int) -> tuple[list[Swap], list[Shard]]:
+def compare(tower: nn.Module, twin: nn.Module, world_size: int) -> tuple[list[Override], list[Shard]]:
     """The twin's counts and sizes where they differ, and the weights of which the tower has a part."""
     ours, theirs = dict(tower.named_modules()), dict(twin.named_modules())
     if {name: type(own) for name, own in ours.items()} != {name: type(own) for name, own in theirs.items()}:
         raise Unsupported("for one rank, vLLM builds it of other layers")
-    settings: list[Swap] = []
+    settings: list[Override] = []
     shards: list[Shard] = []
     for name, module in ours.items():
         for key, value in vars(theirs[name]).items():
             if not key.startswith("_") and _is_setting(value) and _differs(vars(module).get(key, value), value):
-                settings.append((vars(module), key, value))
+                settings.append(Override(module, key, value))
         wholes = {**theirs[name]._parameters, **theirs[name]._buffers}
         for key, part in {**module._parameters, **module._buffers}.items():
             whole = wholes.get(key)

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ....encoder.cost_model import EFFICIENCY, OUTSIDE
+from ....encoder.overrides import Override, overridden
 from ....encoder.rates import Rates
-from ....encoder.swaps import swapped
 from ...compat.layers import is_linear
 
 LAUNCHES = 25  # the host's time for a linear layer and what surrounds it, outside a CUDA graph
@@ -76,7 +76,7 @@ def observing(towers: Mapping[str, nn.Module], cost: int) -> Iterator[Callable[[
             sum(layer.output_size for layer in reduced),
         )
 
-    with swapped([(vars(layer), "forward", partial(counting, layer, layer.forward)) for layer in homes]):
+    with overridden([Override(layer, "forward", partial(counting, layer, layer.forward)) for layer in homes]):
         yield work
 
 
