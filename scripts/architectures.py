@@ -24,8 +24,8 @@ def main() -> int:
     parser.add_argument("--time-limit", type=int, metavar="SECONDS", help="after which a run counts as hung")
     options = parser.parse_args()
 
-    sys.path.insert(0, str(ROOT / "tests"))
-    from architectures import kept, run, table, verdicts
+    sys.path.insert(0, str(ROOT / "tests/helpers"))
+    from architectures import kept, run, table, verdicts  # the folder beside this file
 
     known = {table.short(name): name for name in run.names()}
     results = kept.read(options.keep / options.mode) if options.keep else {}

@@ -16,7 +16,7 @@ import vlm_tp_patch
 from vlm_tp_patch.harness import environment, images, process
 from vlm_tp_patch.preprocess import cores
 
-sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests/helpers"))
 from processors import ENV, Processor
 
 FAMILIES = {

@@ -28,8 +28,8 @@ def main() -> int:
         parser.error("--write needs the whole sweep")
 
     os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
-    sys.path.insert(0, str(ROOT / "tests"))
-    from sweep import run, table
+    sys.path.insert(0, str(ROOT / "tests/helpers"))
+    from sweep import run, table  # the folder beside this file
 
     try:
         towers = run.choose(options.only, options.sample, options.seed)

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,7 @@ from vlm_tp_patch.patching.modules import NEWEST_TESTED
 
 os.environ.update({name: value for name, value in environment.QUIET.items() if "HARNESS" not in name})
 NEWEST = ".".join(map(str, NEWEST_TESTED))
+ENGINE_TESTS = Path(__file__).parent / "engine"
 OLD_LIBRARIES = {"0.5.4": "old_timm", "0.9.2": "old_transformers"}
 
 
@@ -21,7 +23,7 @@ def pytest_ignore_collect(collection_path, config):
     installed = environment.version("vllm")
     if installed and config.getoption("--each-test-once") and collection_path.match("test_*.py"):
         has_one = installed in OLD_LIBRARIES and OLD_LIBRARIES[installed] in collection_path.read_text()
-        return None if has_one or collection_path.parent.name == "engine" else True
+        return None if has_one or ENGINE_TESTS in collection_path.parents else True
 
 
 def pytest_collection_modifyitems(config, items):
@@ -31,7 +33,7 @@ def pytest_collection_modifyitems(config, items):
     def belongs(item):
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             return False
-        if item.path.parent.name == "engine":
+        if ENGINE_TESTS in item.path.parents:
             marker = item.get_closest_marker("vllm")
             return installed.startswith(
                 tuple(r.replace("newest", NEWEST) for r in (marker.args if marker else [NEWEST]))

@@ -11,8 +11,8 @@ import support
 import torch
 from faults import inject
 from own_models import qwen2_5
+from test_native_towers_gpu import started
 from test_nccl import free_port, over_nccl, recorded
-from test_vllms_towers import started
 
 from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
 from vlm_tp_patch.telemetry import records

@@ -129,7 +129,7 @@ def _meetings_after_a_rollback(args):
 
 
 def test_a_rank_that_drops_its_kernels_alone_still_sizes_the_kv_cache_with_its_peers():
-    """tests/gpu/test_memory.py starts such an engine."""
+    """tests/gpu/integration/test_memory.py starts such an engine."""
     assert call(NATIVE, on_ranks, 1, _meetings_after_a_rollback, qwen(2)).value == [([True] * 2, [])]
 
 

@@ -12,8 +12,8 @@ from vlm_tp_patch.harness import Prompt, environment, process, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.telemetry.records import TowerPlan
 
-ROOT = Path(__file__).resolve().parent.parent
-TESTS = ROOT / "tests"
+HELPERS = Path(__file__).resolve().parent
+ROOT = HELPERS.parent.parent
 COMMAND = str(Path(sys.executable).with_name("vlm-tp-patch"))
 OFF = {"VLM_TP_PATCH": "0"}
 IS_ON = "import sys; m = sys.modules.get('vlm_tp_patch'); print('on=%s' % bool(m and m._registry.installed))"
@@ -35,8 +35,9 @@ def variables(env=None, standin=True, path=()):
     """A fresh process's environment. A value of None removes a variable."""
     base = environment.variables() if standin else dict(os.environ)
     base = {name: value for name, value in base.items() if not name.startswith("VLM_TP_PATCH")}
-    counting = TESTS / "counted" if "WORK" in (env or {}) else None  # its sitecustomize runs after the stand-in's
-    base["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, [*path, base.get("PYTHONPATH"), counting, TESTS])))
+    counting = HELPERS / "counted" if "WORK" in (env or {}) else None  # its sitecustomize runs after the stand-in's
+    folders = [*path, base.get("PYTHONPATH"), counting, HELPERS, ROOT / "scripts"]
+    base["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, folders)))
     return {name: str(value) for name, value in {**base, **(env or {})}.items() if value is not None}
 
 

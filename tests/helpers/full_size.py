@@ -1,4 +1,4 @@
-"""Popular models at their real sizes, for `--load-format dummy`: `python tests/full_size.py FOLDER`."""
+"""Popular models at their real sizes, for `--load-format dummy`: `python tests/helpers/full_size.py FOLDER`."""
 
 import json
 import sys
