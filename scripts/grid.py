@@ -45,17 +45,19 @@ def subjects(folder):
 
 @contextlib.contextmanager
 def forcing(split):
-    from vlm_tp_patch.encoder import cost_model
+    from vlm_tp_patch.encoder.cost_model import CostModel
+    from vlm_tp_patch.encoder.strategies.sequence_parallel import strategy
 
-    def to_divide(work, setting, sizes):
-        return tuple(range(len(sizes))) if split == "tokens" else ()
+    def best_mix(_, sizes):
+        return 0 if split == "tokens" else float("inf"), tuple(range(len(sizes)))
 
-    with mock.patch.multiple(cost_model, to_divide=to_divide, spread_evenly=lambda *_: False):
+    with mock.patch.object(CostModel, "best_mix", best_mix), mock.patch.object(strategy, "MIN_IMBALANCE", 0):
         yield
 
 
 def time_variant(subject, tp, variant, loads):
     """Yields (link, load's key, name of the figure, its value). One timing serves both links, which only add to it."""
+    from vlm_tp_patch.encoder.cost_model import CostModels
     from vlm_tp_patch.harness.bench import projection, timing
 
     links = {"NVLink": projection.NVLINK, "PCIe": projection.PCIE}
@@ -81,7 +83,7 @@ def time_variant(subject, tp, variant, loads):
                     yield link, key, split, ms
     for link in links if variant == "auto" else ():
         ranks.link = links[link]
-        rig.tower.runner.chooser.settings.clear()
+        rig.tower.executor.state.cost_models = CostModels(ranks)
         for key, load in loads.items():
             inputs = subject.inputs(rig.model, load)
             yield link, key, "chosen", rig.split_of(inputs)

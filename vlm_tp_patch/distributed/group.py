@@ -1,4 +1,4 @@
-"""The few collectives that a split tower needs."""
+"""A process group, with the few collectives that the encoder needs."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-START_UP = timedelta(minutes=5)  # for a peer that builds the same model
-FAILING = timedelta(seconds=15)  # for a peer that may be about to raise the same error
-SLOT = 4096  # bytes for each rank's message; a longer one takes a second round
+STARTUP_TIMEOUT = timedelta(minutes=5)  # for a peer that builds the same model
+FAILURE_TIMEOUT = timedelta(seconds=15)  # for a peer that may be about to raise the same error
+MESSAGE_BYTES = 4096  # bytes for each rank's message; a longer one takes a second round
 HEADER = 8
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its earlier name
 _TAGS = {"start-up": 0x766C01, "failing": 0x766C02}  # unlike any that the host program would use
 
 
 class OutOfStep(RuntimeError):
-    """The ranks met in an exchange, but came from different steps. All of them raise it, from that same exchange."""
+    """The ranks reported to each other from different steps. All of them raise it, after that same all-gather."""
 
 
 class PeerLost(OutOfStep):
@@ -30,7 +30,7 @@ class PeerLost(OutOfStep):
 
 
 class Group:
-    """One rank's view of its group. The base class stands alone and talks to nobody."""
+    """One rank's view of its process group. The base class is a group of one."""
 
     def __init__(self, rank: int = 0, world_size: int = 1) -> None:
         self.rank, self.world_size = rank, world_size
@@ -39,34 +39,38 @@ class Group:
         """Sum `x` over the ranks. It may be overwritten."""
         return x
 
-    def all_gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
-        """Fill flat `rows` with every rank's equally long `own`. It allocates nothing, so it can't fail on one rank."""
-        rows.copy_(own)
+    def all_gather_into(self, rows: torch.Tensor, local: torch.Tensor) -> None:
+        """Fill flat `rows` with every rank's equally long `local`. It allocates nothing, so no rank fails alone."""
+        rows.copy_(local)
 
     def all_gather_object(self, message: Any) -> list[Any]:
-        """Swap small Python objects."""
+        """Return every rank's `message`, a small Python object."""
         return [message]
 
     def clock(self) -> float:
-        """In seconds, for timing the collectives."""
+        """Return the time in seconds, for measuring the collectives."""
         return time.perf_counter()
 
-    def barrier(self, patience: timedelta = START_UP) -> None:
-        """Wait for every rank, with a time limit. At start-up it goes before each exchange."""
+    def barrier(self, timeout: timedelta = STARTUP_TIMEOUT) -> None:
+        """Wait for every rank, with a time limit. At start-up it goes before each message."""
 
     def all_are_failing(self) -> bool:
         """Return whether every peer calls this too, within seconds. If not, the group is unusable afterwards."""
         return self.world_size == 1
 
     def abort(self, error: Exception, peers_wait: bool) -> None:
-        """Release the peers of this rank, which is about to raise `error`. `peers_wait`: in the tower's all-reduce."""
+        """Release the peers of this rank, which is about to raise `error`. `peers_wait`: in an all-reduce."""
 
     def forbid_collectives(self) -> AbstractContextManager[None]:
-        """For the host's code, run by some ranks only: its collectives raise Unsupported, where they would hang."""
+        """Make vLLM's collectives on this thread raise Unsupported, in code that only some ranks run."""
         return nullcontext()
 
-    def notice_gathers(self, notice: Callable[[], None]) -> AbstractContextManager[object]:
-        """Inside, each all-gather of the host's calls `notice`."""
+    def on_collective(self, callback: Callable[[], None] | None) -> AbstractContextManager[None]:
+        """Call `callback` before each of vLLM's collectives on this thread."""
+        return nullcontext()
+
+    def as_single_rank(self) -> AbstractContextManager[None]:
+        """Give vLLM's code on this thread a TP group of one."""
         return nullcontext()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Group:
@@ -89,19 +93,19 @@ class TorchGroup(Group):
         dist.all_reduce(x, group=self.process_group)
         return x
 
-    def all_gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
-        all_gather_into(self.process_group, rows, own)
+    def all_gather_into(self, rows: torch.Tensor, local: torch.Tensor) -> None:
+        all_gather_into(self.process_group, rows, local)
 
     def all_gather_object(self, message: Any) -> list[Any]:
-        """Without a CPU backend it goes through the current GPU, which the tower sets to its own."""
+        """Send it through the current GPU if the group has no CPU backend."""
         if self.on_cpu:
             return all_gather_object(self.process_group or dist.group.WORLD, message)
         with torch.cuda.stream(_side_stream(torch.cuda.current_device())):  # or it would wait for the tower's kernels
             return all_gather_object(self.process_group or dist.group.WORLD, message, "cuda")
 
-    def barrier(self, patience: timedelta = START_UP) -> None:
+    def barrier(self, timeout: timedelta = STARTUP_TIMEOUT) -> None:
         if self.on_gloo:  # NCCL has a watchdog of its own
-            barrier(self.process_group or dist.group.WORLD, patience)
+            barrier(self.process_group or dist.group.WORLD, timeout)
 
     def abort(self, error: Exception, peers_wait: bool) -> None:
         if peers_wait and self.on_gloo:
@@ -113,55 +117,55 @@ def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def all_gather_into(group: Any, rows: torch.Tensor, own: torch.Tensor) -> None:
+def all_gather_into(group: Any, rows: torch.Tensor, local: torch.Tensor) -> None:
     with torch.inference_mode(False):
         if rows.is_inference():  # gloo's thread may not write to it, but to another tensor on its memory
             rows = rows.new_empty(0).set_(rows.untyped_storage(), rows.storage_offset(), rows.shape, (1,))
-        _all_gather(rows, own, group=group)
+        _all_gather(rows, local, group=group)
 
 
 def all_gather_object(group: Any, message: Any, device: str = "cpu") -> list[Any]:
-    """In one collective, where torch's all_gather_object takes two."""
-    payload, slot = pickle.dumps(message), SLOT
+    """All-gather `message` in one collective, where torch's function takes two."""
+    payload, slot = pickle.dumps(message), MESSAGE_BYTES
     framed = len(payload).to_bytes(HEADER, "big") + payload
     while True:
-        frames = _swap_bytes(group, framed[:slot].ljust(slot), device)
+        frames = _all_gather_bytes(group, framed[:slot].ljust(slot), device)
         longest = HEADER + max(int.from_bytes(frame[:HEADER], "big") for frame in frames)
         if longest <= slot:
             return [pickle.loads(frame[HEADER:]) for frame in frames]
         slot = longest
 
 
-def _swap_bytes(group: Any, mine: bytes, device: str) -> list[bytearray]:
-    received = bytearray(len(mine) * group.size())
+def _all_gather_bytes(group: Any, payload: bytes, device: str) -> list[bytearray]:
+    received = bytearray(len(payload) * group.size())
     with torch.inference_mode(False):
-        on_host = torch.frombuffer(received, dtype=torch.uint8)
-        copies = torch.frombuffer(bytearray(mine * group.size()), dtype=torch.uint8)
+        on_cpu = torch.frombuffer(received, dtype=torch.uint8)
+        copies = torch.frombuffer(bytearray(payload * group.size()), dtype=torch.uint8)
         if device == "cpu":  # gloo's all-gather goes round a ring, which takes two to five times as long
-            dist.all_to_all_single(on_host, copies, group=group)
+            dist.all_to_all_single(on_cpu, copies, group=group)
         else:
-            rows = on_host.to(device)
-            _all_gather(rows, copies[: len(mine)].to(device), group=group)
-            on_host.copy_(rows)
-    return [received[start : start + len(mine)] for start in range(0, len(received), len(mine))]
+            rows = on_cpu.to(device)
+            _all_gather(rows, copies[: len(payload)].to(device), group=group)
+            on_cpu.copy_(rows)
+    return [received[start : start + len(payload)] for start in range(0, len(received), len(payload))]
 
 
-def barrier(group: Any, patience: timedelta) -> None:
-    absent = _first_absent(group, "start-up", patience)
+def barrier(group: Any, timeout: timedelta) -> None:
+    absent = _first_absent(group, "start-up", timeout)
     if absent is not None:
         raise PeerLost(
-            f"rank {absent} has ended, or did not join rank {group.rank()} within {patience.total_seconds():.0f} s "
+            f"rank {absent} has ended, or did not join rank {group.rank()} within {timeout.total_seconds():.0f} s "
             "while vlm_tp_patch set up the model; its own log has the cause"
         )
 
 
 def all_are_failing(group: Any) -> bool:
-    """If not, gloo has closed the group's connections, so the peers that wait on it raise too."""
-    return _first_absent(group, "failing", FAILING) is None
+    """Return whether every peer calls this too. If not, gloo closes its connections, so that waiting peers raise."""
+    return _first_absent(group, "failing", FAILURE_TIMEOUT) is None
 
 
-def _first_absent(group: Any, occasion: str, patience: timedelta) -> int | None:
-    """A roll call over gloo. Only its point-to-point waits take a time limit on every rank and every release."""
+def _first_absent(group: Any, occasion: str, timeout: timedelta) -> int | None:
+    """Return the first peer that misses a roll call. Only gloo's point-to-point waits have a time limit everywhere."""
     peer, waits = -1, []
     try:
         with torch.inference_mode(False):
@@ -170,7 +174,7 @@ def _first_absent(group: Any, occasion: str, patience: timedelta) -> int | None:
                     token = torch.zeros(1, dtype=torch.uint8, device="cpu")
                     waits.append((peer, post([token], peer, _TAGS[occasion])))
         for peer, work in waits:  # noqa: B007  (the handler names the peer)
-            work.wait(patience)
+            work.wait(timeout)
     except RuntimeError:
         return peer
     return None

@@ -1,17 +1,21 @@
-"""Tensors of any shapes and types in one row of bytes, so that one all-gather carries them all."""
+"""All-gathers tensors whose shapes and dtypes differ by rank, as one row of bytes from each."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
+from .group import Group
+from .sync import run_on_all_ranks
+
+T = TypeVar("T")
 ALIGNMENT = 16
 
 
-class Slot(NamedTuple):
+class TensorSpec(NamedTuple):
     """What a receiver has to know of a tensor."""
 
     shape: tuple[int, ...]
@@ -19,7 +23,7 @@ class Slot(NamedTuple):
     on_cpu: bool
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> Slot:
+    def of(cls, tensor: torch.Tensor) -> TensorSpec:
         return cls(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
 
     @property
@@ -27,36 +31,56 @@ class Slot(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
-    def stride(self) -> int:
+    def aligned_bytes(self) -> int:
         return -(-self.nbytes // ALIGNMENT) * ALIGNMENT
 
 
-class Packet(NamedTuple):
-    slots: Sequence[Sequence[Slot]]  # for each rank
+class RaggedLayout(NamedTuple):
+    """Where each rank's tensors lie in its row."""
+
+    specs: Sequence[Sequence[TensorSpec]]  # by rank
     device: torch.device
 
     @property
-    def width(self) -> int:
-        """The bytes that each rank sends: as many as the fullest."""
-        return max(ALIGNMENT, *(sum(slot.stride for slot in slots) for slots in self.slots))
+    def row_bytes(self) -> int:
+        """The bytes that each rank sends: as many as the rank with the most."""
+        return max(ALIGNMENT, *(sum(spec.aligned_bytes for spec in specs) for specs in self.specs))
 
     def pack(self, rank: int, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        row = torch.empty(self.width, dtype=torch.uint8, device=self.device)
-        for place, tensor in zip(_places(row, self.slots[rank]), tensors):
-            place.copy_(tensor)
+        row = torch.empty(self.row_bytes, dtype=torch.uint8, device=self.device)
+        for view, tensor in zip(_views(row, self.specs[rank]), tensors):
+            view.copy_(tensor)
         return row
 
     def unpack(self, rows: torch.Tensor) -> list[list[torch.Tensor]]:
-        """Each rank's tensors, as views of the gathered `rows` where they belong on that device."""
+        """Return each rank's tensors: views of `rows` (world_size, row_bytes), or copies if they belong on the CPU."""
         return [
-            [place.cpu() if slot.on_cpu else place for place, slot in zip(_places(row, slots), slots)]
-            for row, slots in zip(rows, self.slots)
+            [view.cpu() if spec.on_cpu else view for view, spec in zip(_views(row, specs), specs)]
+            for row, specs in zip(rows, self.specs)
         ]
 
 
-def _places(row: torch.Tensor, slots: Sequence[Slot]) -> list[torch.Tensor]:
-    places, start = [], 0
-    for slot in slots:
-        places.append(row[start : start + slot.nbytes].view(slot.dtype).view(slot.shape))
-        start += slot.stride
-    return places
+def _views(row: torch.Tensor, specs: Sequence[TensorSpec]) -> list[torch.Tensor]:
+    views, start = [], 0
+    for spec in specs:
+        views.append(row[start : start + spec.nbytes].view(spec.dtype).view(spec.shape))
+        start += spec.aligned_bytes
+    return views
+
+
+class RaggedGather:
+    """One all-gather. Constructing it allocates its buffers, which can fail, so do that inside `run_on_all_ranks`."""
+
+    def __init__(self, group: Group, layout: RaggedLayout, local: Sequence[torch.Tensor]) -> None:
+        self.group, self.layout, self.row = group, layout, layout.pack(group.rank, local)
+        self.rows = self.row.new_empty(group.world_size, len(self.row))
+
+    @classmethod
+    def allocate(cls, group: Group, layout: RaggedLayout, local: Sequence[torch.Tensor]) -> RaggedGather:
+        return run_on_all_ranks(group, lambda: cls(group, layout, local))[0]
+
+    def run(self, merge: Callable[[list[list[torch.Tensor]]], T]) -> T:
+        """All-gather, and return `merge(each rank's tensors)`. If that fails on one rank, it raises on all."""
+        self.group.all_gather_into(self.rows.view(-1), self.row)
+        del self.row
+        return run_on_all_ranks(self.group, lambda: merge(self.layout.unpack(self.rows)))[0]

@@ -14,15 +14,11 @@ from typing import TypeVar
 import torch
 
 from .group import Group, OutOfStep, PeerLost
-from .sync import Outdated, Unsupported, all_gather_values, cause, run_on_all_ranks
+from .sync import Retry, Unsupported, all_gather_values, cause, run_on_all_ranks
 
 T = TypeVar("T")
 Schedule = tuple[int, ...]  # the bytes that a rank sends in each all-gather
 _current: ContextVar[_ScheduledGathers] = ContextVar("relay")
-
-
-class Broke(Unsupported):
-    """The computation raised an error on some rank, which it may not raise when it runs whole."""
 
 
 class _PeerLeft(Exception):
@@ -52,7 +48,11 @@ def run_scheduled(
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the memory that the rest needs
             relay.run_out()
-            raise error if isinstance(error, Unsupported) else Broke(cause(error).splitlines()[0][:200]) from None
+            raise (
+                error
+                if isinstance(error, Unsupported)
+                else Unsupported(cause(error).splitlines()[0][:200], Retry.OTHER_INPUT)
+            ) from None
         finally:
             _current.reset(token)
 
@@ -75,7 +75,7 @@ class _ScheduledGathers:
         if self.schedule is None:
             self._agree(schedule)
         if schedule != self.schedule:
-            raise Outdated("it sends other things than an earlier call of the same shape did")
+            raise Unsupported("it sends other things than an earlier call of the same shape did", Retry.REVALIDATE)
         if schedule[self.done : self.done + 1] != (own.nbytes,):
             raise Unsupported("it sends other things than its trial did")
         self._send(rows.view(-1).view(torch.uint8), own.view(-1).view(torch.uint8))

@@ -1,131 +1,171 @@
-"""The cost model: how long a call takes when its dearest items are divided by tokens, and the others shared out.
-
-It is plain arithmetic on numbers that all ranks have agreed, so they choose alike.
-"""
+"""Estimates how long each strategy takes. It is arithmetic on numbers that all ranks share, so they choose alike."""
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
-from .call import Call
-from .inspect.items import GRID, Items, assign_items
+from ..distributed.group import Group
+from . import rates
+from .inspect.items import assign_items
 from .rates import Rates
-from .strategies.sequence_parallel.partition import along_segments
 
-# Fitted to `scripts/grid.py` on an H100.
-EFFICIENCY = 0.6  # of a large matrix product's rate, over a whole block
-OUTSIDE = 0.15  # the work before and after the blocks, as a part of that in their linear layers
-IDLE = 8  # a block's time on the device for no tokens at all, in launches
-LAUNCHES, DIVIDED_LAUNCHES = 60, 90  # the host's time for a block outside a CUDA graph
+# Fitted to `scripts/grid.py` on an H100. A launch is `Rates.launch`.
+MATMUL_EFFICIENCY = 0.6  # of a large matmul's rate, over a whole block
+OUTSIDE_BLOCKS = 0.15  # the work before and after the blocks, and in their norms, as a fraction of their matmuls
+MIN_BLOCK_LAUNCHES = 8  # a block's time on the device for no tokens at all
+EAGER_LAUNCHES, SEQUENCE_PARALLEL_LAUNCHES = 60, 90  # the CPU's time for a block outside a CUDA graph
+REPLICA_LAUNCHES = 100  # the CPU's time, for each rank, to check a replica and agree with the peers
+REQUIRED_GAIN = 0.95  # of tensor parallelism's time, or else half its all-reduces: the estimate is no closer than that
 
-EVEN = 1.05  # the busiest rank's load over the mean, up to which dividing can't pay for its exchanges
+MAX_SEGMENT_IMBALANCE = 1.1  # the longest part of a sequence over the mean, up to which parts end where segments do
 
 
-class Size(NamedTuple):
-    """Of one item, in what its tokens are proportional to."""
-
-    units: int
-    frames: int
+class ItemSize(NamedTuple):
+    units: int  # what the item's tokens are proportional to: patches, pixels or input values
+    frames: int = 1
 
 
 class TowerProfile(NamedTuple):
-    """What a trial has seen of a tower."""
+    """What one call has shown of a tower's arithmetic and traffic. Widths are in elements for one token."""
 
     tokens_per_unit: float
     blocks: int
     flops_per_token: int  # in the blocks' linear layers
-    flops_per_pair: int  # of a query and a key, in the blocks whose attention has no windows
-    by_frame: bool  # the frames of a clip do not attend to each other
-    key_width: int  # a token's keys and values, in elements
-    exchanges: int  # the blocks that gather them in any case
-    exchanges_within_frames: int  # those that do only if a frame or an item is cut
-    width: int
-    outputs: int  # the blocks whose tokens every rank needs
+    flops_per_pair: int = 0  # of a query and a key, in the blocks whose attention has no windows
+    width: int = 0
+    outputs: int = 1  # the blocks whose tokens every rank needs
+    # For sequence parallelism:
+    by_frame: bool = False  # the frames of a clip do not attend to each other
+    key_width: int = 0  # keys and values together
+    exchanges: int = 0  # the blocks that all-gather them in any case
+    exchanges_within_frames: int = 0  # those that do only if a frame or an item is cut
+    # For tensor parallelism:
+    replicated_flops_per_token: int = 0  # in the linear layers that are not sharded
+    all_reduces: int = 0
+    all_reduce_width: int = 0  # of all of them together
 
 
-class Setting(NamedTuple):
+class CostModel(NamedTuple):
+    """Each public method returns the seconds that a strategy takes for items of these `sizes`."""
+
+    profile: TowerProfile
     rates: Rates
     world_size: int
     dtype: torch.dtype
-    graphed: int  # up to so many items replay a CUDA graph
-    graphed_divided: int
+    max_graphed: int = 0  # up to so many items on a rank replay CUDA graphs
+    max_graphed_sequence_parallel: int = 0
+
+    def unsplit(self, sizes: Sequence[ItemSize]) -> float:
+        replicated, split = self._compute(sizes)
+        return self._with_launches(replicated + split, EAGER_LAUNCHES * (len(sizes) > self.max_graphed))
+
+    def data_parallel(self, sizes: Sequence[ItemSize]) -> float:
+        if not sizes:
+            return 0
+        units = [size.units for size in sizes]
+        shards = assign_items(units, self.world_size)
+        padded = max(max(units) * self.world_size, sum(units))
+        gather = self._all_gather(padded, self.profile.outputs * self.profile.width)
+        return max(self.unsplit([sizes[item] for item in shard]) for shard in shards) + gather
+
+    def replica_overhead(self) -> float:
+        return REPLICA_LAUNCHES * self.world_size * self.rates.launch
+
+    def tensor_parallel(self, sizes: Sequence[ItemSize]) -> float:
+        """As vLLM shards a tower, less the gain that it takes to leave it. An all-reduce moves two all-gathers."""
+        replicated, split = self._compute(sizes)
+        traffic = 2 * self._bytes(sum(size.units for size in sizes), self.profile.all_reduce_width)
+        link = self.profile.all_reduces * self.rates.latency + traffic / self.rates.bandwidth
+        launches = EAGER_LAUNCHES * (len(sizes) > self.max_graphed)
+        total = self._with_launches(replicated + split / self.world_size, launches, link)
+        return max(REQUIRED_GAIN * total, total - link / 2)
+
+    def sequence_parallel(self, sizes: Sequence[ItemSize]) -> float:
+        profile, units = self.profile, sum(size.units for size in sizes)
+        if min(size.units for size in sizes) * profile.tokens_per_unit < 2 * self.world_size:
+            return math.inf
+        cuts_a_frame = not bounds_along_segments(self._segments(sizes), self.world_size)
+        exchanges = profile.exchanges + cuts_a_frame * profile.exchanges_within_frames
+        link = exchanges * self._all_gather(units, profile.key_width)
+        link += profile.outputs * self._all_gather(units, profile.width)
+        replicated, split = self._compute(sizes)
+        launches = SEQUENCE_PARALLEL_LAUNCHES * (len(sizes) > self.max_graphed_sequence_parallel)
+        return self._with_launches(replicated + split / self.world_size, launches, link)
+
+    @functools.lru_cache(1024)  # noqa: B019  (a CostModel is a few numbers)
+    def best_mix(self, sizes: tuple[ItemSize, ...]) -> tuple[float, tuple[int, ...]]:
+        """Run all items, or the few largest, sequence-parallel, and the rest data-parallel. Also returns the former."""
+        largest_first = sorted(range(len(sizes)), key=lambda item: (sizes[item].units, item), reverse=True)
+        ordered = [sizes[item] for item in largest_first]
+        counts = [*range(1, min(len(sizes), self.world_size)), len(sizes)]
+        seconds, count = min((self.sequence_parallel(ordered[:n]) + self.data_parallel(ordered[n:]), n) for n in counts)
+        return seconds, tuple(sorted(largest_first[:count]))
+
+    def _compute(self, sizes: Sequence[ItemSize]) -> tuple[float, float]:
+        """Return one rank's seconds for the work that tensor and sequence parallelism repeat, and for the rest."""
+        profile, rate = self.profile, MATMUL_EFFICIENCY * self.rates.flops
+        tokens = sum(size.units for size in sizes) * profile.tokens_per_unit
+        pairs = sum((length * profile.tokens_per_unit) ** 2 for length in self._segments(sizes))
+        replicated = tokens * (OUTSIDE_BLOCKS * profile.flops_per_token + profile.replicated_flops_per_token)
+        return replicated / rate, (tokens * profile.flops_per_token + pairs * profile.flops_per_pair) / rate
+
+    def _segments(self, sizes: Sequence[ItemSize]) -> list[int]:
+        """Return the units in each frame or item that attends only to itself."""
+        if self.profile.by_frame:
+            return [size.units // size.frames for size in sizes for _ in range(size.frames)]
+        return [size.units for size in sizes]
+
+    def _bytes(self, units: float, width: int) -> float:
+        return units * self.profile.tokens_per_unit * width * self.dtype.itemsize
+
+    def _all_gather(self, units: float, width: int) -> float:
+        return self.rates.latency + self._bytes(units, width) / self.rates.bandwidth
+
+    def _with_launches(self, compute: float, launches_per_block: int, link: float = 0) -> float:
+        """Overlap the CPU's launches with the device's work, in which a small kernel takes a minimum time."""
+        launch = self.profile.blocks * self.rates.launch
+        return max(math.hypot(compute, MIN_BLOCK_LAUNCHES * launch) + link, launches_per_block * launch)
 
 
-def sizes_of(call: Call, items: Items) -> tuple[Size, ...]:
-    if items.table:
-        return tuple(Size(math.prod(own), own[0] if items.table == GRID else 1) for own in items.extents)
-    return (Size(call.pixels.shape[1:].numel(), 1),) * len(items)
+class CostModels:
+    """A tower's cost model for each kind of batch. Without a profile, time is proportional to the items' sizes."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.profiled: dict[Hashable, CostModel] = {}
+        self.rates: dict[tuple[torch.device, torch.dtype], Rates] = {}
+        self._default = CostModel(TowerProfile(1, 0, 1), Rates(1, 0, 0, math.inf), group.world_size, torch.float32)
+
+    def __getitem__(self, key: Hashable) -> CostModel:
+        return self.profiled.get(key, self._default)
+
+    def add(
+        self, key: Hashable, profile: TowerProfile, device: torch.device, dtype: torch.dtype, graphed: tuple[int, int]
+    ) -> None:
+        """Add a cost model, on every rank. The first one for a device and dtype measures the group's rates."""
+        if (device, dtype) not in self.rates:
+            self.rates[device, dtype] = rates.measure(self.group, device, dtype)
+        self.profiled[key] = CostModel(profile, self.rates[device, dtype], self.group.world_size, dtype, *graphed)
 
 
-def spread_evenly(costs: Sequence[int], world_size: int, most: float = EVEN) -> bool:
-    return max(
-        sum(costs[item] for item in share) for share in assign_items(costs, world_size)
-    ) * world_size <= most * sum(costs)
+def busiest_load(costs: Sequence[int], world_size: int) -> int:
+    """Return the total cost of the busiest rank's items under data parallelism."""
+    return max(sum(costs[item] for item in shard) for shard in assign_items(costs, world_size))
 
 
-@functools.lru_cache(1024)
-def to_divide(work: TowerProfile, setting: Setting, sizes: tuple[Size, ...]) -> tuple[int, ...]:
-    """The items that are best divided, ascending: none, all, or a few of the dearest."""
-    dearest_first = sorted(range(len(sizes)), key=lambda item: (sizes[item].units, item), reverse=True)
-    ordered = [sizes[item] for item in dearest_first]
-
-    def seconds(count: int) -> float:
-        return _divided(work, setting, ordered[:count]) + _shared(work, setting, ordered[count:], len(sizes) > 1)
-
-    return tuple(sorted(dearest_first[: min([*range(min(len(sizes), setting.world_size)), len(sizes)], key=seconds)]))
-
-
-def _shared(work: TowerProfile, setting: Setting, sizes: Sequence[Size], is_gathered: bool) -> float:
-    if not sizes:
-        return 0
-    times = []
-    for share in assign_items([size.units for size in sizes], setting.world_size):
-        linear, attention = _arithmetic(work, setting, [sizes[item] for item in share])
-        launches = 0 if len(share) <= setting.graphed else LAUNCHES
-        times.append(_overlapped(work, setting, linear * (1 + OUTSIDE) + attention, 0, launches))
-    busiest = max(sizes[0].units, sum(size.units for size in sizes) / setting.world_size)
-    return max(times) + is_gathered * _gather(work, setting, busiest * setting.world_size, work.outputs * work.width)
-
-
-def _divided(work: TowerProfile, setting: Setting, sizes: Sequence[Size]) -> float:
-    if not sizes:
-        return 0
-    units = sum(size.units for size in sizes)
-    if min(size.units for size in sizes) * work.tokens_per_unit < 2 * setting.world_size:
-        return math.inf
-    linear, attention = _arithmetic(work, setting, sizes)
-    frames = [length for size in sizes for length in _frames(work, size)]
-    exchanges = work.exchanges + (0 if along_segments(frames, setting.world_size) else work.exchanges_within_frames)
-    link = exchanges * _gather(work, setting, units, work.key_width)
-    link += work.outputs * _gather(work, setting, units, work.width)
-    launches = 0 if len(sizes) <= setting.graphed_divided else DIVIDED_LAUNCHES
-    return _overlapped(work, setting, linear * OUTSIDE + (linear + attention) / setting.world_size, link, launches)
-
-
-def _arithmetic(work: TowerProfile, setting: Setting, sizes: Sequence[Size]) -> tuple[float, float]:
-    """The seconds that one rank would take for the linear layers, and for attention."""
-    tokens = sum(size.units for size in sizes) * work.tokens_per_unit
-    pairs = sum((length * work.tokens_per_unit) ** 2 for size in sizes for length in _frames(work, size))
-    rate = EFFICIENCY * setting.rates.flops
-    return tokens * work.flops_per_token / rate, pairs * work.flops_per_pair / rate
-
-
-def _frames(work: TowerProfile, size: Size) -> list[int]:
-    """The units in each part of an item that attends only to itself."""
-    return [size.units // size.frames] * size.frames if work.by_frame else [size.units]
-
-
-def _gather(work: TowerProfile, setting: Setting, units: float, width: int) -> float:
-    gathered = units * work.tokens_per_unit * width * setting.dtype.itemsize
-    return setting.rates.latency + gathered / setting.rates.bandwidth
-
-
-def _overlapped(work: TowerProfile, setting: Setting, arithmetic: float, link: float, launches: int) -> float:
-    """The host launches while the device works. A small kernel takes its least time, and a large one little more."""
-    launch = work.blocks * setting.rates.launch
-    return max(math.hypot(arithmetic, IDLE * launch) + link, launches * launch)
+def bounds_along_segments(segments: Sequence[int], world_size: int) -> tuple[int, ...]:
+    """Return where to cut a sequence of segments of these lengths between them, or () if the parts would be uneven."""
+    edges = [0, *accumulate(segments)]
+    mean, bounds = edges[-1] / world_size, [0]
+    for rank in range(1, world_size + 1):
+        after = bisect.bisect_left(edges, rank * mean)
+        bounds.append(min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - rank * mean)))
+    is_even = all(0 < end - start <= MAX_SEGMENT_IMBALANCE * mean for start, end in zip(bounds, bounds[1:]))
+    return tuple(bounds) if is_even else ()

@@ -1,276 +1,221 @@
-"""Runs the calls of a split tower: choose a split, run it, and record what was done."""
+"""Chooses a strategy for each batch, runs it, falls back, and records what ran. Nothing else makes these decisions.
+
+A batch takes this way, on all ranks alike:
+
+1. Each strategy offers a `Plan` or raises `Unsupported`. The last strategy is the baseline, which never refuses.
+2. The plan with the lowest estimate runs. It may still refuse, and then the others are asked again.
+3. After an error on any rank, vLLM's own code runs the batch. If that works, the error was ours, and the executor
+   switches itself off; if it was a lack of memory, only for some calls. If stock fails too, the input is at fault.
+
+Executors nest. When the baseline runs an encoder call, the towers inside offer their tiles as batches of their own.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import partial
-from typing import Any
+from typing import Any, Generic, NamedTuple
 
 import torch
-from torch import nn
 
-from ..distributed import scheduled
 from ..distributed.group import Group, OutOfStep, PeerLost
-from ..distributed.ragged import Packet
-from ..distributed.sync import Outdated, Unsupported, is_on_local_shard, run_on_all_ranks, without_tensors
+from ..distributed.sync import (
+    Retry,
+    Unsupported,
+    all_gather_values,
+    is_on_local_shard,
+    is_out_of_memory,
+    run_on_all_ranks,
+    without_tensors,
+)
 from ..telemetry.events import TowerEvents
-from ..telemetry.records import ITEMS, NONE, ONE_RANK, RUNS_WHOLE, WEIGHTS, TowerPlan
+from ..telemetry.records import RUNS_AS_STOCK, STOCK, TOO_SLOW, summary_of
 from . import timer
-from .call import Call
-from .cost_model import spread_evenly
-from .inspect.items import assign_items
-from .local_runner import Hooked, LocalRunner
-from .options import Options
+from .batch import Batch
 from .overrides import Override, apply_overrides, remove_overrides
-from .strategies import data_parallel as items_split
-from .strategies.choice import Choice, Chooser, circumstances, with_one_blank
-from .strategies.sequence_parallel import forward, mixed
-from .validate import same_inputs
-from .validate.randomness import RandomState
-from .validate.user_hooks import all_hook_tables
+from .strategies.base import B, Plan, SharedState, Strategy
+from .validate.cache import ValidationCache
 
-TRIES = 3  # after new trials of a model that has changed, and with the items alone if the tokens fail
-MOST_UNEVEN, MOST_UNEVEN_IF_DIVISIBLE = 1.25, 1.1  # the busiest rank's load over the mean
-MOST_REMEMBERED = 256  # shapes of calls
-_inside: ContextVar[bool] = ContextVar("inside a tower", default=False)
+MAX_RETRIES = 3  # of one batch, after its model has changed or a strategy has asked for another try
+FIRST_PAUSE, MAX_PAUSE = 4, 1024  # calls that get only the baseline after memory ran out; it doubles each time
+_recorded: ContextVar[list[Batch] | None] = ContextVar("the batches recorded inside the outermost call", default=None)
 
 
-class Runner:
-    def __init__(self, model: nn.Module, plan: TowerPlan, group: Group, journal: TowerEvents, options: Options) -> None:
-        self.model, self.group, self.journal, self.in_engine = model, group, journal, options.in_engine
-        self.is_sharded = bool(plan.split_layers)
-        self.shares_items = plan.mode == "data" and group.world_size > 1
-        self.chooser = Chooser(model, group, journal, options)
-        self.computer = LocalRunner(model, journal, options, self.chooser.graphed_divided)
-        self.has_run = False  # on all ranks together
-        self.overrides: list[Override] = []  # without them, an unsharded tower runs stock's code
-        self._on_error = options.on_error
-        self._contract_broken = self._has_failed = self._is_stock = False
-        self._hook_tables: list[dict[int, Any]] = []
-        # What earlier calls sent, by their shape. All ranks remember alike, so the next such call saves a message.
-        self._packets: dict[Hashable, Packet | None] = {}
-        self._schedules: dict[Hashable, scheduled.Schedule] = {}
+class _Outcome(NamedTuple):
+    plan: Plan
+    output: Any  # None if the plan is stock's, which has yet to run
+    reason: str  # why the baseline was chosen, if it was
 
-    @property
-    def device(self) -> torch.device:
-        return next((param.device for param in self.model.parameters()), torch.device("cpu"))
 
-    @property
-    def can_share(self) -> bool:
-        """Whether items that came now could be shared out among the ranks."""
-        return self.shares_items and not (is_on_local_shard() or self._has_failed)
+class EncoderExecutor:
+    """One for each tower that we split, and one for the native towers of a model.
 
-    def run(self, call: Call, stock: Callable[[], Any]) -> Any:
-        """Return the output of `call`. `stock` makes the same call of the method as it was before the split."""
-        if self._is_stock:
-            return stock()
-        if _inside.get():  # one of the tower's methods calls another
-            return call.run()
-        token = _inside.set(True)
+    `on_error` is told when the executor switches itself off. Without it there is no stock to fall back on, and an error
+    reaches the caller: outside an engine, and for a tower whose weights we have sharded.
+    `has_all_reduces`: the baseline all-reduces, so after an error in it the peers can't be asked anything.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        events: TowerEvents,
+        on_error: Callable[[Exception], None] | None,
+        has_all_reduces: bool = False,
+        is_timed: bool = True,
+    ) -> None:
+        self.group, self.events, self.state = group, events, SharedState(group)
+        self.on_error, self.has_all_reduces, self.is_timed = on_error, has_all_reduces, is_timed
+        self.is_enabled = True
+        self.overrides: list[Override] = []  # our fused forwards, without which the tower runs stock's code
+        self.on_release: list[Callable[[], None]] = []  # each frees memory that a strategy holds between calls
+        self._paused_calls, self._next_pause = 0, FIRST_PAUSE
+
+    def execute(self, batch: B, strategies: Sequence[Strategy[B]]) -> Any:
+        """Return the output of `batch`. Every rank calls it, with the same batch."""
+        if not self.is_enabled:
+            return batch.run_stock()
+        if is_on_local_shard():  # an enclosing batch is data-parallel, and the peers are busy with other items
+            return (strategies[-1].plan(batch).run or batch.run_stock)()
+        with self._call_scope(batch) as recorded:
+            num_recorded = len(recorded)
+            outcome = self._run_best_plan(batch, strategies)
+            if isinstance(outcome, Exception):
+                return self._recover(batch, outcome)
+            plan, output, reason = outcome
+            if plan.run is None:
+                output = batch.run_stock()
+            if len(recorded) == num_recorded:  # or else the batches inside it tell more
+                self.events.ran(batch.name, plan.split, batch.num_items, plan.local_items, reason)
+                recorded.append(batch)
+            return output
+
+    def disable(self, error: Exception) -> None:
+        """Run stock's code from now on, because ours has raised `error`. Every rank calls it."""
+        self._set_enabled(False)
+        self._release()
+        if self.on_error:
+            self.on_error(error)
+
+    def _run_best_plan(self, batch: B, strategies: Sequence[Strategy[B]]) -> _Outcome | Exception:
+        """Select a plan and run it. An error that we can recover from is returned, on all ranks, and not raised."""
+        if batch.skip_reason:
+            return _Outcome(strategies[-1].plan(batch), None, batch.skip_reason)
+        selection = _Selection(batch, strategies, self.state.validations, self.events)
+        if self._paused_calls:
+            self._paused_calls -= 1
+            selection.refusals.update(dict.fromkeys(selection.candidates, "a recent call ran out of memory"))
+        if self.on_error is None:
+            return selection.run()
         try:
-            with self._working():
-                if not self.in_engine and self.group.world_size > 1:
-                    same_inputs.check(self.group, call.method, {**call.arguments, **circumstances(self.model)})
-                if self.in_engine and not (self.is_sharded or is_on_local_shard()):
-                    return self._run_or_stock(call, stock)
-                with self._timed():
-                    return self._run(call)
-        finally:
-            _inside.reset(token)
-
-    def spreads(self, costs: Sequence[int]) -> bool:
-        """Whether such items load the ranks so evenly that the tower could do little better with their parts."""
-        return spread_evenly(
-            costs, self.group.world_size, MOST_UNEVEN_IF_DIVISIBLE if self.chooser.divides else MOST_UNEVEN
-        )
-
-    def share(
-        self, costs: Sequence[int], encode: Callable[[list[int]], Any], host: nn.Module | None = None
-    ) -> list[torch.Tensor] | None:
-        """One tensor for each item, from the host's `encode(item numbers)`, which may run more than the tower.
-
-        The caller vouches that the items are independent, and that `encode` works on copies of its input. On None,
-        which all ranks get alike, it has to encode them all itself. `host` holds all modules that `encode` runs.
-        """
-        if not self.can_share or len(costs) < 2 or self._contract_broken:
-            return None
-
-        def attempt() -> list[torch.Tensor]:
-            self._hook_tables = self._hook_tables or all_hook_tables(host or self.model)
-            with self._timed():
-                outputs = items_split.share_by_contract(self.group, costs, encode, self.device, self._hook_tables)
-            self.journal.ran("encoder", ITEMS, len(costs), self._own_count(costs))
-            return outputs
-
-        with self._working():
-            try:
-                return run_on_all_ranks(self.group, attempt)[0]
-            except Unsupported as reason:
-                self._contract_broken = True
-                self.journal.fell_back(f"the code around the tower {RUNS_WHOLE}", str(reason))
-                return None
-            except PeerLost:
-                raise
-            except Exception as error:
-                failure = without_tensors(error)
-            self._has_failed = True
-            outputs, _ = run_on_all_ranks(self.group, lambda: list(encode(list(range(len(costs))))))
-        self.fail(failure)  # only now, since the input is at fault if that has failed too
-        return outputs
-
-    def fail(self, error: Exception) -> None:
-        """Run stock's code from the next call on. All ranks call it together."""
-        self._has_failed = True
-        self._on_error(error)
-
-    def _run_or_stock(self, call: Call, stock: Callable[[], Any]) -> Any:
-        """Run `call`, and after an error on any rank, `stock` on all. If that fails too, the input is at fault."""
-
-        def attempt() -> Any:
-            with self._timed():
-                return self._run(call)
-
-        failure = None
-        if not self._has_failed:
-            try:
-                return run_on_all_ranks(self.group, attempt)[0]
-            except PeerLost:
-                raise
-            except Exception as error:
-                failure = without_tensors(error)
-        remove_overrides(self.overrides)
-        self._is_stock = True
-        try:
-            output, _ = run_on_all_ranks(self.group, stock)
-        except Exception:
-            apply_overrides(self.overrides)
-            self._is_stock = False
+            return run_on_all_ranks(self.group, selection.run)[0]
+        except PeerLost:
             raise
-        if failure is not None:
-            self.fail(failure)
-        return output
+        except Exception as error:
+            return without_tensors(error)
 
-    def _run(self, call: Call) -> Any:
-        is_profiled = self.in_engine and not self.has_run
-        choice = self._choose(call, is_profiled)
-        divided = choice.recipe and forward.divided(call, choice.recipe, self.group.rank, self.group.world_size)
-        self.computer.prepare(call, divided, memory_is_counted=self.in_engine and self.has_run)
-        self.has_run |= (
-            not is_on_local_shard()
-        )  # an idle rank must not be the only one to take a later call for the first
-        tries_left = TRIES
-        while choice.split not in (NONE, WEIGHTS):
-            tries_left -= 1
-            try:
-                output = self._run_split(call, choice)
-            except scheduled.Broke as reason:
-                return self._run_whole_after(reason, call, choice)
-            except Hooked as reason:
-                self._schedules.clear()  # so that the next call finds out before it sends anything
-                choice = self.chooser.without_dividing(call, choice, str(reason))
-            except Unsupported as reason:
-                self._learn(reason, choice)
-                choice = self._choose(call, False) if tries_left > 0 else Choice(NONE, str(reason), choice.items)
-            else:
-                if is_profiled and call.pixels.is_cuda:
-                    self.computer.eagerly(call)  # any later call may have to run whole, so the engine must see that
-                return output
-        output = self._run_sharded(call) if self.is_sharded else self.computer.whole(call)
-        self._record_whole(call, choice)
-        return output
-
-    def _choose(self, call: Call, warm_up: bool) -> Choice:
-        if self.is_sharded:
-            return Choice(WEIGHTS)
-        if not self.can_share:
-            return Choice(NONE, ONE_RANK if self.group.world_size == 1 else "none of its layers could be split")
-        return self.chooser.choose(call, self, warm_up)
-
-    def _run_split(self, call: Call, choice: Choice) -> Any:
-        items, layout, divided = choice.items, choice.layout, choice.divided
-        assert items is not None and layout is not None
-        if len(items) == 0:
-            return items_split.run_empty(with_one_blank(call, items), layout)
-        shape = choice.question, call.pixels.shape, tuple(items.extents), divided
-        shared = [item for item in range(len(items)) if item not in divided]
-        outputs = []
-        if divided:
-            schedule = self._schedules.get(shape)
-            output, schedule = scheduled.run_scheduled(
-                self.group, call.pixels.device, schedule, lambda: self._part(call, choice)
-            )
-            outputs.append(output)
-            _remember(self._schedules, shape, schedule)
-        if shared:
-            sharing = items_split.Sharing(items, shared, layout, self._packets.get(shape))
-            output, packet = items_split.share_call(self.group, call, sharing, partial(self.computer.share, self.group))
-            outputs.append(output)
-            _remember(self._packets, shape, packet)
-        if len(outputs) > 1:
-            del output
-            output = mixed.join(self.group, outputs, [divided, shared], items.costs, layout)
-        own = len(divided) + self._own_count(items.only(shared).costs)
-        self.journal.ran(call.method, choice.split, len(items), own)
-        return output
-
-    def _part(self, call: Call, choice: Choice) -> Any:
-        """This rank's tokens of the items that are divided."""
-        assert choice.items is not None and choice.recipe is not None
-        call = choice.items.call_for(call, choice.divided)
-        return self.computer.divided(forward.divided(call, choice.recipe, self.group.rank, self.group.world_size))
-
-    def _learn(self, reason: Unsupported, choice: Choice) -> None:
-        self._schedules.clear()
-        if isinstance(reason, Outdated):
-            self.chooser.forget()
-            self.computer.forget_trials()
+    def _recover(self, batch: Batch, error: Exception) -> Any:
+        """Run stock's code after `error` on some rank. Then pause, or switch off, unless the input is at fault."""
+        reports = all_gather_values(self.group, summary_of(error) if is_out_of_memory(error) else "")
+        out_of_memory = next(filter(None, reports), "")
+        if out_of_memory:
+            self._release()
+        self._set_enabled(False)
+        try:
+            output = batch.run_stock() if self.has_all_reduces else run_on_all_ranks(self.group, batch.run_stock)[0]
+        finally:
+            self._set_enabled(True)
+        self.events.ran(batch.name, STOCK, batch.num_items, batch.num_items, out_of_memory or summary_of(error))
+        if out_of_memory:
+            self._paused_calls, self._next_pause = self._next_pause, min(2 * self._next_pause, MAX_PAUSE)
+            self.events.fell_back(f"for some calls, {batch.name} {RUNS_AS_STOCK}", f"it raised {out_of_memory}")
         else:
-            self.chooser.reject(choice, reason)
-
-    def _run_whole_after(self, reason: scheduled.Broke, call: Call, choice: Choice) -> Any:
-        """If this fails too, the input is at fault, and later calls are still divided."""
-        output, _ = run_on_all_ranks(self.group, lambda: self.computer.whole(call))
-        self._learn(reason, choice)
-        self._record_whole(call, Choice(NONE, str(reason), choice.items))
+            self.disable(error)
         return output
 
-    def _run_sharded(self, call: Call) -> Any:
-        """The ranks sum their parts of one computation, so any random numbers in it must be the same on all."""
-        if self.in_engine:  # which seeds its ranks alike
-            return self.computer.whole(call)
-        before = RandomState(self.device)
-        output = self.computer.whole(call)
-        if before.has_moved():
-            same_inputs.check(self.group, call.method, {"the seed of its random numbers": before.states})
-        return output
+    def _set_enabled(self, is_enabled: bool) -> None:
+        self.is_enabled = is_enabled
+        (apply_overrides if is_enabled else remove_overrides)(self.overrides)
 
-    def _record_whole(self, call: Call, choice: Choice) -> None:
-        if not is_on_local_shard():
-            count = len(choice.items or ())
-            self.journal.ran(call.method, choice.split, count, count, choice.reason)
-
-    def _own_count(self, costs: Sequence[int]) -> int:
-        return len(assign_items(costs, self.group.world_size)[self.group.rank])
-
-    def _timed(self) -> AbstractContextManager[None]:
-        return timer.timing(self.device) if self.in_engine and not is_on_local_shard() else nullcontext()
+    def _release(self) -> None:
+        for release in self.on_release:
+            release()
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        """On the tower's device, whichever the caller has set. A failure frees the peers."""
-        device = self.device
-        try:
-            with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                yield
-        except Exception as error:
-            if not is_on_local_shard():  # there, the protocol reports it
-                self.group.abort(error, peers_wait=self.is_sharded or isinstance(error, OutOfStep))
-            raise
+    def _call_scope(self, batch: Batch) -> Iterator[list[Batch]]:
+        """Run on the batch's device. The outermost call is timed, and frees the peers if an error leaves it."""
+        outer = _recorded.get()
+        with torch.no_grad(), ExitStack() as stack:
+            if batch.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(batch.device))
+            if outer is not None:
+                yield outer
+                return
+            recorded: list[Batch] = []
+            stack.callback(_recorded.reset, _recorded.set(recorded))
+            if self.is_timed:
+                stack.enter_context(timer.timing(batch.device))
+            try:
+                yield recorded
+            except Exception as error:
+                self.group.abort(error, peers_wait=self.has_all_reduces or isinstance(error, OutOfStep))
+                raise
 
 
-def _remember(memory: dict[Hashable, Any], shape: Hashable, sent: Any) -> None:
-    memory[shape] = sent
-    if len(memory) > MOST_REMEMBERED:
-        del memory[next(iter(memory))]
+class _Selection(Generic[B]):
+    """Finds the best plan for one batch that does not refuse. A refusal always reaches all ranks."""
+
+    def __init__(
+        self, batch: B, strategies: Sequence[Strategy[B]], validations: ValidationCache, events: TowerEvents
+    ) -> None:
+        self.batch, self.validations, self.events = batch, validations, events
+        *self.candidates, self.baseline = strategies
+        self.refusals: dict[Strategy[B], str] = {}  # the candidates that are out, and why
+        self._suspects: list[tuple[Plan, str]] = []  # plans that raised an error, for which the input may be to blame
+        self._retries_left = MAX_RETRIES
+
+    def run(self) -> _Outcome:
+        """Run the best plan, unless it is stock's: that may all-reduce, so it has to run outside `run_on_all_ranks`."""
+        self.validations.num_calls += 1
+        while True:
+            strategy, plan = self._best()
+            run = plan.run or (lambda: None)
+            try:
+                output = run_on_all_ranks(self.validations.group, run)[0] if self._suspects else run()
+                break
+            except Unsupported as refusal:
+                if strategy is self.baseline:
+                    raise
+                self._handle(refusal, strategy, plan)
+        for suspect, reason in self._suspects:  # another plan has worked on all ranks, so the input was good
+            self.validations.refuse(suspect.key, reason)
+        if strategy is self.baseline and self.candidates:
+            return _Outcome(plan, output, self.refusals.get(self.candidates[-1], TOO_SLOW))
+        return _Outcome(plan, output, plan.reason)
+
+    def _best(self) -> tuple[Strategy[B], Plan]:
+        """Return the offer with the lowest estimate. The baseline wins a tie."""
+        offers: dict[Strategy[B], Plan] = {}
+        for strategy in self.candidates:
+            while strategy not in offers and strategy not in self.refusals:
+                try:
+                    offers[strategy] = strategy.plan(self.batch)
+                except Unsupported as refusal:
+                    self._handle(refusal, strategy)
+        baseline = self.baseline, self.baseline.plan(self.batch)
+        return min(baseline, *offers.items(), key=lambda offer: offer[1].estimate()) if offers else baseline
+
+    def _handle(self, refusal: Unsupported, strategy: Strategy[B], plan: Plan | None = None) -> None:
+        """Act on a refusal by `strategy.plan`, or by the run of its `plan`."""
+        if refusal.retry is Retry.REVALIDATE:
+            self.validations.clear()
+        if refusal.retry in (Retry.NOW, Retry.REVALIDATE) and self._retries_left:
+            self._retries_left -= 1
+            return
+        self.refusals[strategy] = str(refusal)
+        if plan and refusal.retry is Retry.NEVER:
+            self.validations.refuse(plan.key, str(refusal))
+        elif plan and refusal.retry is Retry.OTHER_INPUT:
+            self._suspects.append((plan, str(refusal)))
+        if not refusal.quiet:
+            self.events.fell_back(f"{self.batch.name} {strategy.consequence}", str(refusal))

@@ -1,4 +1,4 @@
-"""One rank's part of a call: replayed from CUDA graphs where it has them, and checked against changes to the model."""
+"""Runs this rank's part of a tower's call: from CUDA graphs where it has them, and guarded against model changes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..distributed.group import Group
-from ..distributed.sync import Outdated, Unsupported
+from ..distributed.sync import Retry, Unsupported
 from ..telemetry.events import TowerEvents
 from . import attend
 from .call import Call
@@ -16,74 +16,68 @@ from .options import Options
 from .validate import user_hooks
 from .validate.guard import ModuleGuard
 
-
-class Hooked(Unsupported):
-    """For as long as the hooks stay."""
+MAX_GRAPHED_SEQUENCE_PARALLEL = 3  # items
 
 
 class LocalRunner:
-    def __init__(self, model: nn.Module, journal: TowerEvents, options: Options, graphed_divided: int) -> None:
-        self.kernel = options.kernel
-        self.watch = ModuleGuard(model)
-        self.graphs = TowerGraphs(self.watch, journal, options.graphed_items)
-        self.divided_graphs = TowerGraphs(self.watch, journal, graphed_divided)
-        self._has_changed = False  # since its trials, on this rank; the others learn it in the next split call
+    def __init__(self, model: nn.Module, events: TowerEvents, options: Options, world_size: int) -> None:
+        self.kernel, self.in_engine = options.kernel, options.in_engine
+        self.guard = ModuleGuard(model)
+        most = options.graphed_items
+        self.max_graphed_items = most, min(most, world_size - 1, MAX_GRAPHED_SEQUENCE_PARALLEL)
+        self.graphs = TowerGraphs(self.guard, events, self.max_graphed_items[0])
+        self.sequence_parallel_graphs = TowerGraphs(self.guard, events, self.max_graphed_items[1])
+        self.has_changed = False  # since validation, on this rank; the peers learn it in the next split call
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy of the model may change before its watch has noted anything."""
-        vars(self).update(state, _has_changed=True)
+    def prepare(self, call: Call, is_warm_up: bool, graphs: TowerGraphs | None = None) -> None:
+        """Capture CUDA graphs if they are due. An idle rank calls it too. An engine allows new ones only in warm-up."""
+        if self.guard.is_blank:
+            self.guard.note()
+        (graphs or self.graphs).prepare(call, self.in_engine and not is_warm_up)
 
-    def prepare(self, call: Call, divided: Call | None, memory_is_counted: bool) -> None:
-        """Before each call, on an idle rank too. `divided` is the same call by tokens, if that may come."""
-        if self.watch.is_blank:
-            self.watch.note()
-        self.graphs.prepare(call, memory_is_counted)
-        if divided is not None:
-            self.divided_graphs.prepare(divided, memory_is_counted)
+    def forget_validation(self) -> None:
+        self.has_changed = False
+        self.sequence_parallel_graphs.drop()  # they follow a validation's result
 
-    def forget_trials(self) -> None:
-        self._has_changed = False
-        self.divided_graphs.drop()  # they follow a trial's recipe
-
-    def whole(self, call: Call) -> Any:
-        """Looking for changes takes as long as a block, so a graph's first step is under way meanwhile."""
+    def run(self, call: Call) -> Any:
+        """Run the full call. The first graph is replayed before the guard is checked, so that the two overlap."""
         finish = self.graphs.start(call)
-        return self.eagerly(call) if self._notices_change() or finish is None else finish()
+        return self.run_eagerly(call) if self._detect_change() or finish is None else finish()
 
-    def share(self, group: Group, call: Call) -> Any:
-        """The same for some of a call's items. Raises Unsupported if no trial covers the model as it is now."""
+    def run_shard(self, group: Group, call: Call) -> Any:
+        """Run a call on some of the items. Raises Unsupported if validation no longer covers the model or its hooks."""
         finish = self.graphs.start(call)
-        self._check_trials()
-        hooks = self.watch.foreign_hooks()
+        self._check_validated()
+        hooks = self.guard.foreign_hooks()
         with user_hooks.without_collectives(hooks, group), user_hooks.only_looking(hooks, call.pixels.device):
-            return self.eagerly(call) if finish is None else finish()
+            return self.run_eagerly(call) if finish is None else finish()
 
-    def divided(self, call: Call) -> Any:
-        """Likewise for some of its tokens. The first graph is too short to hide the look for changes."""
-        if self.watch.foreign_hooks():
-            raise Hooked("it has forward hooks, which would see only a part of the tokens")
-        finish = self.divided_graphs.start(call)
+    def run_sequence_parallel(self, call: Call) -> Any:
+        """Run a call on some of the tokens. Its first graph is too short to hide the guard, so all of them go first."""
+        if self.guard.foreign_hooks():
+            raise Unsupported("it has forward hooks, which would see only a part of the tokens", Retry.NEXT_CALL)
+        finish = self.sequence_parallel_graphs.start(call)
         output = None if finish is None else finish()
-        self._check_trials()
-        return self.eagerly(call) if finish is None else output
+        self._check_validated()
+        return self.run_eagerly(call) if finish is None else output
 
-    def eagerly(self, call: Call) -> Any:
+    def run_eagerly(self, call: Call) -> Any:
         try:
             with attend.one_call(self.kernel):
                 return call.run()
         finally:
-            if self.watch.has_changed():  # what the tower sets itself, such as a cache, its trial has seen too
-                self.watch.note()
+            if self.guard.has_changed():  # what the tower sets itself, such as a cache, validation has seen too
+                self.guard.note()
 
-    def _notices_change(self) -> bool:
-        if not self.watch.has_changed():
+    def _detect_change(self) -> bool:
+        if not self.guard.has_changed():
             return False
-        self._has_changed = True
+        self.has_changed = True
         self.graphs.drop()
-        self.divided_graphs.drop()
-        self.watch.note()
+        self.sequence_parallel_graphs.drop()
+        self.guard.note()
         return True
 
-    def _check_trials(self) -> None:
-        if self._notices_change() or self._has_changed:
-            raise Outdated("the model has changed since its trial")
+    def _check_validated(self) -> None:
+        if self._detect_change() or self.has_changed:
+            raise Unsupported("the model has changed since it was validated", Retry.REVALIDATE)

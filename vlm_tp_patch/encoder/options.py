@@ -1,4 +1,4 @@
-"""What the host says about a tower that it wants split."""
+"""How a patch, or `parallelize()`, wants a tower to be run."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ class Options(NamedTuple):
     mode: str = "auto"
     device: torch.device | None = None  # where the tower will run, if it is not there yet
     graphed_items: int = GRAPHED_ITEMS
-    # An engine gives all ranks the same input, batches items as it likes, and measures memory in the first call.
-    in_engine: bool = True
+    in_engine: bool = True  # an engine measures its memory in the first call, and must outlive our errors
     kernel: Kernel | None = None  # for attention among packed patches
-    # It is told once an engine's tower has fallen back to stock's code.
-    on_error: Callable[[Exception], None] = lambda _: None
+    on_error: Callable[[Exception], None] = lambda _: (
+        None
+    )  # called once an engine's tower has gone back to stock's code

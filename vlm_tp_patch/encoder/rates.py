@@ -1,4 +1,4 @@
-"""Measures the group that a tower really runs on, for the cost model."""
+"""Measures the device and the link that a tower really runs on, for the cost model."""
 
 from __future__ import annotations
 
@@ -17,33 +17,33 @@ SMALL = 1024  # bytes from each rank
 
 
 class Rates(NamedTuple):
-    flops: float  # a second, in a large matrix product
+    flops: float  # a second, in a large matmul
     launch: float  # seconds for a small operation
     latency: float  # seconds for a small all-gather
     bandwidth: float  # gathered bytes a second
 
 
 def measure(group: Group, device: torch.device, dtype: torch.dtype) -> Rates:
-    """Every rank calls it, and all get the slowest one's rates."""
+    """Return the slowest rank's rates. Every rank calls it."""
     large = (2**21 if device.type == "cpu" else 2**24) // group.world_size
 
     def prepare() -> tuple[tuple[float, float], torch.Tensor]:
-        room = torch.zeros((group.world_size + 1) * large, dtype=torch.uint8, device=device)
-        return _measure_compute(device, dtype), room
+        buffer = torch.zeros((group.world_size + 1) * large, dtype=torch.uint8, device=device)
+        return _measure_compute(device, dtype), buffer
 
     def gather(size: int) -> None:
-        group.all_gather_into(room[size : (group.world_size + 1) * size], room[:size])
+        group.all_gather_into(buffer[size : (group.world_size + 1) * size], buffer[:size])
 
-    ((flops, launch), room), _ = run_on_all_ranks(group, prepare)
+    ((flops, launch), buffer), _ = run_on_all_ranks(group, prepare)
     latency = _seconds(lambda: gather(SMALL), device, 8, group.clock)
     long = _seconds(lambda: gather(large), device, 2, group.clock)
-    own = Rates(flops, launch, latency, group.world_size * large / max(long - latency, long / 2))
-    flops_of_each, launches, latencies, bandwidths = zip(*all_gather_values(group, own))
+    local = Rates(flops, launch, latency, group.world_size * large / max(long - latency, long / 2))
+    flops_of_each, launches, latencies, bandwidths = zip(*all_gather_values(group, local))
     return Rates(min(flops_of_each), max(launches), max(latencies), min(bandwidths))
 
 
 def _measure_compute(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """This rank's `flops` and `launch`."""
+    """Return this rank's `flops` and `launch`."""
     side = 256 if device.type == "cpu" else 4096
     square, row = noise((side, side), dtype, device), noise((8,), dtype, device)
     return 2 * side**3 / _seconds(lambda: square @ square, device, 4), _seconds(lambda: row + row, device, 100)
@@ -52,7 +52,7 @@ def _measure_compute(device: torch.device, dtype: torch.dtype) -> tuple[float, f
 def _seconds(
     step: Callable[[], Any], device: torch.device, count: int, clock: Callable[[], float] = time.perf_counter
 ) -> float:
-    """For one of `count` steps in a row."""
+    """Return the time for one of `count` steps in a row."""
     times = []
     for _ in range(1 + REPEATS):
         start = clock()

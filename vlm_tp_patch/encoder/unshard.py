@@ -1,87 +1,98 @@
-"""Gathers the ranks' shards of a tower's weights for one call, so that no rank has to keep the whole."""
+"""All-gathers the ranks' shards of a tower's weights into full tensors."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from ..distributed.group import Group
-from ..distributed.sync import run_on_all_ranks
-from .overrides import Override
+from ..distributed.sync import Unsupported, run_on_all_ranks
 
-MOST_BYTES = 2**27  # in one all-gather, unless one weight is larger
-WORDS = torch.complex128, torch.int64, torch.int32, torch.int16, torch.uint8
+MAX_GATHER_BYTES = 2**27  # in one all-gather, unless one weight is larger
 
 
 class Shard(NamedTuple):
-    table: dict[str, Any]  # a layer's parameters
-    key: str
+    """This rank's part of a parameter.
+
+    Along `axis`, it holds one of each section: a fused QKV projection has three. The full weight has every rank's part
+    of the first section, then every rank's part of the second, and so on.
+    """
+
+    layer: nn.Module
+    name: str
     axis: int
-    runs: tuple[int, ...]  # along that axis; the whole has every rank's first run, then every rank's second, ...
+    sections: tuple[int, ...]  # their lengths on one rank
 
     @property
     def tensor(self) -> torch.Tensor:
-        return self.table[self.key]
+        return self.layer._parameters[self.name]  # type: ignore[return-value]
 
 
-def bytes_needed(shards: Sequence[Shard], group: int) -> int:
-    """For the whole weights, and for gathering them."""
-    sizes = [sum(shard.tensor.nbytes for shard in batch) for batch in _batches(shards, group)]
-    return group * sum(sizes) + (group + 1) * max(sizes, default=0)
+class FullWeights:
+    """The full tensors for `shards`. Like weights of many blocks share one allocation, and travel together."""
+
+    def __init__(self, group: Group, shards: Sequence[Shard]) -> None:
+        self.group, self._buckets = group, list(_buckets(shards, group.world_size))
+        self._stacks: list[torch.Tensor] = []  # for each bucket: (its weights, *their full shape)
+        self.tensors: dict[tuple[nn.Module, str], torch.Tensor] = {}  # by layer and name; empty before `gather`
+
+    @property
+    def bytes_needed(self) -> int:
+        """For the full weights, and the workspace that gathering them takes."""
+        sizes = [sum(shard.tensor.nbytes for shard in bucket) for bucket in self._buckets]
+        return self.group.world_size * sum(sizes) + (self.group.world_size + 1) * max(sizes, default=0)
+
+    def gather(self) -> None:
+        """Fill `tensors` from the shards as they are now, in place after the first time. Every rank calls it."""
+        with torch._C.DisableTorchFunction(), torch.inference_mode():  # vLLM's parameters are slow to read otherwise
+            # All memory is agreed first, so that no rank fails between two all-gathers.
+            (self._stacks, workspace), _ = run_on_all_ranks(self.group, self._allocate)
+            for bucket, stack in zip(self._buckets, self._stacks):
+                parts, world_size = [shard.tensor for shard in bucket], self.group.world_size
+                rows = workspace[: stack.nbytes + stack.nbytes // world_size].view(world_size + 1, -1)
+                typed = rows.view(stack.dtype).view(world_size + 1, len(parts), *parts[0].shape)
+                torch.stack(parts, out=typed[-1])
+                self.group.all_gather_into(rows[:-1].view(-1), rows[-1])
+                _interleave(typed[:-1], stack, bucket[0])
+                for shard, tensor in zip(bucket, stack.unbind()):
+                    self.tensors.setdefault((shard.layer, shard.name), tensor)
+
+    def free(self) -> None:
+        self._stacks, self.tensors = [], {}
+
+    def _allocate(self) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """Return the stacks, and a workspace for one all-gather."""
+        stacks = []
+        for index, bucket in enumerate(self._buckets):
+            like, shape = bucket[0].tensor, [len(bucket), *bucket[0].tensor.shape]
+            shape[1 + bucket[0].axis] *= self.group.world_size
+            stacks.append(self._stacks[index] if self._stacks else like.new_empty(shape))
+            if len(set(map(_kind, bucket))) > 1 or (list(stacks[-1].shape), stacks[-1].dtype) != (shape, like.dtype):
+                raise Unsupported("the shapes or dtypes of its weights have changed")
+        largest = max((stack.nbytes for stack in stacks), default=0)
+        device = stacks[0].device if stacks else None
+        return stacks, torch.empty(largest + largest // self.group.world_size, dtype=torch.uint8, device=device)
 
 
-def borrow(group: Group, shards: Sequence[Shard]) -> list[Override]:
-    """Every rank calls it. All the memory is agreed first, so that none fails between two all-gathers."""
-    with torch._C.DisableTorchFunction(), torch.no_grad():  # each look at one of vLLM's parameters is slow otherwise
-        return _borrow(group, shards)
+def _interleave(received: torch.Tensor, stack: torch.Tensor, like: Shard) -> None:
+    """Copy the ranks' shards from `received` (world_size, weights, *a shard's shape) to their places in `stack`."""
+    world_size, axis = len(received), 1 + like.axis
+    targets = stack.split([world_size * length for length in like.sections], axis)
+    for source, target in zip(received.split(list(like.sections), 1 + axis), targets):
+        target.unflatten(axis, (world_size, -1)).copy_(source.movedim(0, axis))
 
 
-def _borrow(group: Group, shards: Sequence[Shard]) -> list[Override]:
-    batches = list(_batches(shards, group.world_size))
-    if not batches:
-        return []
-
-    def allocate() -> tuple[list[torch.Tensor], torch.Tensor]:
-        wholes = []
-        for batch in batches:
-            shape = list(batch[0].tensor.shape)
-            shape[batch[0].axis] *= group.world_size
-            wholes.append(batch[0].tensor.new_empty(len(batch), *shape))
-        largest = max(whole.nbytes for whole in wholes)
-        return wholes, wholes[0].new_empty(largest + largest // group.world_size, dtype=torch.uint8)
-
-    (wholes, room), _ = run_on_all_ranks(group, allocate)
-    swaps: list[Override] = []
-    for batch, whole in zip(batches, wholes):
-        parts = [shard.tensor for shard in batch]
-        sent, received = room[whole.nbytes :][: whole.nbytes // group.world_size], room[: whole.nbytes]
-        torch.stack(parts, out=sent.view(whole.dtype).view(len(parts), *parts[0].shape))
-        group.all_gather_into(received, sent)
-        _join(received.view(group.world_size, -1), whole, batch[0])
-        swaps += [Override(shard.table, shard.key, own) for shard, own in zip(batch, whole.unbind())]
-    return swaps
+def _kind(shard: Shard) -> Any:
+    return shard.tensor.shape, shard.tensor.dtype, shard.axis, shard.sections
 
 
-def _join(received: torch.Tensor, whole: torch.Tensor, like: Shard) -> None:
-    """From each rank's bytes into `whole`, a stack of weights. A strided copy takes as long for any size of value."""
-    group, rows = len(received), whole.shape[: like.axis + 1].numel()
-    lengths = [run * whole.stride(like.axis + 1) * whole.itemsize for run in like.runs]
-    word = next(own for own in WORDS if math.gcd(*lengths) % own.itemsize == 0)
-    counts = [length // word.itemsize for length in lengths]
-    sources = received.view(word).view(group, rows, -1).split(counts, -1)
-    targets = whole.view(-1).view(torch.uint8).view(word).view(rows, -1).split([group * n for n in counts], -1)
-    for source, target in zip(sources, targets):
-        target.unflatten(1, (group, -1)).copy_(source.transpose(0, 1))
-
-
-def _batches(shards: Sequence[Shard], group: int) -> Iterator[list[Shard]]:
-    """Like weights of many blocks travel together."""
-    alike: dict[Any, list[Shard]] = {}
+def _buckets(shards: Sequence[Shard], world_size: int) -> Iterator[list[Shard]]:
+    by_kind: dict[Any, list[Shard]] = {}
     for shard in shards:
-        alike.setdefault((shard.tensor.shape, shard.tensor.dtype, shard.axis, shard.runs), []).append(shard)
-    for kind in alike.values():
-        count = max(1, MOST_BYTES // max(1, group * kind[0].tensor.nbytes))
-        yield from (kind[start : start + count] for start in range(0, len(kind), count))
+        by_kind.setdefault(_kind(shard), []).append(shard)
+    for alike in by_kind.values():
+        count = max(1, MAX_GATHER_BYTES // max(1, world_size * alike[0].tensor.nbytes))
+        yield from (alike[start : start + count] for start in range(0, len(alike), count))

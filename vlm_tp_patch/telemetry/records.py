@@ -40,9 +40,9 @@ class TowerPlan(NamedTuple):
     ranks: int
     bytes_per_rank: int
     whole_bytes: int
-    split_layers: tuple[str, ...]
-    whole_layers: Mapping[str, str]  # layer -> why weights mode does not split it
-    fused_blocks: int
+    split_layers: tuple[str, ...] = ()
+    whole_layers: Mapping[str, str] = {}  # layer -> why weights mode does not split it
+    fused_blocks: int = 0
 
     def describe(self) -> str:
         text = (

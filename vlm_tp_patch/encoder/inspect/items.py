@@ -1,4 +1,4 @@
-"""A guess at which parts of a call's arguments belong to which image, tile or clip. A trial decides on it."""
+"""Guesses which parts of a call's arguments belong to which image, tile or clip. Validation confirms the guess."""
 
 from __future__ import annotations
 
@@ -38,8 +38,8 @@ class Items:
         return len(set(self.extents)) > 1 or bool(self.unlike_first)
 
     def only(self, chosen: Sequence[int]) -> Items:
-        """Those of `call_for(call, chosen)`."""
-        rows = {name: [own[item] for item in chosen] for name, own in self.rows.items()}
+        """Return the items of `call_for(call, chosen)`."""
+        rows = {name: [counts[item] for item in chosen] for name, counts in self.rows.items()}
         return Items(rows, [self.extents[item] for item in chosen], self.table)
 
     def call_for(self, call: Call, chosen: Sequence[int]) -> Call:
@@ -71,7 +71,7 @@ def find_items(call: Call) -> Items:
 
 
 def pictures_in(call: Call, rows: Mapping[str, Any]) -> list[str]:
-    """The arguments that hold pixels, as opposed to sizes and masks."""
+    """Return the arguments that hold pixels, as opposed to sizes and masks."""
     first, *others = rows
     tensors = {name: call.arguments[name] for name in others if torch.is_tensor(call.arguments[name])}
     return [
@@ -99,7 +99,7 @@ def _extents(table: str, value: Any) -> list[tuple[int, ...]]:
 
 
 def _has_a_row_each(value: Any, count: int) -> bool:
-    """A flat sequence of that length is as likely to be layer numbers, or to point at other items."""
+    """Return whether `value` has a row for each item. A flat sequence is as likely to be layer numbers, or to point at other items."""
     if isinstance(value, torch.Tensor):
         return value.dim() > 1 and len(value) == count
     nested = isinstance(value, (list, tuple)) and all(isinstance(row, (list, tuple, torch.Tensor)) for row in value)
@@ -107,7 +107,7 @@ def _has_a_row_each(value: Any, count: int) -> bool:
 
 
 def signature_of(call: Call, items: Items) -> Hashable:
-    """Equal for calls that differ only in their items' number, size and values."""
+    """Return a key that is equal for calls that differ only in their items' number, size and values."""
 
     def kind(name: str, value: Any) -> Hashable:
         if name not in items.rows:
@@ -119,9 +119,9 @@ def signature_of(call: Call, items: Items) -> Hashable:
 
 
 def take(value: Any, rows: Sequence[int], chosen: Sequence[int]) -> Any:
-    """The part of a tensor or list that belongs to the `chosen` items, where item i has rows[i] rows.
+    """Return the part of a tensor or list for the `chosen` items, where item i has rows[i] rows.
 
-    It is a copy, so that the whole can still be run after a try that changed its input in place.
+    It is a copy, so that the full batch can still be run after an attempt that changed its input in place.
     """
     starts = [0, *accumulate(rows)]
     if list(chosen) == list(range(chosen[0], chosen[-1] + 1)):
@@ -140,15 +140,15 @@ def _copy(value: Any) -> Any:
     return [_copy(inner) for inner in value] if isinstance(value, list) else value
 
 
-def assign_items(costs: Sequence[int], size: int) -> list[list[int]]:
-    """Each rank's items, ascending: in runs if they cost the same, else dearest first."""
+def assign_items(costs: Sequence[int], world_size: int) -> list[list[int]]:
+    """Return each rank's items, ascending. Equal items go in runs; others largest first, to the least loaded rank."""
     if len(set(costs)) <= 1:
-        ends = [-(-len(costs) * rank // size) for rank in range(size + 1)]
+        ends = [-(-len(costs) * rank // world_size) for rank in range(world_size + 1)]
         return [list(range(a, b)) for a, b in zip(ends, ends[1:])]
-    shares: list[list[int]] = [[] for _ in range(size)]
-    loads = [0] * size
+    shards: list[list[int]] = [[] for _ in range(world_size)]
+    loads = [0] * world_size
     for item in sorted(range(len(costs)), key=lambda i: -costs[i]):
         rank = loads.index(min(loads))
-        shares[rank].append(item)
+        shards[rank].append(item)
         loads[rank] += costs[item]
-    return [sorted(share) for share in shares]
+    return [sorted(shard) for shard in shards]

@@ -1,4 +1,4 @@
-"""`parallelize()`: the same split under plain torch.distributed."""
+"""`parallelize()`: splits a tower under plain torch.distributed, without vLLM."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from ...distributed.sync import first_difference, run_at_startup
 from ...settings import MODES
 from ..inspect import discover
 from ..options import Options
-from ..tower import plan_towers, tower_of
+from ..tower import tower_of
+from ..tower_plan import plan_towers
+from .tower import StandaloneTower
 
 
 def check_arguments(model: Any, mode: str) -> None:
@@ -40,12 +42,12 @@ def parallelize(model: nn.Module, process_group: Any, mode: str) -> nn.Module:
         if difference:
             rank, name = difference
             raise ValueError(f"ranks 0 and {rank} differ in {name}: load the same weights on every rank")
-        plan_towers(towers, group, Options("parallelize", mode, in_engine=False)).apply()
+        plan_towers(towers, group, Options("parallelize", mode, in_engine=False), StandaloneTower).apply()
     return model
 
 
 def _facts(model: nn.Module, towers: dict[str, nn.Module]) -> dict[str, str]:
-    """A sample of each tensor. Ranks that made random weights without a common seed would mix them."""
+    """Return a sample of each tensor. Ranks that made random weights without a common seed would mix them."""
     tensors = {name: x for name, x in (*model.named_parameters(), *model.named_buffers()) if not x.is_meta}
     samples = {name: repr(x.flatten()[:: x.numel() // 4 + 1].tolist()) for name, x in tensors.items()}
     return {**samples, "their towers": repr(list(towers))}

@@ -1,1 +1,1 @@
-"""One file for each way to divide a call, and the choice among them."""
+"""The ways to run a batch on a group of ranks. `base.py` has the protocol that the executor asks them by."""

@@ -1,18 +1,19 @@
-"""The trial that lets a form of call be shared: a stand-in tower encodes some items together, and then in parts."""
+"""Validates that a tower treats its items independently: a clone encodes some items together, and then in shards."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from ...distributed.sync import Unsupported, cause
+from ...distributed.sync import Retry, Unsupported, cause, is_out_of_memory
 from .. import pytree
 from ..call import Call
-from ..inspect.items import Items, assign_items, pictures_in
-from ..inspect.joins import Concat, OutputLayout, Shares
+from ..inspect.items import Items, assign_items, find_items, pictures_in
+from ..inspect.joins import Concat, OutputLayout, Shards
 from . import probe, sample
 from .dataflow import PixelFlow
 from .randomness import EveryRandomState
@@ -21,15 +22,12 @@ from .tower_clone import clone_tower, exact_arithmetic
 T = TypeVar("T")
 TOLERANCE = 1e-5  # relative L2, for each item
 DISTINCT = 1e-3  # how far apart two items' outputs must be for a mix-up to show
+MIN_ITEMS = 3  # for shards of unequal lengths
 
 
-class Crashed(Unsupported):
-    """The trial raised an error, for which the call's own input may be to blame."""
-
-
-class Proof(NamedTuple):
+class BatchInvariance(NamedTuple):
     layout: OutputLayout
-    of_unequal_items: bool
+    covers_unequal_items: bool
 
 
 class _Run(NamedTuple):
@@ -37,45 +35,48 @@ class _Run(NamedTuple):
     from_pixels: list[bool]  # for each of its tensors
 
 
-def try_sharing(model: nn.Module, shared: Any, call: Call, items: Items, count: int, size: int) -> Proof:
-    """With `count` items, at least 3, on `size` ranks. Raises Unsupported."""
+def validate_batch_invariance(
+    model: nn.Module, shared: list[Any], call: Call, num_items: int, world_size: int
+) -> BatchInvariance:
+    """Validate calls like `call`, with at least MIN_ITEMS synthetic items. Raises Unsupported."""
 
-    def trial(stand_in: nn.Module, call: Call, items: Items) -> Proof:
-        shares = _unequal_shares(items.costs, size)
-        whole, *parts = (_run(stand_in, call, items, share) for share in (range(count), *shares))
-        return Proof(_judge(whole, parts, shares, items.costs), items.are_unequal)
+    def validate(clone: nn.Module, call: Call, items: Items) -> BatchInvariance:
+        shards = _unequal_shards(items.costs, world_size)
+        full, *parts = (_run(clone, call, items, shard) for shard in (range(num_items), *shards))
+        return BatchInvariance(_find_layout(full, parts, shards, items.costs), items.are_unequal)
 
-    return on_stand_in(model, shared, call, items, count, trial)
+    return run_on_clone(model, shared, call, num_items, validate)
 
 
-def on_stand_in(
-    model: nn.Module, shared: Any, call: Call, items: Items, count: int, trial: Callable[[nn.Module, Call, Items], T]
+def run_on_clone(
+    model: nn.Module, shared: list[Any], call: Call, num_items: int, validate: Callable[[nn.Module, Call, Items], T]
 ) -> T:
-    """`trial` of a stand-in, and a call of it on `count` made-up items. `shared` is not copied with the model."""
+    """Call `validate` with a clone of `model`, and a call of it on synthetic items. `shared` objects are not copied."""
     patch = getattr(vars(model).get("config"), "patch_size", 0)
     try:
         with exact_arithmetic(call.pixels.device):
-            stand_in = clone_tower(model, [shared])
-            call, items = sample.make_sample(call, items, count, patch if isinstance(patch, int) else 0)
-            return trial(stand_in, call._replace(function=getattr(stand_in, call.method)), items)
-    except Unsupported as reason:
-        kind, refusal = Unsupported, str(reason)
+            clone = clone_tower(model, shared)
+            call, items = sample.make_sample(call, find_items(call), num_items, patch if isinstance(patch, int) else 0)
+            return validate(clone, call._replace(function=getattr(clone, call.method)), items)
+    except Unsupported as refusal:
+        reason, retry = str(refusal), Retry.NEVER
     except Exception as error:
-        kind, refusal = Crashed, f"it does not run on trial items ({cause(error).splitlines()[0][:200]})"
-    raise kind(refusal)  # out here, so that no traceback keeps the stand-in
+        reason = f"it does not run on synthetic items ({cause(error).splitlines()[0][:200]})"
+        retry = Retry.NEXT_CALL if is_out_of_memory(error) else Retry.OTHER_INPUT
+    raise Unsupported(reason, retry)  # out here, so that no traceback keeps the clone alive
 
 
-def _unequal_shares(costs: Sequence[int], size: int) -> Shares:
-    """Those that the ranks would get, with the last item on its own. Equal lengths would hide a wrong axis."""
+def _unequal_shards(costs: Sequence[int], world_size: int) -> Shards:
+    """Return the ranks' shards, with the last item on its own. Equal lengths would hide a wrong axis."""
     last = len(costs) - 1
-    shares = list(filter(None, assign_items(costs, min(size, last))))
-    apart = list(filter(None, ([item for item in share if item != last] for share in shares)))
-    return [*apart, [last]] if max(map(len, apart)) > 1 else shares
+    shards = list(filter(None, assign_items(costs, min(world_size, last))))
+    without_last = list(filter(None, ([item for item in shard if item != last] for shard in shards)))
+    return [*without_last, [last]] if max(map(len, without_last)) > 1 else shards
 
 
-def _run(stand_in: nn.Module, whole: Call, items: Items, chosen: Sequence[int]) -> _Run:
-    call = items.call_for(whole, chosen)
-    inputs, buffers = pytree.tensors(call.arguments), list(stand_in.buffers())
+def _run(clone: nn.Module, full_call: Call, items: Items, chosen: Sequence[int]) -> _Run:
+    call = items.call_for(full_call, chosen)
+    inputs, buffers = pytree.tensors(call.arguments), list(clone.buffers())
     before = {id(x): x.clone() for x in (*inputs, *buffers)}
     random = EveryRandomState(call.pixels.device)
     with PixelFlow(call.arguments[name] for name in pictures_in(call, items.rows)) as flow:
@@ -92,43 +93,42 @@ def _run(stand_in: nn.Module, whole: Call, items: Items, chosen: Sequence[int]) 
     return _Run(output, [flow.reaches(x) for x in output.tensors])
 
 
-def _judge(whole: _Run, parts: list[_Run], shares: Shares, costs: Sequence[int]) -> OutputLayout:
-    if any(part.output.outline != whole.output.outline for part in parts):
-        raise Unsupported("the form of its output depends on the batch")
-    rebuilt = pytree.flatten(pytree.unflatten(*whole.output))
-    if rebuilt.outline != whole.output.outline or any(
-        a is not b for a, b in zip(rebuilt.tensors, whole.output.tensors)
-    ):
+def _find_layout(full: _Run, parts: list[_Run], shards: Shards, costs: Sequence[int]) -> OutputLayout:
+    if any(part.output.outline != full.output.outline for part in parts):
+        raise Unsupported("the structure of its output depends on the batch")
+    rebuilt = pytree.flatten(pytree.unflatten(*full.output))
+    if rebuilt.outline != full.output.outline or any(a is not b for a, b in zip(rebuilt.tensors, full.output.tensors)):
         raise Unsupported("its output can't be rebuilt")
-    if not any(whole.from_pixels):
+    if not any(full.from_pixels):
         raise Unsupported("no tensor of its output could be traced to the pixels")
     pieces = zip(*(part.output.tensors for part in parts))
-    joins = [_find_join(*each, shares, costs) for each in zip(whole.output.tensors, whole.from_pixels, pieces)]
-    return OutputLayout(tuple(joins), whole.output.classes)
+    concats = [_find_concat(*each, shards, costs) for each in zip(full.output.tensors, full.from_pixels, pieces)]
+    return OutputLayout(tuple(concats), full.output.classes)
 
 
-def _find_join(
-    want: torch.Tensor, from_pixels: bool, pieces: Sequence[torch.Tensor], shares: Shares, costs: Sequence[int]
+def _find_concat(
+    want: torch.Tensor, from_pixels: bool, pieces: Sequence[torch.Tensor], shards: Shards, costs: Sequence[int]
 ) -> Concat:
+    """Return the way in which the shards' `pieces` make up `want`."""
     if type(want) not in (torch.Tensor, nn.Parameter) or want.layout != torch.strided:
         raise Unsupported("it returns a special kind of tensor")
-    for join in Concat.candidates(want.shape, costs):
+    for concat in Concat.candidates(want.shape, costs):
         try:
-            got = join.join(pieces, shares, costs)
+            got = concat.join(pieces, shards, costs)
         except Unsupported:
             continue
         if got.shape != want.shape:
             continue
-        if join.axis is None:
+        if concat.axis is None:
             if from_pixels or not torch.equal(got, want):
                 break
-            return join
-        rows = join.rows([piece.shape for piece in pieces], shares, costs)
-        got_items, wanted_items = got.split(rows, join.axis), want.split(rows, join.axis)
+            return concat
+        rows = concat.rows([piece.shape for piece in pieces], shards, costs)
+        got_items, wanted_items = got.split(rows, concat.axis), want.split(rows, concat.axis)
         if not all(probe.same(a, b, TOLERANCE) for a, b in zip(got_items, wanted_items)):
             raise Unsupported("its items affect each other, or their outputs do not follow each other")
-        first, second = (item.narrow(join.axis, 0, min(rows[:2])) for item in wanted_items[:2])
+        first, second = (item.narrow(concat.axis, 0, min(rows[:2])) for item in wanted_items[:2])
         if from_pixels and want.numel() and probe.same(first, second, DISTINCT):
-            raise Unsupported("different items gave the same output, so the trial shows nothing")
-        return join
+            raise Unsupported("different items gave the same output, so validation shows nothing")
+        return concat if want.is_contiguous() else replace(concat, dim_order=want.dim_order())
     raise Unsupported("it returns something that is not one part for each item")

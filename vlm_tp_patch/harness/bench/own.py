@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +15,13 @@ import torch.distributed as dist
 
 from ...distributed.group import Group, TorchGroup
 from ...encoder.overrides import Override, overridden
+from ...encoder.strategies.data_parallel.on_replica import OnReplica
 from ...integration.compat import sample
 from ...integration.compat.encoder_runner import Item
 from ...integration.compat.vllm_group import VllmGroup
 from ...integration.encoders import data_flag
-from ...integration.encoders.native.sharing import Sharer, sharer_of
-from ...integration.encoders.native.whole import SPLIT_BY_ANOTHER_PATCH
+from ...integration.encoders.native.encoder import native_encoder_of
+from ...integration.encoders.native.replicated import SPLIT_BY_ANOTHER_PATCH
 from ...integration.worker import memory
 from ...patching.edits import Edits
 from ...patching.registry import registry
@@ -101,16 +101,18 @@ def _measure(config: Any, ranks: Group, calls: Sequence[list[Item]]) -> Figures:
     config.compilation_config.static_forward_context.clear()
     with _as_first_of(ranks, config), model_level.current(config):
         model = model_level.get_model(config)
-        sharer = sharer_of(model)
+        encoder = native_encoder_of(model)
 
-        encode = partial(sample.encode, model, device=device)
+        def encode(items: list[Item], other_model: Any = None) -> list[torch.Tensor]:
+            return sample.encode(model if other_model is None else other_model, items, device)
+
         with torch.inference_mode():
             for items in calls:  # as vLLM's profiling run
-                sharer.rehearse(items, encode, device) if sharer else encode(items)
-            held = sum(claim.take(sys.maxsize) for claim in memory.claims_of(model)) if on_gpu else 0
+                encoder.warm_up(items, encode, device) if encoder else encode(items)
+            held = sum(each.take(sys.maxsize) for each in memory.reservations_of(model)) if on_gpu else 0
             weights = sum(param.nbytes for param in model.parameters() if not param.is_meta)
             common = {"setup_s": time.perf_counter() - start, "weights_mb": weights / 1e6, "kv_cache_mb": held / 1e6}
-            run = (lambda items: sharer.step(items, encode, device)) if sharer else encode
+            run = (lambda items: encoder.execute(items, encode, device)) if encoder else encode
             return [{**common, **_time(lambda: run(items), ranks, before)} for items in calls]  # noqa: B023
 
 
@@ -150,5 +152,7 @@ def _as_first_of(ranks: Group, config: Any) -> Iterator[None]:
             edits.set(VllmGroup, "all_gather_into", lambda _, rows, own: ranks.all_gather_into(rows, own))
             edits.set(VllmGroup, "clock", lambda _: ranks.clock())
             edits.set(VllmGroup, "barrier", lambda *_: None)
-            edits.set(Sharer, "matches_stock", lambda *_: True)  # without peers, neither way gives real features
+            edits.set(
+                OnReplica, "_compare_with_stock", lambda *_: None
+            )  # without peers, neither way gives real features
         yield

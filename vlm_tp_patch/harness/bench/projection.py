@@ -5,15 +5,15 @@ from __future__ import annotations
 import bisect
 import pickle
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ...distributed.group import Group
 from ...encoder.inspect.items import assign_items
-from ...encoder.strategies.choice import Choice, Chooser
-from ...encoder.strategies.data_parallel import Encoded
+from ...encoder.strategies.data_parallel.tower import ShardOutput
+from ...encoder.tower import Tower
 
 Table = Mapping[int, tuple[float, ...]]  # ranks -> microseconds for a result of each size in MIB
 MIB = (0, 1, 4, 16, 32, 128)
@@ -57,18 +57,17 @@ class ProjectedGroup(Group):
         super().__init__(0, size)
         self.link, self.link_seconds = link, 0.0
         self._published_size = min((n for n in MESSAGE if n >= size), default=max(MESSAGE))
-        self._shares: list[list[int]] = []
+        self._shards: list[list[int]] = []
 
-    def follow(self, chooser: Chooser) -> None:
-        """To answer for the peers, it has to know which items each has."""
-        choose = chooser.choose
+    def follow(self, tower: Tower) -> None:
+        """Watch the tower's data-parallel calls: to answer for the peers, this has to know which items each has."""
+        run_items = tower.data_parallel.run_items
 
-        def noting(*args: Any) -> Choice:
-            choice = choose(*args)
-            self._shares = assign_items([1] * (len(choice.items or ()) - len(choice.divided)), self.world_size)
-            return choice
+        def noting(batch: Any, call: Any, chosen: Sequence[int], layout: Any) -> Any:
+            self._shards = assign_items([1] * len(chosen), self.world_size)
+            return run_items(batch, call, chosen, layout)
 
-        chooser.choose = noting  # type: ignore[method-assign, assignment]
+        tower.data_parallel.run_items = noting  # type: ignore[method-assign]
 
     def clock(self) -> float:
         return time.perf_counter() + self.link_seconds
@@ -77,11 +76,11 @@ class ProjectedGroup(Group):
         self._add(self.link.all_reduce, x.nbytes)
         return x
 
-    def all_gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+    def all_gather_into(self, rows: torch.Tensor, local: torch.Tensor) -> None:
         """The copy counts on top. Without it the kernels would run on zeros, which is faster."""
         self._add(self.link.all_gather, rows.nbytes)
-        words = torch.int64 if own.nbytes % 8 == 0 else torch.uint8
-        rows.view(words).view(self.world_size, -1).copy_(own.view(words))
+        words = torch.int64 if local.nbytes % 8 == 0 else torch.uint8
+        rows.view(words).view(self.world_size, -1).copy_(local.view(words))
 
     def all_gather_object(self, message: Any) -> list[Any]:
         """It holds up the host, but not the kernels that are queued."""
@@ -93,12 +92,12 @@ class ProjectedGroup(Group):
 
     def _as_from(self, rank: int, message: Any) -> Any:
         """The items are equally large, and follow each other along each output's first axis."""
-        encoded = getattr(message, "news", None)
-        if not isinstance(encoded, Encoded):
+        encoded = getattr(message, "message", None)
+        if not isinstance(encoded, ShardOutput):
             return message
-        theirs, ours = len(self._shares[rank]), len(self._shares[0])
-        slots = [own._replace(shape=(own.shape[0] // ours * theirs, *own.shape[1:])) for own in encoded.slots if theirs]
-        return message._replace(news=encoded._replace(slots=slots))
+        theirs, ours = len(self._shards[rank]), len(self._shards[0])
+        specs = [x._replace(shape=(x.shape[0] // ours * theirs, *x.shape[1:])) for x in encoded.specs if theirs]
+        return message._replace(message=encoded._replace(specs=specs))
 
     def _add(self, table: Table, size: int) -> None:
         """Interpolated by size in bytes."""

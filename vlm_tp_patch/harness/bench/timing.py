@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ...distributed.group import Group, TorchGroup
 from ...encoder.options import GRAPHED_ITEMS, GRAPHED_TRANSFORMERS_ITEMS, Options
 from ...encoder.strategies.tensor_parallel.linear import narrow
-from ...encoder.tower import plan_towers
+from ...encoder.tower_plan import plan_towers
 from ...integration.compat.flash_attn import packed_attention
 from ...telemetry import events, records
 from . import stock
@@ -43,7 +43,7 @@ class Rig:
             options = Options("bench", variant, graphed_items=graphed, kernel=kernel)
             (self.tower,) = plan_towers({"": self.model}, ranks, options).apply()
             if isinstance(ranks, ProjectedGroup):
-                ranks.follow(self.tower.runner.chooser)
+                ranks.follow(self.tower)
             self.call = getattr(self.model, subject.method)
         self.setup_seconds = time.perf_counter() - start
 

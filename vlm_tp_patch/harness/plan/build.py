@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 
-from ...encoder import tower as towers
+from ...encoder import tower_plan
 from ...encoder.strategies.sequence_parallel.block import SequenceParallelBlock
+from ...encoder.tower import tower_of
 from ...integration.compat.loading import ModelBuilding
 from ...integration.compat.vllm_group import VllmGroup
-from ...integration.encoders.native.sharing import sharer_of
-from ...integration.encoders.native.twin import keep_readable
+from ...integration.encoders.native.encoder import native_encoder_of
+from ...integration.encoders.native.tp1_diff import keep_scalars_readable
 from ...patching.edits import Edits
 from ...patching.modules import target_of
 from ...patching.registry import registry
@@ -52,8 +53,8 @@ def attempt(engine_args: Mapping[str, Any], size: int, patched: bool) -> dict[st
         "patches": dict(built.deeds) if built else {},
         "why_unsplit": built.why_unsplit if built else "the shim is off, or its patch load-check is",
         "towers": [
-            *(_describe_split(module) for module in model.modules() if towers.tower_of(module)),
-            *(_describe(plan) for plan in getattr(sharer_of(model), "plans", ())),
+            *(_describe_split(module) for module in model.modules() if tower_of(module)),
+            *(_describe(plan) for plan in getattr(native_encoder_of(model), "plans", ())),
         ],
     }
 
@@ -85,8 +86,8 @@ def _on_meta(config: Any) -> Any:
     edits = Edits()
     edits.set(VllmGroup, "all_gather_object", lambda ranks, message: [message] * ranks.world_size)
     edits.set(VllmGroup, "barrier", lambda *_: None)
-    edits.set(towers, "device_memory", lambda _: sys.maxsize)  # the report says where `auto` would differ
-    keep_readable(edits)
+    edits.set(tower_plan, "device_memory", lambda _: sys.maxsize)  # the report says where `auto` would differ
+    keep_scalars_readable(edits)
     edits.wrap(loader, ModelBuilding(loader).function, build)
     try:
         with model_level.current(config):
@@ -119,7 +120,7 @@ def _describe(plan: TowerPlan, divides: bool = False, goes_by_memory: bool = Fal
         "bytes_per_rank": plan.bytes_per_rank,
         "whole_bytes": plan.whole_bytes,
         "left_whole": dict(plan.whole_layers),
-        "weights_mode_below_bytes": round(plan.whole_bytes / towers.AUTO_SHARE) if is_auto else None,
+        "weights_mode_below_bytes": round(plan.whole_bytes / tower_plan.MAX_REPLICATED) if is_auto else None,
     }
 
 

@@ -13,13 +13,13 @@ from ...patching.edits import need
 
 
 def layer_swapping(module: ModuleType) -> tuple[type, str]:
-    """The class and the method that swap the Hugging Face model's layers for vLLM's."""
+    """Return the class and the method that swap the Hugging Face model's layers for vLLM's."""
     backend = need(module, "Base", "TransformersBase", "TransformersModel")
     return backend, need(backend, "replace_modules", "recursive_replace", "tensor_parallel").__name__
 
 
 def use_vllm_convolutions(root: nn.Module) -> None:
-    """Later releases work around a PyTorch whose Conv3d is very slow."""
+    """Replace Conv3d layers as later releases do, to work around a PyTorch in which they are very slow."""
     replace = getattr(sys.modules.get("vllm.model_executor.models.transformers.utils"), "replace_conv_class", None)
     for parent in list(root.modules()) if replace else ():
         for name, child in list(parent.named_children()):
@@ -33,7 +33,7 @@ class Images(NamedTuple):
 
 
 def images_in(inputs: dict[str, Any]) -> Images | None:
-    """How the inputs of `embed_multimodal` divide, or None if that is not certain.
+    """Return which rows of `embed_multimodal`'s inputs belong to each image, or None if that is not certain.
 
     The backend batches each field in one of two ways: an entry for each image, or `num_image_patches` slices for
     each, along the axis that has that many.

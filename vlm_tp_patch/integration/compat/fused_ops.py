@@ -22,7 +22,7 @@ class FusedOps:
 
         compiles = engine.get("compilation_config.mode", "compilation_config.level") and current_platform.is_cuda()
         refused = engine.get("compilation_config.custom_ops") or ()
-        self._swaps: list[Override] = [
+        self._overrides: list[Override] = [
             Override(op, "_forward_method", op.forward_cuda)
             for op in (modules if compiles else ())
             if "_forward_method" in vars(op) and _has_kernel(op) and f"-{getattr(op, 'name', '')}" not in refused
@@ -36,7 +36,7 @@ class FusedOps:
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        with overridden(self._swaps), ExitStack() as stack:
+        with overridden(self._overrides), ExitStack() as stack:
             for op in self._norms:
                 stack.enter_context(op.set_priority([FUSED, PLAIN]))
             if self._ir is not None and hasattr(self._ir, "enable_torch_wrap"):
@@ -45,5 +45,5 @@ class FusedOps:
 
 
 def _has_kernel(op: Any) -> bool:
-    """Gemma's norm has none: in eager mode it compiles itself on first use."""
+    """Return whether `op` has a CUDA kernel. Gemma's norm has none: in eager mode it compiles itself on first use."""
     return op.forward_cuda.__module__ in HOMES and "Gemma" not in op.forward_cuda.__qualname__

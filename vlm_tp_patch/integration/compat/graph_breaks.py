@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from ...encoder.cuda_graph.piecewise import Gaps, Leave
-from ...encoder.overrides import Override, overridden
 from ...patching.edits import Edits
-from .collectives import collectives_forbidden
+from .collectives import collectives_forbidden, tp_group_replaced_by
 
 ATTENTION = "vllm.model_executor.layers.attention.mm_encoder_attention", "MMEncoderAttention"
 
@@ -21,14 +20,14 @@ def find() -> Gaps:
     from vllm.distributed import parallel_state
 
     group = parallel_state.get_tp_group()
-    all_reduce = group.all_reduce
 
     @contextmanager
     def gaps(leave: Leave, with_attention: bool) -> Iterator[None]:
         attention = getattr(sys.modules.get(ATTENTION[0]), ATTENTION[1], None) if with_attention else None
-        swaps: list[Any] = [Override(parallel_state, "_TP", group)]
-        swaps += [Override(group, "all_reduce", partial(leave, all_reduce))] * (group.world_size > 1)
-        with collectives_forbidden(), overridden(swaps), Edits() as edits:
+        breaking = copy.copy(group)
+        if group.world_size > 1:
+            breaking.all_reduce = partial(leave, group.all_reduce)
+        with collectives_forbidden(), tp_group_replaced_by(breaking), Edits() as edits:
             if attention is not None:
                 stock = attention.forward
                 edits.set(attention, "forward", lambda layer, *args, **kw: leave(partial(stock, layer), *args, **kw))

@@ -11,18 +11,18 @@ from torch import nn
 from ...patching.edits import Edits
 
 MARK = "_mark_tower_model"
-Around = Callable[[int, nn.Module], AbstractContextManager[None]]  # takes the number of a mark, and the model
+Around = Callable[[int, nn.Module], AbstractContextManager[None]]  # takes the index of a mark, and the model
 
 
 @contextmanager
 def following(interface: Any, around: Around = lambda *_: nullcontext()) -> Iterator[dict[nn.Module, int]]:
-    """Yields the towers as they are finished, with the number of each one's mark. `around` encloses their building."""
+    """Yield a dict of the finished towers, with the index of each one's mark. `around` encloses their building."""
     towers: dict[nn.Module, int] = {}
     marks = depth = 0
 
     @contextmanager
     def mark(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        """With `targets`, the block also builds the language model, and only those classes are the tower."""
+        """Wrap one mark. With `targets`, its block also builds the language model, and only those are the tower."""
         nonlocal marks
         number, marks, targets = marks, marks + 1, kwargs.get("targets") or ()
 
@@ -43,7 +43,7 @@ def following(interface: Any, around: Around = lambda *_: nullcontext()) -> Iter
             before = set() if targets else set(model.children())  # with targets, it may not be a module yet
             yield
         if not targets:
-            towers.update((own, number) for own in model.children() if own not in before)
+            towers.update((child, number) for child in model.children() if child not in before)
 
     with Edits() as edits:
         edits.wrap(interface, MARK, mark)

@@ -1,4 +1,4 @@
-"""An image as the encoder of a model gets it, for where vLLM has none to give."""
+"""Prepares and encodes a sample image, for where vLLM has none to give."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ def item_of(model_config: Any, image: Any) -> Item:
 
 
 def encode(model: Any, items: Sequence[Item], device: torch.device) -> list[torch.Tensor]:
+    """Batch and encode `items` as a model runner does."""
     from vllm.multimodal import utils
 
     batches = getattr(utils, BATCH)(items, device=device)

@@ -1,20 +1,19 @@
-"""vLLM's tensor-parallel group as the ranks of a tower."""
+"""vLLM's tensor-parallel group, as a `Group`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 import torch
 
-from ...distributed import group as control
-from ...distributed.group import START_UP, Group
-from ...patching.edits import Edits
+from ...distributed import group as torch_group
+from ...distributed.group import STARTUP_TIMEOUT, Group
 from ...telemetry.log import log
-from .collectives import collectives_forbidden
+from . import collectives
 from .config_view import VllmConfigView
 from .introspection import lookup
 
@@ -22,51 +21,36 @@ from .introspection import lookup
 class VllmGroup(Group):
     """It keeps vLLM's coordinator and none of its process groups, which recovery from a fault replaces."""
 
-    def __init__(self, engine: VllmConfigView | None = None) -> None:
+    def __init__(self, config: VllmConfigView | None = None) -> None:
         from vllm.distributed import get_tp_group
 
         self.coordinator = get_tp_group()
         super().__init__(self.coordinator.rank_in_group, self.coordinator.world_size)
-        self.may_end_worker = (engine or VllmConfigView()).owns_its_workers
+        self.may_end_worker = (config or VllmConfigView()).owns_its_workers
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         return self.coordinator.all_reduce(x)
 
-    def all_gather_into(self, rows: torch.Tensor, own: torch.Tensor) -> None:
-        """vLLM's own method would allocate. Where it has its own NCCL communicator, torch's would take more memory."""
+    def all_gather_into(self, rows: torch.Tensor, local: torch.Tensor) -> None:
+        """Use vLLM's NCCL communicator, since torch's would take more memory, but not its method, which allocates."""
         nccl = lookup(self.coordinator, "device_communicator.pynccl_comm")
-        if own.is_cuda and hasattr(nccl, "all_gather") and not nccl.disabled:
-            nccl.all_gather(rows, own)
+        if local.is_cuda and hasattr(nccl, "all_gather") and not nccl.disabled:
+            nccl.all_gather(rows, local)
         else:
-            control.all_gather_into(self.coordinator.device_group, rows, own)
+            torch_group.all_gather_into(self.coordinator.device_group, rows, local)
 
     def all_gather_object(self, message: Any) -> list[Any]:
-        return control.all_gather_object(self.coordinator.cpu_group, message) if self.world_size > 1 else [message]
+        return torch_group.all_gather_object(self.coordinator.cpu_group, message) if self.world_size > 1 else [message]
 
-    def barrier(self, patience: timedelta = START_UP) -> None:
+    def barrier(self, timeout: timedelta = STARTUP_TIMEOUT) -> None:
         if self.world_size > 1:
-            control.barrier(self.coordinator.cpu_group, patience)
-
-    def forbid_collectives(self) -> AbstractContextManager[None]:
-        return collectives_forbidden()
-
-    @contextmanager
-    def notice_gathers(self, notice: Callable[[], None]) -> Iterator[None]:
-        from vllm.distributed.parallel_state import GroupCoordinator
-
-        def all_gather(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            notice()
-            return stock(*args, **kwargs)
-
-        with Edits() as edits:
-            edits.wrap(GroupCoordinator, "all_gather", all_gather)
-            yield
+            torch_group.barrier(self.coordinator.cpu_group, timeout)
 
     def all_are_failing(self) -> bool:
-        return self.world_size == 1 or control.all_are_failing(self.coordinator.cpu_group)
+        return self.world_size == 1 or torch_group.all_are_failing(self.coordinator.cpu_group)
 
     def abort(self, error: Exception, peers_wait: bool) -> None:
-        """The peers always wait, for the language model's all-reduce if not for the tower's.
+        """End this worker if nothing else would free its peers, which wait for the language model's all-reduce at least.
 
         vLLM hears errors from the last stage's first rank only, but it notices any worker's death.
         """
@@ -78,3 +62,12 @@ class VllmGroup(Group):
             return
         log().critical("the vision encoder failed on rank %d; ending it to free its peers", self.rank, exc_info=error)
         os._exit(1)
+
+    def forbid_collectives(self) -> AbstractContextManager[None]:
+        return collectives.collectives_forbidden()
+
+    def on_collective(self, callback: Callable[[], None] | None) -> AbstractContextManager[None]:
+        return collectives.on_collective(callback)
+
+    def as_single_rank(self) -> AbstractContextManager[None]:
+        return collectives.single_rank_group()

@@ -1,4 +1,4 @@
-"""Splitting towers while vLLM builds its model, before any weights are loaded."""
+"""Plans the split of timm and Transformers towers while vLLM builds its model, before any weights are loaded."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import nn
 
 from ...distributed.sync import run_at_startup
 from ...encoder.options import Options
-from ...encoder.tower import Planned, SplitError, plan_towers
+from ...encoder.tower_plan import PlannedTowers, SplitError, plan_towers
 from ...patching.patch import FAILED
 from ...patching.registry import registry
 from ..compat.config_view import VllmConfigView
@@ -19,9 +19,11 @@ from ..compat.vllm_group import VllmGroup
 
 
 def steps_aside(patch: str, engine: VllmConfigView, obstacle: Callable[[], str | None] = lambda: None) -> bool:
-    """Whether the engine's options or `obstacle()` speak against a split, on any rank."""
+    """Return whether the engine's options or `obstacle()` speak against a split, on any rank."""
     group = VllmGroup(engine)
-    _, reasons = run_at_startup(group, lambda: engine.obstacle or obstacle(), lambda own: own, f"{patch}'s decision")
+    _, reasons = run_at_startup(
+        group, lambda: engine.obstacle or obstacle(), lambda reason: reason, f"{patch}'s decision"
+    )
     for rank, reason in enumerate(reasons):
         if reason:
             _step_aside(patch, engine, reason if all(reasons) else f"on rank {rank}, {reason}")
@@ -36,8 +38,8 @@ def _step_aside(patch: str, engine: VllmConfigView, reason: str) -> None:
 
 def plan(
     patch: str, engine: VllmConfigView, towers: Mapping[str, nn.Module], graphed_items: int, mode: str = ""
-) -> Planned | None:
-    """A split of all the `towers`, by vLLM's names for them. On None, which all ranks get alike, stock's is due."""
+) -> PlannedTowers | None:
+    """Plan all `towers`, by vLLM's names for them. None, which all ranks get alike, leaves them to stock."""
     for name, tower in towers.items():
         if is_skipped(tower):
             registry.note(patch, f"{name} is not split, because vLLM does not run it here")

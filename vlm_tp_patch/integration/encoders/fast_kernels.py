@@ -19,7 +19,7 @@ from ...distributed.group import OutOfStep
 from ...distributed.sync import cause, run_at_startup, run_or_fall_back
 from ...encoder.cuda_graph.block_graphs import BlockGraphs
 from ...encoder.fused.mlp import Mlp
-from ...encoder.overrides import Override, overridden
+from ...encoder.overrides import Override, apply_overrides, overridden
 from ...encoder.tower import tower_of
 from ...patching.edits import Edits
 from ...patching.modules import source_path
@@ -58,13 +58,10 @@ def apply(loader: ModuleType, edits: Edits) -> None:
             return model
         kernels = vars(model)[ATTRIBUTE] = FastKernels(model, engine, edits)
         stock = getattr(model, method)
-
-        @functools.wraps(stock)
-        def encode(*args: Any, **kwargs: Any) -> Any:
-            return kernels.run(functools.partial(stock, *args, **kwargs))
-
-        setattr(model, method, encode)
-        memory.claim(edits, model, kernels.capture, memory.HELD)
+        apply_overrides(
+            [Override(model, method, functools.update_wrapper(functools.partial(kernels.run, stock), stock))]
+        )
+        memory.reserve(model, memory.Reservation(edits, kernels.capture))
         return model
 
     edits.wrap(loader, seam.function, rebuild.optional(edits, initialize))
@@ -82,8 +79,10 @@ class FastKernels:
         self._fused: FusedOps | None = None
         self._mlps: dict[nn.Module, Callable[..., Any]] = {}  # -> its forward
 
-    def run(self, encode: Callable[[], Any]) -> Any:
+    def run(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call stock's `encode` with the faster kernels. They send what stock's do, so one rank may drop them alone."""
+
+        encode = functools.partial(stock, *args, **kwargs)
 
         def fast() -> Any:
             with ExitStack() as swaps:

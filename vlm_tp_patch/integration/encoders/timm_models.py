@@ -1,7 +1,8 @@
-"""The vLLM models whose vision towers come from timm."""
+"""The patches for the vLLM models whose vision towers come from timm."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,8 +13,13 @@ import torch
 from torch import nn
 
 from ...distributed.sync import Unsupported, run_or_fall_back
+from ...encoder.batch import ItemBatch
 from ...encoder.inspect.items import take
 from ...encoder.options import GRAPHED_ITEMS
+from ...encoder.overrides import Override, apply_overrides, overridden
+from ...encoder.strategies.base import Strategy
+from ...encoder.strategies.baseline import StockReplicated
+from ...encoder.strategies.data_parallel.items import ItemDataParallel
 from ...encoder.tower import Tower
 from ...patching.edits import Edits, need
 from ...patching.patch import UNSUPPORTED, Absent
@@ -42,7 +48,7 @@ def minicpm_v(module: ModuleType, edits: Edits) -> None:
     model_class = need(module, "MiniCPMV2_0", "MiniCPMV2")
     need(model_class, "get_vision_hidden_states")
     # Slices come in too many sizes for CUDA graphs.
-    _split_when_built("minicpm-v", model_class, edits, graphed_items=0, then=_share_slices)
+    _split_when_built("minicpm-v", model_class, edits, graphed_items=0, then=_run_slices_data_parallel)
 
 
 def _split_when_built(
@@ -56,7 +62,7 @@ def _split_when_built(
         engine = VllmConfigView(kwargs.get("vllm_config"))
         if build.steps_aside(patch, engine):
             return original(model, *args, **kwargs)
-        with _putting_off_stocks_split(model) as stocks_splits:
+        with _deferring_stocks_split(model) as stocks_splits:
             original(model, *args, **kwargs)
         found = {name: module for name, module in model.named_modules() if is_timm_model(module)}
         if stocks_splits and build.steps_aside(patch, engine, lambda: quantized_mlps.obstacle(engine.config, found)):
@@ -83,40 +89,40 @@ def _split_when_built(
 
 
 @contextmanager
-def _putting_off_stocks_split(model: nn.Module) -> Iterator[list[Callable[[], Any]]]:
-    """Yields the calls that were not made. They work in place, so they can follow if our split fails."""
+def _deferring_stocks_split(model: nn.Module) -> Iterator[list[Callable[[], Any]]]:
+    """Yield the calls of stock's split that were not made. They work in place, so they can follow if our split fails."""
     calls: list[Callable[[], Any]] = []
 
-    def put_off(tower: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    def defer(tower: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         calls.append(partial(getattr(type(model), STOCK_SPLIT), model, tower, *args, **kwargs))
         return tower
 
-    vars(model)[STOCK_SPLIT] = put_off
-    try:
+    with overridden([Override(model, STOCK_SPLIT, defer)]):
         yield calls
-    finally:
-        del vars(model)[STOCK_SPLIT]
 
 
-def _share_slices(model: Any, tower: Tower) -> None:
-    """Stock calls the tower once for each slice, so the slices are shared out one level higher."""
-    stock = model.get_vision_hidden_states
+def _run_slices_data_parallel(model: Any, tower: Tower) -> None:
+    """Make MiniCPM-V's slices a batch one level above the tower, which stock calls once for each slice."""
+    stock, state = model.get_vision_hidden_states, tower.executor.state
+    strategies: list[Strategy[ItemBatch]] = [ItemDataParallel(state, model), StockReplicated(state, math.inf)]
 
-    def try_sharing(data: Any) -> list[torch.Tensor] | None:
+    def batch_of(data: Any) -> ItemBatch:
         fields = data if isinstance(data, dict) else vars(data)
         slices = fields["pixel_values"]
         given = [name for name in SLICE_FIELDS if fields.get(name) is not None]
 
-        def encode(items: list[int]) -> torch.Tensor:
+        def encode(items: list[int]) -> Any:
             return stock(_Slices({name: take(fields[name], [1] * len(slices), items) for name in given}))
 
-        return tower.runner.share([piece.numel() for piece in slices], encode, model)
+        return ItemBatch("encoder", [piece.numel() for piece in slices], encode, tower.device, partial(stock, data))
 
     def get_vision_hidden_states(data: Any) -> torch.Tensor:
-        shared = run_or_fall_back(tower.runner.group, lambda: try_sharing(data), lambda: None, tower.runner.fail)
-        return stock(data) if shared is None else torch.stack(shared)
+        batch = run_or_fall_back(tower.group, partial(batch_of, data), lambda: None, tower.executor.disable)
+        output = stock(data) if batch is None else tower.executor.execute(batch, strategies)
+        return torch.stack(output) if isinstance(output, list) else output
 
-    model.get_vision_hidden_states = get_vision_hidden_states
+    if tower.is_replicated:
+        apply_overrides([Override(model, "get_vision_hidden_states", get_vision_hidden_states)])
 
 
 class _Slices(dict[str, Any]):

@@ -1,4 +1,4 @@
-"""Towers on the Transformers backend, from vLLM 0.10 on.
+"""The patch for towers on the Transformers backend, from vLLM 0.10 on.
 
 The backend swaps every layer of the Hugging Face model for one of its own. The tower and its
 projector are hidden while it does that and split afterwards, so the language model keeps vLLM's plan.
@@ -6,8 +6,8 @@ projector are hidden while it does that and split afterwards, so the language mo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -16,10 +16,17 @@ import torch
 from torch import nn
 
 from ...distributed.sync import run_or_fall_back
+from ...encoder.batch import ItemBatch
 from ...encoder.inspect import discover
 from ...encoder.inspect.items import take
 from ...encoder.options import GRAPHED_TRANSFORMERS_ITEMS
-from ...encoder.tower import Planned, Tower
+from ...encoder.overrides import Override, apply_overrides, overridden
+from ...encoder.strategies.base import Strategy
+from ...encoder.strategies.baseline import StockReplicated
+from ...encoder.strategies.data_parallel import MAX_PADDING
+from ...encoder.strategies.data_parallel.items import ItemDataParallel
+from ...encoder.tower import Tower
+from ...encoder.tower_plan import PlannedTowers
 from ...patching.edits import Edits
 from ...patching.patch import NotNeeded
 from .. import legacy_backend
@@ -33,6 +40,7 @@ from . import build, fused_checkpoints, quantized_towers
 
 PATCH = "transformers-towers"
 PREFIX = "model."  # of the Hugging Face model's names, in vLLM's
+MAX_IMBALANCE, MAX_IMBALANCE_WITH_SEQUENCE_PARALLELISM = 1.25, 1.1  # the busiest rank's images over the mean
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
@@ -52,9 +60,9 @@ def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kw
     stays_stock = build.steps_aside(PATCH, engine, lambda: _obstacle(model, engine, hidden))
     planned = None if stays_stock else plan(PATCH, engine, model, names)
     if planned is None:
-        result, whole = quantized_towers.build(PATCH, engine, model, hidden, lambda: original(backend, *args, **kwargs))
-        if whole and hasattr(backend, "embed_multimodal"):
-            _share_in_embed_multimodal(backend, whole.tower, whole.share_images)
+        result, tower = quantized_towers.build(PATCH, engine, model, hidden, lambda: original(backend, *args, **kwargs))
+        if tower and hasattr(backend, "embed_multimodal"):
+            _run_images_data_parallel(backend, tower, is_quantized=True)
         return result
     with _hiding(model, hidden):
         result = original(backend, *args, **kwargs)
@@ -63,8 +71,8 @@ def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kw
     for name in hidden:
         releases.use_vllm_convolutions(model.get_submodule(name))
         materialize(model.get_submodule(name))
-    if towers and hasattr(backend, "embed_multimodal"):
-        _share_in_embed_multimodal(backend, towers[0], partial(share_images, towers[0]))
+    if towers and towers[0].is_replicated and hasattr(backend, "embed_multimodal"):
+        _run_images_data_parallel(backend, towers[0], is_quantized=False)
     return result
 
 
@@ -82,21 +90,13 @@ def _obstacle(model: nn.Module, engine: VllmConfigView, hidden: list[str]) -> st
     return None
 
 
-@contextmanager
-def _hiding(model: nn.Module, names: list[str]) -> Iterator[None]:
-    places = [(model.get_submodule(name.rpartition(".")[0])._modules, name.rpartition(".")[2]) for name in names]
-    kept = [children[key] for children, key in places]
-    for children, key in places:
-        children[key] = nn.Identity()
-    try:
-        yield
-    finally:
-        for (children, key), module in zip(places, kept):
-            children[key] = module
+def _hiding(model: nn.Module, paths: list[str]) -> AbstractContextManager[None]:
+    places = [path.rpartition(".") for path in paths]
+    return overridden([Override(model.get_submodule(parent), name, nn.Identity()) for parent, _, name in places])
 
 
-def plan(patch: str, engine: VllmConfigView, model: nn.Module, names: list[str]) -> Planned | None:
-    """For the towers `names` of a Hugging Face model, and in weights mode for their projectors too."""
+def plan(patch: str, engine: VllmConfigView, model: nn.Module, names: list[str]) -> PlannedTowers | None:
+    """Plan the towers `names` of a Hugging Face model, and in weights mode for their projectors too."""
 
     def by_vllms_names(paths: list[str]) -> dict[str, nn.Module]:
         return {PREFIX + path: model.get_submodule(path) for path in paths}
@@ -124,32 +124,43 @@ def materialize(root: nn.Module) -> None:
                 setattr(module, name, made[param])
 
 
-def share_images(
-    tower: Tower, costs: Sequence[int], encode: Callable[[list[int]], Any], host: nn.Module
-) -> list[torch.Tensor] | None:
-    """Shares out whole images, projector included, if they spread evenly. On None the tower shares their tiles.
+def image_strategies(tower: Tower, model: nn.Module) -> list[Strategy[ItemBatch]]:
+    """Return the strategies for entire images. In the baseline, the tower spreads their tiles or tokens itself."""
+    imbalance = MAX_IMBALANCE_WITH_SEQUENCE_PARALLELISM if tower.has_sequence_parallelism else MAX_IMBALANCE
+    state = tower.executor.state
+    return [ItemDataParallel(state, model), StockReplicated(state, imbalance / tower.group.world_size)]
 
-    The first call is always the tower's: in it all ranks run the trial and capture, and vLLM measures the memory.
+
+def _run_images_data_parallel(backend: Any, tower: Tower, is_quantized: bool) -> None:
+    """Make a batch of the images in `embed_multimodal`, so that the projector is data-parallel too.
+
+    vLLM's profiling run comes first, and is left to the tower, which validates and captures in it. A quantized tower
+    has neither; there, any call that is larger than all before it runs stock's way, so that vLLM sees its memory.
     """
-    runner = tower.runner
-    return runner.share(costs, encode, host) if runner.has_run and runner.spreads(costs) else None
+    stock, largest = backend.embed_multimodal, 0
+    strategies = image_strategies(tower, backend)
+    if is_quantized:
+        strategies[-1] = StockReplicated(tower.executor.state)
 
-
-def _share_in_embed_multimodal(backend: Any, tower: Tower, share: Callable[..., Any]) -> None:
-    stock = backend.embed_multimodal
-
-    def try_sharing(inputs: dict[str, Any]) -> Any:
-        images = releases.images_in(inputs) if tower.runner.can_share else None
+    def batch_of(inputs: dict[str, Any]) -> ItemBatch | None:
+        nonlocal largest
+        images = releases.images_in(inputs) if is_quantized or not tower.needs_warm_up else None
         if images is None:
             return None
 
         def encode(chosen: list[int]) -> Any:
             return stock(**{**inputs, **{name: take(inputs[name], rows, chosen) for name, rows in images.rows.items()}})
 
-        return share(images.costs, encode, backend)
+        batch, total = (
+            ItemBatch("encoder", images.costs, encode, tower.device, partial(stock, **inputs)),
+            sum(images.costs),
+        )
+        if is_quantized:
+            batch.max_padded_size, largest = MAX_PADDING * total * (total <= largest), max(largest, total)
+        return batch
 
     def embed_multimodal(**inputs: Any) -> Any:
-        shared = run_or_fall_back(tower.runner.group, lambda: try_sharing(inputs), lambda: None, tower.runner.fail)
-        return stock(**inputs) if shared is None else shared
+        batch = run_or_fall_back(tower.group, partial(batch_of, inputs), lambda: None, tower.executor.disable)
+        return stock(**inputs) if batch is None else tower.executor.execute(batch, strategies)
 
-    backend.embed_multimodal = embed_multimodal
+    apply_overrides([Override(backend, "embed_multimodal", embed_multimodal)])

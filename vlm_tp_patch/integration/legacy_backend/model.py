@@ -6,6 +6,7 @@ import copy
 import inspect
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from vllm.model_executor.models.interfaces import SupportsMultiModal
 from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
+from ...encoder.batch import ItemBatch
 from ...encoder.inspect import discover
 from ..compat.config_view import VllmConfigView
 from ..encoders import build, transformers_backend
@@ -45,6 +47,10 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
             else transformers_backend.plan(PATCH, engine, self.vision_side, names)
         )
         self.towers = planned.apply() if planned else []
+        is_replicated = self.towers and self.towers[0].is_replicated
+        self.strategies = (
+            transformers_backend.image_strategies(self.towers[0], self.vision_side) if is_replicated else []
+        )
         transformers_backend.materialize(self.vision_side)
 
         text = copy.deepcopy(config.get_text_config())
@@ -65,10 +71,11 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
         def encode(items: Iterable[int]) -> list[torch.Tensor]:
             return [self._encode(images[i], costs[i]) for i in items]
 
-        shared = (
-            transformers_backend.share_images(self.towers[0], costs, encode, self.vision_side) if self.towers else None
-        )
-        return encode(range(len(images))) if shared is None else shared
+        encode_all = partial(encode, range(len(images)))
+        if not self.strategies or self.towers[0].needs_warm_up:
+            return encode_all()
+        items = ItemBatch("encoder", costs, encode, self.towers[0].device, encode_all)
+        return self.towers[0].executor.execute(items, self.strategies)
 
     def _encode(self, tensors: dict[str, torch.Tensor], tokens: int) -> torch.Tensor:
         method = self.vision_side.get_image_features

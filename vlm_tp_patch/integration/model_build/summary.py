@@ -16,7 +16,7 @@ from ..compat.introspection import lookup
 from ..compat.layers import is_skipped
 from ..encoders import fast_kernels
 from ..encoders.data_flag import OWN_TOWERS
-from ..encoders.native.sharing import Sharer, sharer_of
+from ..encoders.native.encoder import native_encoder_of
 from ..padding import decide
 
 VOCABULARY = "vocab-padding"  # it leaves a note exactly when it acts
@@ -35,9 +35,9 @@ def of(model: nn.Module, engine: VllmConfigView, world_size: int, notes: Mapping
         deeds[decide.PATCH] = [f"pads the language model ({padding.changes()})"]
     if VOCABULARY in notes:
         deeds[VOCABULARY] = notes[VOCABULARY]
-    if sharer := sharer_of(model):
-        when = "(data mode)" if type(sharer) is Sharer else "where that is faster"
-        deeds[OWN_TOWERS] = [f"shares out the items of {', '.join(plan.name for plan in sharer.plans)} {when}"]
+    if encoder := native_encoder_of(model):
+        when = "(data mode)" if not encoder.on_replica else "where that is faster"
+        deeds[OWN_TOWERS] = [f"runs {', '.join(plan.name for plan in encoder.plans)} data-parallel {when}"]
     if fast_kernels.fast_kernels_of(model):
         deeds[fast_kernels.PATCH] = ["gives the encoder faster kernels on a GPU"]
     homes = {kind.__module__ for kind in type(model).__mro__}
@@ -53,7 +53,7 @@ def of(model: nn.Module, engine: VllmConfigView, world_size: int, notes: Mapping
         world_size,
         {name: " and ".join(texts) for name, texts in deeds.items()},
         ""
-        if sharer or any(map(tower_of, model.modules()))
+        if encoder or any(map(tower_of, model.modules()))
         else "; ".join(remarks) or _why_no_split(model, engine, world_size),
     )
 

@@ -9,15 +9,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ....distributed import scheduled
-from ....distributed.sync import Unsupported
+from ....distributed.sync import Retry, Unsupported
 from ... import attend
 from ...call import Call
 from .block import BOUNDS, Options, SequenceParallelBlock, Share, blocks_run_by, signature, tokens_in
 from .partition import Partition
-
-
-class Untried(Unsupported):
-    """A block got options that no trial has covered so far, such as a mask where there was none."""
 
 
 class Stage(NamedTuple):
@@ -96,7 +92,7 @@ class _Division:
             self.shares[key] = options, signature(options, self.partition.total), share
         _, kind, share = self.shares[key]
         if (self.done, kind) not in self.recipe.signatures:
-            raise Untried("its blocks get other arguments than in its trial")
+            raise Unsupported("its blocks get other arguments than in its trial", Retry.NOW)
         return share
 
     def _gathered(self, output: Any) -> Any:

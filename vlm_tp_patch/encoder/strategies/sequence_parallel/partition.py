@@ -13,8 +13,7 @@ import torch
 from ....distributed.graph_break import Step, graph_break
 from ....distributed.sync import Unsupported
 from ...attend import Segments
-
-MOST_UNEVEN = 1.1  # the largest part over the mean, up to which parts end where segments do
+from ...cost_model import bounds_along_segments
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Partition:
         count = total - prefix
         if count < size:
             raise Unsupported("it has fewer tokens than there are ranks")
-        if bounds := along_segments(segments, size):
+        if bounds := bounds_along_segments(segments, size):
             return cls(bounds, cuts_no_segment=True)
         longest = -(-count // size)
         if longest * (size - 1) < count:  # with all the padding at the end, the gathered rows need no copy
@@ -80,14 +79,3 @@ class Partition:
         spans = list(zip(edges, edges[1:]))
         queries = [min(last, end) - max(first, start) for first, last in spans]
         return Segments(queries, [last - first for first, last in spans]), slice(edges[0], edges[-1])
-
-
-def along_segments(segments: Sequence[int], size: int) -> tuple[int, ...]:
-    """Bounds that cut no segment, if they are nearly even."""
-    edges = [0, *accumulate(segments)]
-    mean, bounds = edges[-1] / size, [0]
-    for rank in range(1, size + 1):
-        after = bisect.bisect_left(edges, rank * mean)
-        bounds.append(min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - rank * mean)))
-    is_even = all(0 < end - start <= MOST_UNEVEN * mean for start, end in zip(bounds, bounds[1:]))
-    return tuple(bounds) if is_even else ()

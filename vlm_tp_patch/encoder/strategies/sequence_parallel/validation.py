@@ -18,12 +18,13 @@ from ....distributed import scheduled
 from ....distributed.graph_break import on_graph_break
 from ....distributed.sync import Unsupported
 from ... import attend, pytree
+from ...batch import sizes_of
 from ...call import Call
-from ...cost_model import TowerProfile, sizes_of
+from ...cost_model import TowerProfile
 from ...inspect.items import Items
 from ...inspect.plans import plan_for
 from ...validate import probe
-from ...validate.batch_invariance import TOLERANCE, on_stand_in
+from ...validate.batch_invariance import TOLERANCE, run_on_clone
 from .block import BOUNDS, Options, SequenceParallelBlock, Share, blocks_run_by, prefix_of, signature, tokens_in
 from .forward import Recipe, Stage
 from .partition import Partition
@@ -39,7 +40,7 @@ class Proof(NamedTuple):
     workload: TowerProfile
 
 
-def try_dividing(model: nn.Module, shared: Any, call: Call, items: Items) -> Proof:
+def try_dividing(model: nn.Module, shared: list[Any], call: Call) -> Proof:
     """Raises Unsupported. It relies on the trial of items for random numbers, branches and changes in place."""
 
     def trial(_: nn.Module, call: Call, items: Items) -> Proof:
@@ -49,7 +50,7 @@ def try_dividing(model: nn.Module, shared: Any, call: Call, items: Items) -> Pro
         recipe = watcher.recipe(output)
         return Proof(recipe, _workload(watcher.seen, recipe, call, items))
 
-    return on_stand_in(model, shared, call, items, ITEMS, trial)
+    return run_on_clone(model, shared, call, ITEMS, trial)
 
 
 class _Seen(NamedTuple):

@@ -1,13 +1,14 @@
-"""The towers that vLLM implements itself: a whole tower on each rank encodes that rank's share of a step's items.
+"""The patch `own-towers`: data parallelism for the towers that vLLM implements natively, such as Qwen-VL's.
 
-A rank keeps it in data mode, and in any mode if it can't be built for this TP size. By default a rank keeps stock's
-shard, and borrows the rest for the calls that gain.
+By default a rank keeps stock's shard, and a replica beside it serves the calls that gain. In data mode, and in any mode
+if stock can't shard a tower for this TP size, the tower itself is built in full on every rank.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -15,11 +16,14 @@ from typing import Any
 from torch import nn
 
 from ....distributed.sync import Unsupported, run_at_startup
+from ....encoder.overrides import Override, apply_overrides
+from ....encoder.replica import ShardedTower, SingleRankForward
 from ....patching.edits import Edits
-from ....patching.modules import MODELS, source_path
+from ....patching.modules import MODELS
 from ....patching.patch import UNSUPPORTED, Absent
 from ....patching.registry import registry
-from ...compat import encoder_runner, unmarked
+from ....telemetry import events
+from ...compat import encoder_runner
 from ...compat.config_view import VllmConfigView
 from ...compat.introspection import arguments
 from ...compat.layers import has_parallel_layers, is_skipped
@@ -31,123 +35,130 @@ from ...weights import layout
 from ...worker import memory
 from .. import data_flag
 from ..data_flag import OWN_TOWERS as PATCH
-from . import sharing, twin
-from .choosing import ChoosingSharer, Whole
-from .whole import SPLIT_BY_ANOTHER_PATCH, Builder
+from . import tp1_diff
+from .encoder import ATTRIBUTE, NativeEncoder, native_encoder_of
+from .replicated import SPLIT_BY_ANOTHER_PATCH, Built, ReplicatedBuilder
 
-Twins = dict[nn.Module, nn.Module]  # a tower -> the same, built for one rank
+Construct = Callable[[], nn.Module]
 _is_building: ContextVar[bool] = ContextVar("a model may build its parts by the same function", default=False)
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
-    """It waits for no other module, so that it comes to lie inside load-check, which reports on the model."""
     seam = ModelBuilding(loader)
-    has_marks = source_path(encoder_runner.ON_GPU) is not None  # they came with the encoder runner
-    if not has_marks and source_path(encoder_runner.EARLIER_RUNNER) is None:
-        raise Absent("this vLLM has no V1 engine, so its own towers run as stock")
+    if not encoder_runner.exists():
+        raise Absent("this vLLM has no encoder runner, so its native towers run as stock")
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = arguments(original, *args, **kwargs)
-        engine = VllmConfigView(seam.config(given))
-        if engine.multimodal is None or engine.get("parallel_config.tensor_parallel_size") == 1 or _is_building.get():
-            return original(*args, **kwargs)
-        is_asked = data_flag.asks_for_own_towers(engine) and not data_flag.tower_patch(seam.model_class(given).__name__)
-        interface = getattr(import_module(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
-        if has_marks and not hasattr(interface, MARK):
-            registry.give_up(PATCH, UNSUPPORTED, f"SupportsMultiModal has no {MARK}")
-            return original(*args, **kwargs)
-        token = _is_building.set(True)
-        try:
-            if not has_marks:
-                return _build_unmarked(lambda: original(*args, **kwargs), engine, edits)
-            return _build(lambda: original(*args, **kwargs), interface, engine, is_asked, edits)
-        finally:
-            _is_building.reset(token)
+        return _stage(
+            edits, VllmConfigView(seam.config(given)), seam.model_class(given), lambda: original(*args, **kwargs)
+        )
 
     edits.wrap(loader, seam.function, rebuild.optional(edits, initialize))
 
 
+def _stage(edits: Edits, config: VllmConfigView, model_class: type, construct: Construct) -> nn.Module:
+    if config.multimodal is None or config.get("parallel_config.tensor_parallel_size") == 1 or _is_building.get():
+        return construct()
+    interface = getattr(import_module(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
+    if not hasattr(interface, MARK):
+        registry.give_up(PATCH, UNSUPPORTED, f"SupportsMultiModal has no {MARK}")
+        return construct()
+    wants_data_mode = data_flag.asks_for_own_towers(config) and not data_flag.tower_patch(model_class.__name__)
+    token = _is_building.set(True)
+    try:
+        return _build(edits, config, interface, construct, wants_data_mode, _obstacle(config, model_class))
+    finally:
+        _is_building.reset(token)
+
+
+def _obstacle(config: VllmConfigView, model_class: type) -> str | None:
+    """Return why no call of this model can be data-parallel, however its towers are built."""
+    if config.get("lora_config") and not hasattr(model_class, "get_mm_mapping"):
+        return "vLLM can't tell this model's towers from its language model, so LoRA may change them"
+    return config.kernel_obstacle or encoder_runner.obstacle()
+
+
 def _build(
-    construct: Callable[[], nn.Module], interface: Any, engine: VllmConfigView, is_asked: bool, edits: Edits
-) -> Any:
-    group = VllmGroup(engine)
+    edits: Edits,
+    config: VllmConfigView,
+    interface: Any,
+    construct: Construct,
+    data_mode: bool,
+    local_obstacle: str | None,
+) -> nn.Module:
+    group = VllmGroup(config)
     _, obstacles = run_at_startup(
-        group, lambda: engine.obstacle or _obstacle_to_sharing(engine), lambda own: own, f"{PATCH}'s decision"
+        group, lambda: config.obstacle or local_obstacle, lambda reason: reason, f"{PATCH}'s decision"
     )
     obstacle = next(filter(None, obstacles), "")
-    builder = Builder(interface, engine.get("compilation_config.static_forward_context"), is_asked and not obstacle)
-    model, of_each_rank = run_at_startup(group, lambda: builder.build(construct), lambda _: list(builder.towers), PATCH)
-    if any(own != of_each_rank[0] for own in of_each_rank):
-        raise RuntimeError(f"the ranks differ in the towers that they have built whole: {of_each_rank}")
+    builder = ReplicatedBuilder(interface, config.get("compilation_config"), data_mode and not obstacle)
+    built, names = run_at_startup(group, lambda: builder.build(construct), lambda built: list(built.replicated), PATCH)
+    if any(peer != names[0] for peer in names):
+        raise RuntimeError(f"the ranks differ in the towers that they have replicated: {names}")
 
-    for error in dict.fromkeys(builder.errors.values()):
-        names = " and ".join(name for name, own in builder.errors.items() if own == error)
+    if built.replicated:
+        _use_replicated_towers(edits, group, built, obstacle)
+    elif data_mode:
+        if reason := obstacle or built.objection:
+            registry.note(PATCH, f"{PATCH} leaves the towers as stock builds them: {reason}")
+    elif config.asked_mode == "auto" and not _is_split_by_another_patch(built.model):
+        find_shards = partial(_find_shards, config, interface, construct, built, local_obstacle)
+        _add_a_replica(edits, group, built.model, find_shards)
+    return built.model
+
+
+def _use_replicated_towers(edits: Edits, group: VllmGroup, built: Built, obstacle: str) -> None:
+    model, towers = built.model, built.replicated
+    apply_overrides(Override(tower, "forward", SingleRankForward(group, tower.forward)) for tower in towers.values())
+    for error in dict.fromkeys(built.errors.values()):
+        names = " and ".join(name for name, raised in built.errors.items() if raised == error)
         registry.note(PATCH, f"every rank holds all of {names}, because stock's way raised {error}")
-    if builder.towers and obstacle:
-        registry.note(PATCH, f"{PATCH} shares no items: {obstacle}")
-    elif is_asked and not builder.towers and (reason := obstacle or builder.objection):
-        registry.note(PATCH, f"{PATCH} leaves the towers as stock builds them: {reason}")
-    if relaid := [name for name, t in builder.towers.items() if name not in builder.errors and has_parallel_layers(t)]:
-        layout.mark(model, *relaid)
-    if builder.towers and not obstacle:
-        sharing.begin(model, sharing.Sharer.of_whole(group, builder.towers), edits)
-    if not builder.towers and engine.asked_mode == "auto" and not is_asked and not _is_anothers(model):
-        marked = builder.marked
-        _let_choose(model, marked, lambda: twin.build(construct, interface, model, marked, engine), engine, edits)
-    return model
+    if changed := [name for name, tower in towers.items() if name not in built.errors and has_parallel_layers(tower)]:
+        layout.mark(model, *changed)
+    if obstacle:
+        return registry.note(PATCH, f"{PATCH} runs nothing data-parallel: {obstacle}")
+    _attach(edits, NativeEncoder(model, group, {name: ShardedTower(t) for name, t in towers.items()}, is_sharded=False))
 
 
-def _build_unmarked(construct: Callable[[], nn.Module], engine: VllmConfigView, edits: Edits) -> nn.Module:
-    """A tower is known only once it is built, so none can be built whole, and data mode borrows too.
+def _add_a_replica(
+    edits: Edits, group: VllmGroup, model: nn.Module, find_shards: Callable[[], dict[str, ShardedTower]]
+) -> None:
+    try:
+        towers, _ = run_at_startup(group, find_shards, what=f"{PATCH}'s towers")
+    except Unsupported as reason:
+        return registry.note(PATCH, f"{PATCH} runs nothing data-parallel: {reason}")
+    if towers:
+        encoder = NativeEncoder(model, group, towers, is_sharded=True)
+        _attach(edits, encoder)
+        memory.reserve(model, memory.Reservation(edits, encoder.reserve, on_sleep=encoder.release))
 
-    Some of these models learn their image token in the encoder call. An idle rank does not miss it, because every rank
-    runs a modality's first call.
-    """
-    model = construct()
-    if engine.asked_mode != "weights" and not _is_anothers(model):
-        towers = unmarked.towers(model, engine)
-        _let_choose(model, towers, lambda: twin.build_unmarked(construct, model, towers, engine), engine, edits)
-    return model
+
+def _find_shards(
+    config: VllmConfigView, interface: Any, construct: Construct, built: Built, obstacle: str | None
+) -> dict[str, ShardedTower]:
+    """Return how each tower that runs on this rank is sharded, by name. Raises Unsupported."""
+    towers = {name: m for name, m in built.model.named_modules() if m in built.marked and not is_skipped(m)}
+    if not towers:
+        return {}
+    if obstacle:
+        raise Unsupported(obstacle)
+    if any(map(config.has_state, towers.values())):
+        raise Unsupported("a tower has a KV cache or experts")
+    sharded = list(filter(has_parallel_layers, towers.values()))
+    at_tp1 = tp1_diff.build_at_tp1(construct, interface, built.model, built.marked, config) if sharded else {}
+    if not all(tower in at_tp1 for tower in sharded):
+        raise Unsupported("a tower can't be built again without the language model")
+    world_size = config.get("parallel_config.tensor_parallel_size")
+    return {name: tp1_diff.compare(tower, at_tp1.get(tower, tower), world_size) for name, tower in towers.items()}
 
 
-def _is_anothers(model: nn.Module) -> bool:
+def _is_split_by_another_patch(model: nn.Module) -> bool:
     return bool(data_flag.tower_patch(type(model).__name__)) or type(model).__name__ in SPLIT_BY_ANOTHER_PATCH
 
 
-def _let_choose(
-    model: nn.Module, marked: list[nn.Module], build_twins: Callable[[], Twins], engine: VllmConfigView, edits: Edits
-) -> None:
-    group = VllmGroup(engine)
-    names = {tower: name for name, tower in model.named_modules() if tower in marked and not is_skipped(tower)}
-
-    def compare() -> dict[str, Whole] | str:
-        """Or why not."""
-        if obstacle := engine.kernel_obstacle or _obstacle_to_sharing(engine):
-            return obstacle
-        if any(map(engine.has_state, names)):
-            return "a tower has a KV cache or experts"
-        try:
-            twins = build_twins() if any(map(has_parallel_layers, names)) else {}
-            if any(has_parallel_layers(tower) and tower not in twins for tower in names):
-                return "a tower can't be built again without the language model"
-            return {name: Whole(t, *twin.compare(t, twins.get(t, t), group.world_size)) for t, name in names.items()}
-        except Unsupported as reason:
-            return str(reason)
-
-    if not names:
-        return
-    wholes, reasons = run_at_startup(
-        group, compare, lambda own: own if isinstance(own, str) else "", f"{PATCH}'s towers"
-    )
-    if isinstance(wholes, str) or any(reasons):
-        registry.note(PATCH, f"{PATCH} shares no items: {next(filter(None, reasons))}")
-        return
-    sharer = ChoosingSharer(group, wholes)
-    sharing.begin(model, sharer, edits)
-    memory.claim(edits, model, sharer.take_room, memory.AT_TIMES)
-
-
-def _obstacle_to_sharing(engine: VllmConfigView) -> str | None:
-    if engine.get("lora_config"):
-        return "it has not been tried with LoRA"
-    return encoder_runner.obstacle()
+def _attach(edits: Edits, encoder: NativeEncoder) -> None:
+    apply_overrides([Override(encoder.model, ATTRIBUTE, encoder)])
+    for plan in encoder.plans:
+        events.publish(plan)
+    encoder_runner.route(edits, native_encoder_of)

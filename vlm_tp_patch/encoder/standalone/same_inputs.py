@@ -8,22 +8,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from ...distributed.group import Group
 from ...distributed.sync import first_difference, run_on_all_ranks
 from .. import pytree
+from ..validate.checksum import checksum
 
-COLUMNS = 1021  # a prime, so that no image's rows line up with it
 
-
-def check(group: Group, method: str, arguments: Mapping[str, Any]) -> None:
+def check_same_inputs(group: Group, method: str, arguments: Mapping[str, Any]) -> None:
     def describe() -> dict[str, str]:
         return {"the method": method, **{name: _describe(value) for name, value in arguments.items()}}
 
-    _, calls = run_on_all_ranks(group, describe, lambda mine: mine)
-    difference = first_difference(calls)
-    if difference:
+    _, calls = run_on_all_ranks(group, describe, lambda description: description)
+    if difference := first_difference(calls):
         rank, name = difference
         raise ValueError(
             f"ranks 0 and {rank} were given different inputs: {name} is {calls[0].get(name, 'missing')} on one and "
@@ -33,7 +30,7 @@ def check(group: Group, method: str, arguments: Mapping[str, Any]) -> None:
 
 def _describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        return f"{value.dtype} {list(value.shape)} with checksum {checksum(value):08x}"
+        return f"{value.dtype} {list(value.shape)} with checksum {crc_of(value):08x}"
     if pytree.is_constant(value):
         return repr(value)
     if isinstance(value, (set, frozenset)):  # whose order differs among processes
@@ -46,12 +43,10 @@ def _describe(value: Any) -> str:
     return f"a {type(value).__name__} with checksum {zlib.crc32(contents):08x}"
 
 
-def checksum(tensor: torch.Tensor) -> int:
-    """Of every bit and its place. The device sums the rows and columns of a table, and only the sums leave it."""
+def crc_of(tensor: torch.Tensor) -> int:
     if not tensor.numel() or tensor.is_meta:
         return 0
-    raw = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor).view(-1).view(torch.uint8)
-    table = F.pad(raw, (0, -len(raw) % (4 * COLUMNS))).view(torch.int32).view(-1, COLUMNS)
-    sums = bytearray(8 * sum(table.shape))
-    torch.frombuffer(sums, dtype=torch.int64).copy_(torch.cat([table.sum(0), table.sum(1)]))
-    return zlib.crc32(sums)
+    sums = checksum([tensor])
+    on_cpu = bytearray(sums.nbytes)
+    torch.frombuffer(on_cpu, dtype=torch.int64).copy_(sums)
+    return zlib.crc32(on_cpu)

@@ -1,0 +1,56 @@
+"""What a strategy is. To add one, implement `Strategy`, and put it in the list that `Tower` or `NativeEncoder` keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from ...distributed.group import Group
+from ...distributed.sync import Retry, Unsupported
+from ..batch import Batch
+from ..cost_model import CostModels
+from ..validate.cache import ValidationCache
+
+B = TypeVar("B", bound=Batch, contravariant=True)
+MAX_REMEMBERED_SHAPES = 256
+
+
+class Plan(NamedTuple):
+    """A strategy's offer to run one batch."""
+
+    split: str  # the public name of the strategy, for logs and metrics
+    estimate: Callable[
+        [], float
+    ]  # its time. It is asked after all strategies have planned, since one may add a profile
+    run: Callable[[], Any] | None  # it may still raise Unsupported, on all ranks. None stands for `batch.run_stock`
+    local_items: int  # those that this rank works on
+    key: Hashable = None  # under which the ValidationCache keeps a refusal by `run`
+    reason: str = ""  # why the batch is not split, from a baseline that has no competitor
+
+
+class Strategy(Protocol[B]):
+    consequence: str  # of its refusal, for the log and the metrics
+
+    def plan(self, batch: B) -> Plan:
+        """Offer to run `batch`, or raise Unsupported. Every rank calls it, and has to get the same answer."""
+
+
+class SharedState:
+    """What steers an executor's collectives. All ranks change it together, so they always choose the same strategy."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.validations = ValidationCache(group)
+        self.cost_models = CostModels(group)
+
+
+def not_applicable(reason: str) -> Unsupported:
+    """Return a routine refusal of this one batch."""
+    return Unsupported(reason, Retry.NEXT_CALL, quiet=True)
+
+
+def remember(by_shape: dict[Hashable, Any], shape: Hashable, sent: Any) -> None:
+    """Keep what a call of this `shape` has sent, which saves the next one a message. The oldest entry makes way."""
+    by_shape[shape] = sent
+    if len(by_shape) > MAX_REMEMBERED_SHAPES:
+        del by_shape[next(iter(by_shape))]

@@ -1,0 +1,71 @@
+"""Data parallelism over the items of vLLM's encoder call. Its contract makes them independent: nothing to validate."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ....distributed.ragged import RaggedGather, RaggedLayout, TensorSpec
+from ....distributed.sync import Unsupported, on_local_shard, run_on_all_ranks
+from ....telemetry.records import RUNS_WHOLE
+from ...batch import Encode, ItemBatch
+from ...inspect.items import assign_items
+from ...validate.randomness import RandomState
+from ...validate.user_hooks import all_hook_tables, foreign_hooks, without_collectives
+from ..base import Plan, SharedState
+from . import data_parallel_plan
+
+
+class ItemDataParallel:
+    """`model` holds every module that encoding runs, which may be more than the tower.
+
+    Without `clones_outputs`, any one item's output keeps the memory of the entire all-gather.
+    """
+
+    consequence = RUNS_WHOLE
+
+    def __init__(self, state: SharedState, model: nn.Module, clones_outputs: bool = False) -> None:
+        self.state, self.model, self.clones_outputs = state, model, clones_outputs
+
+    @cached_property
+    def _hook_tables(self) -> list[dict[int, Any]]:
+        return all_hook_tables(self.model)
+
+    @staticmethod
+    def key(name: str) -> Hashable:
+        return "data parallel", name
+
+    def plan(self, batch: ItemBatch, encode: Encode | None = None) -> Plan:
+        """`encode` runs this rank's items in place of `batch.encode`."""
+        self.state.validations.check(self.key(batch.name))
+        run = partial(self._run, batch, encode or batch.encode)
+        return data_parallel_plan(self.state, batch, run, self.key(batch.name))
+
+    def _run(self, batch: ItemBatch, encode: Encode) -> list[torch.Tensor]:
+        group, random = self.state.group, RandomState(batch.device)
+        shards = assign_items(batch.costs, group.world_size)
+        local = shards[group.rank]
+
+        def encode_local() -> list[torch.Tensor]:
+            with on_local_shard(), group.forbid_collectives(), without_collectives(foreign_hooks(self._hook_tables)):
+                outputs = list(encode(local)) if local else []
+            if random.has_moved():  # the ranks' generators would drift apart
+                raise Unsupported("it draws random numbers")
+            if len(outputs) != len(local) or not all(map(torch.is_tensor, outputs)):
+                raise Unsupported("it does not return one tensor for each item")
+            return outputs
+
+        def in_order(by_rank: list[list[torch.Tensor]]) -> list[torch.Tensor]:
+            by_item = {item: x for shard, tensors in zip(shards, by_rank) for item, x in zip(shard, tensors)}
+            return [by_item[item].clone() if self.clones_outputs else by_item[item] for item in range(batch.num_items)]
+
+        try:
+            outputs, specs = run_on_all_ranks(group, encode_local, lambda tensors: list(map(TensorSpec.of, tensors)))
+        except Exception:
+            random.restore()
+            raise
+        return RaggedGather.allocate(group, RaggedLayout(specs, batch.device), outputs).run(in_order)

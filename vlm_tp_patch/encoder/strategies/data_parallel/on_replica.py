@@ -1,0 +1,154 @@
+"""Data parallelism for a tower that vLLM has sharded: each rank encodes its items with the tower's replica."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ....distributed.sync import Retry, Unsupported, all_gather_values, cause, run_or_fall_back
+from ....telemetry.records import RUNS_AS_STOCK
+from ... import pytree
+from ...batch import Batch, ItemBatch, TowerBatch
+from ...cuda_graph.block_graphs import paused
+from ...inspect.items import assign_items
+from ...replica import Replica
+from ...validate import precision
+from ..base import Plan, SharedState, not_applicable
+from .items import ItemDataParallel
+from .tower import TowerDataParallel
+
+# One item's features from the replica, and a function that computes them with vLLM's sharded tower.
+Sample = tuple[torch.Tensor, Callable[[], torch.Tensor]]
+Samples = Callable[[Any], list[Sample]]  # takes the output of the data-parallel call
+
+
+class OnReplica:
+    """Surrounds a data-parallel plan with what a replica needs: filling, a staleness check, and a check against stock."""
+
+    def __init__(self, state: SharedState, replica: Replica) -> None:
+        self.state, self.replica = state, replica
+        self.lacks_memory = "vLLM has not profiled the engine's memory"  # empty once it has been reserved
+        self._has_mismatch = False
+
+    def check(self, batch: Batch) -> None:
+        """Raise Unsupported if the replica is of no use for `batch`. Call it before the inner strategy plans."""
+        if self.lacks_memory and batch.device.type != "cpu":
+            raise not_applicable(self.lacks_memory)
+        if batch.cost_key not in self.state.cost_models.profiled:
+            raise not_applicable("the cost model is learnt from the first call of each modality")
+        if self._has_mismatch:  # that may be down to dummy weights, which are replaced later
+            self._revalidate_if(self.replica.start_staleness_check()())
+
+    def wrap(self, plan: Plan, batch: Batch, covered: set[int], samples: Samples) -> Plan:
+        """Return `plan`, on a fresh replica. `samples` of its output vouch for the replicas of the `covered` ranks."""
+
+        def estimate() -> float:
+            return plan.estimate() + self.state.cost_models[batch.cost_key].replica_overhead()
+
+        def run() -> Any:
+            assert plan.run is not None
+            if not self.replica.is_filled and any(all_gather_values(self.state.group, self.replica.fill())):
+                self.state.validations.clear()  # they were made with other weights
+            is_stale = self.replica.start_staleness_check()  # it runs on the device, ahead of the encoder's kernels
+            output = plan.run()
+            self._revalidate_if(is_stale())
+            self._compare_with_stock(plan.key, covered, partial(samples, output))
+            return output
+
+        return plan._replace(estimate=estimate, run=run)
+
+    def _revalidate_if(self, is_stale: bool) -> None:
+        """Discard the replica's contents and all validation results, if the weights have changed on any rank."""
+        if any(all_gather_values(self.state.group, is_stale)):
+            self.replica.is_filled = self._has_mismatch = False
+            raise Unsupported("its weights have changed", Retry.REVALIDATE)
+
+    def _compare_with_stock(self, key: Hashable, covered: set[int], samples: Callable[[], list[Sample]]) -> None:
+        """Raise Unsupported unless the samples have stock's result. Each rank's replica is checked once for each key.
+
+        Stock encodes one item at a time, and again in float32. A rank's items are at most half of the largest call that
+        vLLM has profiled, so their float32 activations fit in that call's memory.
+        """
+        group, errors = self.state.group, list[Exception]()
+        checked = self.state.validations.results.setdefault(("replica", key), set())
+        if covered <= checked:
+            return
+
+        def matches(got: torch.Tensor, run_stock: Callable[[], torch.Tensor]) -> bool:
+            stock = run_stock()
+            exact = precision.in_float32(run_stock, self.replica.towers.values(), stock)
+            return precision.is_same_result(got, stock, exact)
+
+        def compare() -> bool:
+            with paused():
+                verdicts = [matches(*sample) for sample in samples()]  # all of them, since stock all-reduces
+            return all(verdicts)
+
+        if not all(all_gather_values(group, run_or_fall_back(group, compare, lambda: False, errors.append))):
+            self._has_mismatch = True
+            if errors:
+                raise Unsupported(f"comparing the replica with stock raised {cause(errors[0])}")
+            raise Unsupported("the replica gave other features than stock's sharded tower")
+        checked |= covered
+
+
+class ItemsOnReplica:
+    consequence = RUNS_AS_STOCK
+
+    def __init__(self, on_replica: OnReplica, inner: ItemDataParallel) -> None:
+        self.on_replica, self.inner = on_replica, inner
+
+    def plan(self, batch: ItemBatch) -> Plan:
+        def encode(indices: list[int]) -> Sequence[torch.Tensor]:
+            with self.on_replica.replica.in_place_of_towers(self.inner.model) as model:
+                return batch.encode(indices, model)
+
+        def samples(outputs: Sequence[torch.Tensor]) -> list[Sample]:
+            return [(outputs[item], partial(stock, item)) for item in smallest.values()]
+
+        def stock(item: int) -> torch.Tensor:
+            return batch.encode([item])[0]
+
+        self.on_replica.check(batch)
+        shards = assign_items(batch.costs, self.inner.state.group.world_size)
+        encoded = {rank: [item for item in shard if batch.costs[item]] for rank, shard in enumerate(shards)}
+        smallest = {rank: min(items, key=batch.costs.__getitem__) for rank, items in encoded.items() if items}
+        return self.on_replica.wrap(self.inner.plan(batch, encode), batch, set(smallest), samples)
+
+
+class TowerOnReplica:
+    consequence = RUNS_AS_STOCK
+
+    def __init__(self, on_replica: OnReplica, inner: TowerDataParallel) -> None:
+        self.on_replica, self.inner = on_replica, inner
+
+    def plan(self, batch: TowerBatch) -> Plan:
+        replica, group = self.on_replica.replica, self.inner.state.group
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            tower = replica.modules()[batch.model]
+            with group.forbid_collectives(), replica.fast_kernels():
+                return tower.forward(*args, **kwargs)
+
+        def samples(output: Any) -> list[Sample]:
+            tensors, concats = pytree.flatten(output).tensors, self.inner.validate(batch).concats
+            by_item = [x.chunk(batch.num_items, c.axis) for x, c in zip(tensors, concats) if c.axis is not None]
+            return [(_flat(parts[item] for parts in by_item), partial(stock, item)) for item in first.values()]
+
+        def stock(item: int) -> torch.Tensor:
+            tensors = pytree.flatten(batch.items.call_for(batch.call, [item]).run()).tensors
+            return _flat(x for x, concat in zip(tensors, self.inner.validate(batch).concats) if concat.axis is not None)
+
+        self.on_replica.check(batch)
+        plan = self.inner.plan(batch, batch.call._replace(function=forward))
+        first = {
+            rank: shard[0] for rank, shard in enumerate(assign_items(batch.items.costs, group.world_size)) if shard
+        }
+        return self.on_replica.wrap(plan, batch, set(first), samples)
+
+
+def _flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])

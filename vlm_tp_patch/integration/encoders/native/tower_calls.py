@@ -1,0 +1,134 @@
+"""Offers a native tower's call on a stack of tiles or frames to the executor, where the items were not data-parallel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ....encoder import pytree
+from ....encoder.batch import TowerBatch
+from ....encoder.call import Call, EntryPoint
+from ....encoder.executor import EncoderExecutor
+from ....encoder.local_runner import LocalRunner
+from ....encoder.module_copy import copy_modules
+from ....encoder.options import Options
+from ....encoder.overrides import Override, overridden
+from ....encoder.strategies.base import Strategy
+from ....encoder.strategies.data_parallel.on_replica import OnReplica, TowerOnReplica
+from ....encoder.strategies.data_parallel.tower import TowerDataParallel
+from ....encoder.validate.batch_invariance import BatchInvariance, validate_batch_invariance
+from ..data_flag import OWN_TOWERS
+
+MAX_CHANNELS = 4
+MaxPaddedSize = Callable[[str, int], float]  # takes a modality, and a batch's cost
+
+
+class TowerCalls:
+    def __init__(
+        self,
+        executor: EncoderExecutor,
+        towers: Mapping[str, nn.Module],
+        on_replica: OnReplica | None,
+        baseline: Strategy[TowerBatch],
+        max_padded_size: MaxPaddedSize,
+    ) -> None:
+        self.executor, self.towers, self.on_replica = executor, towers, on_replica
+        self.baseline, self.max_padded_size = baseline, max_padded_size
+        self.output_bytes = 0  # of the largest observed call on a stack
+        self._takers: dict[str, list[nn.Module]] = {}  # by modality, once observed: the towers that get stacks
+        self._modality = ""  # of the call that is under way
+        self._entry_points: dict[nn.Module, Override] = {}  # the same objects in each call, for the ModuleGuards
+        self._strategies: dict[nn.Module, Strategy[TowerBatch]] = {}
+
+    @contextmanager
+    def observed(self, modality: str) -> Iterator[None]:
+        """Learn from a modality's first call which towers get stacks, and whether all ranks give them the same.
+
+        A model that communicates outside its towers may distribute the tiles itself, and is left to do so.
+        """
+        if modality in self._takers:
+            yield
+            return
+        group, collectives_outside = self.executor.group, []
+        output_bytes: dict[nn.Module, int] = {}
+
+        def observe(tower: nn.Module, call: Call, run_stock: Callable[[], Any]) -> Any:
+            with group.on_collective(None):
+                output = run_stock()
+            if _is_stack(call.pixels):
+                size = sum(tensor.nbytes for tensor in pytree.tensors(output))
+                output_bytes[tower] = max(output_bytes.get(tower, 0), size)
+            return output
+
+        observers = [_entry_point(tower, observe) for tower in self.towers.values()]
+        with overridden(observers), group.on_collective(lambda: collectives_outside.append(True)):
+            yield
+        if collectives_outside:
+            output_bytes.clear()
+        self._takers[modality] = list(output_bytes)
+        self.output_bytes = max([self.output_bytes, *output_bytes.values()])
+
+    @property
+    def are_in_use(self) -> bool:
+        """Whether some tower's call has passed validation."""
+        return any(isinstance(result, BatchInvariance) for result in self.executor.state.validations.results.values())
+
+    def offered(self, modality: str) -> AbstractContextManager[None]:
+        """Route the towers' calls to the executor, in an encoder call that all ranks make."""
+        self._modality, towers = modality, self._takers.get(modality, [])
+        for tower in towers:
+            if tower not in self._entry_points or self._entry_points[tower].value.__wrapped__ != tower.forward:
+                self._entry_points[tower] = _entry_point(tower, self._execute)
+        return overridden([self._entry_points[tower] for tower in towers])
+
+    def _execute(self, tower: nn.Module, call: Call, run_stock: Callable[[], Any]) -> Any:
+        if not _is_stack(call.pixels) or len(call.pixels) < 2:
+            return run_stock()
+        limit = self.max_padded_size(self._modality, call.pixels.numel())
+        batch = TowerBatch(tower, call, call.pixels.device, run_stock, modality=self._modality, max_padded_size=limit)
+        if tower not in self._strategies:
+            self._strategies[tower] = self._make_strategy(tower)
+        return self.executor.execute(batch, [self._strategies[tower], self.baseline])
+
+    def _make_strategy(self, tower: nn.Module) -> Strategy[TowerBatch]:
+        state = self.executor.state
+        local = LocalRunner(tower, self.executor.events, Options(OWN_TOWERS, graphed_items=0), state.group.world_size)
+        local.guard.note()
+        state.validations.on_clear.append(local.forget_validation)
+        data_parallel = TowerDataParallel(state, local, partial(self._validate, tower))
+        return TowerOnReplica(self.on_replica, data_parallel) if self.on_replica else data_parallel
+
+    def _validate(self, tower: nn.Module, call: Call, num_items: int) -> BatchInvariance:
+        group = self.executor.group
+        model, shared = _for_float32(self.on_replica.replica.modules()[tower] if self.on_replica else tower)
+        with group.forbid_collectives(), group.as_single_rank():
+            return validate_batch_invariance(model, shared, call, num_items, group.world_size)
+
+
+def _entry_point(tower: nn.Module, handler: Callable[..., Any]) -> Override:
+    return Override(tower, "forward", EntryPoint(partial(handler, tower), "forward", tower.forward))
+
+
+def _is_stack(pixels: Any) -> bool:
+    return (
+        torch.is_tensor(pixels) and pixels.dim() == 4 and pixels.shape[1] <= MAX_CHANNELS and pixels.is_floating_point()
+    )
+
+
+def _for_float32(tower: nn.Module) -> tuple[nn.Module, list[Any]]:
+    """Return a shallow copy of `tower` whose clone can run in float32, and the objects that the clone has to share."""
+    copies, shared = copy_modules(tower.modules()), []
+    for module in copies.values():
+        if hasattr(module, "attn_backend") and "_forward_method" in vars(module):  # FlashAttention has no float32
+            module._forward_method = module.forward_native
+        for name, value in vars(module).items():
+            if isinstance(value, torch.dtype) and value.is_floating_point:
+                vars(module)[name] = torch.float32
+            elif type(value).__module__.startswith("vllm.") and name != "config" and not isinstance(value, nn.Module):
+                shared.append(value)  # a VllmConfig leads to the language model and its KV cache
+    return copies[tower], shared
