@@ -17,8 +17,8 @@ from ..attend import noise
 from ..validate import probe, randomness
 from ..validate.probe import Reads
 from .block_signature import Form, Passed, Rows
+from .common import no_waiting
 from .piecewise import Gaps, Replay
-from .tower_capture import no_waiting
 
 TRIAL_TOKENS = 307  # a prime, so that no window divides it
 TOLERANCE = 0.01  # another size gets other kernels; a read of the padding shows as NaN

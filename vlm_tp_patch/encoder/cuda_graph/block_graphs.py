@@ -19,6 +19,7 @@ from ..validate.guard import ModuleGuard
 from ..validate.user_hooks import all_hook_tables, foreign_hooks
 from .block_capture import Capture
 from .block_signature import Form
+from .common import AddressGuard
 from .piecewise import Gaps, Replay
 
 GRAPH_BYTES = 2**17  # what the driver keeps for one, outside torch's count
@@ -55,8 +56,7 @@ class BlockGraphs:
         self._sizes: set[int] = set()
         self._forms: dict[nn.Module, Form] = {}
         self._watches: dict[nn.Module, ModuleGuard] = {}  # by block, so that the GPU works while the next is checked
-        self._reads: list[torch.Tensor] = []
-        self._addresses: list[int] = []
+        self._reads = AddressGuard([])
         self._holds: bool | None = None  # whether this call of the tower allows graphs
         self._forwards = {block: partial(self._forward, block) for block in blocks}
 
@@ -100,8 +100,8 @@ class BlockGraphs:
             except Exception as error:
                 reason = str(error) if isinstance(error, Unsupported) else f"their trial raised {cause(error)}"
                 continue
-            self._reads = [*capture.reads.alive.values(), *self.blocks.parameters(), *self.blocks.buffers()]
-            self._addresses = _addresses(self._reads)
+            reads = [*capture.reads.alive.values(), *self.blocks.parameters(), *self.blocks.buffers()]
+            self._reads = AddressGuard(reads)
             if forms[0].sizes:
                 return
         if reason:
@@ -145,7 +145,7 @@ class BlockGraphs:
         if watch.foreign_hooks():
             self.journal.fell_back(f"{self.name} {NO_GRAPHS}", HOOKED)
             return False
-        if watch.has_changed() or (self._holds is None and _addresses(self._reads) != self._addresses):
+        if watch.has_changed() or (self._holds is None and self._reads.has_moved()):
             self._drop("it has changed since they were captured")
             return False
         if self._holds is None:
@@ -155,11 +155,6 @@ class BlockGraphs:
 
     def _drop(self, reason: str) -> None:
         torch.cuda.synchronize()
-        self.replays, self._reads, self._watches = {}, [], {}
+        self.replays, self._reads, self._watches = {}, AddressGuard([]), {}
         torch.cuda.empty_cache()
         self.journal.fell_back(f"{self.name} {NO_GRAPHS}", reason)
-
-
-def _addresses(tensors: list[torch.Tensor]) -> list[int]:
-    with torch._C.DisableTorchFunction():  # vLLM's parameters would send each read through Python
-        return list(map(torch.Tensor.data_ptr, tensors))

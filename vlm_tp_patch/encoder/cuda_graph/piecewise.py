@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from ...distributed.sync import Unsupported
 from .. import pytree
 from .block_signature import Form, Passed, Rows
+from .common import weak_alias
 
 Leave = Callable[..., torch.Tensor]  # takes a function and its arguments; the result is shaped like the first tensor
 # Inside it, the host sends its all-reduces through `Leave`, and its attention too if the tokens are packed.
@@ -34,10 +34,7 @@ class _Held(NamedTuple):
         rows = Rows.of(x, size)
         if rows is None or not x.is_cuda:
             raise Unsupported("a block hands on a tensor that has no slice for each token or image")
-        storage = x.untyped_storage()
-        interface = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": (storage.data_ptr(), False), "version": 2}
-        raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=x.device)
-        return cls(raw.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset()), rows.axis)
+        return cls(weak_alias(x), rows.axis)
 
     def first(self, count: int) -> torch.Tensor:
         return self.tensor.narrow(self.axis, 0, count)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +17,7 @@ from ..call import Call
 from ..validate import randomness
 from ..validate.guard import ModuleGuard
 from ..validate.probe import Reads
+from .common import AddressGuard, no_waiting, weak_alias
 from .cudnn import CudnnAttention
 
 SMALL_BLOCK = 2**20  # PyTorch serves requests up to this size from other segments
@@ -34,12 +33,8 @@ class Captured:
     pixels: torch.Tensor  # the static input; a call with n items uses the first n rows
     replays: dict[int, Replay]  # by the number of items
     pool: Any
-    reads: list[torch.Tensor]  # kept alive here, since a cache may evict them
-    addresses: list[int]  # where they were
+    reads: AddressGuard
     ballast: Any
-
-    def reads_have_moved(self) -> bool:
-        return list(map(torch.Tensor.data_ptr, self.reads)) != self.addresses
 
 
 def capture(call: Call, most: int, watch: ModuleGuard) -> Captured:
@@ -56,7 +51,7 @@ def capture(call: Call, most: int, watch: ModuleGuard) -> Captured:
             ballast = _claim_idle_blocks(pool, pixels)
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-    return Captured(pixels, replays, pool, reads, list(map(torch.Tensor.data_ptr, reads)), ballast)
+    return Captured(pixels, replays, pool, AddressGuard(reads), ballast)
 
 
 def _rehearse(calls: list[Call], pixels: torch.Tensor, watch: ModuleGuard) -> list[torch.Tensor]:
@@ -90,7 +85,7 @@ def _record(run: Callable[[], Any], pool: Any) -> Replay:
 
     def gap(step: Step, *tensors: torch.Tensor) -> None:
         graphs[-1].capture_end()
-        steps.append(partial(step, *map(_alias, tensors)))
+        steps.append(partial(step, *map(weak_alias, tensors)))
         begin()
 
     begin()
@@ -102,7 +97,7 @@ def _record(run: Callable[[], Any], pool: Any) -> Replay:
         graphs[-1].capture_end()
     if not all(x.is_cuda and type(x) is torch.Tensor for x in tensors):
         raise Unsupported("its output holds more than plain CUDA tensors")
-    return Replay(steps, pytree.Flattened(outline, list(map(_alias, tensors)), classes))
+    return Replay(steps, pytree.Flattened(outline, list(map(weak_alias, tensors)), classes))
 
 
 def _claim_idle_blocks(pool: Any, pixels: torch.Tensor) -> Any:
@@ -121,13 +116,6 @@ def _claim_idle_blocks(pool: Any, pixels: torch.Tensor) -> Any:
     return _record(claim, pool), held
 
 
-def _alias(x: torch.Tensor) -> torch.Tensor:
-    """The memory of contiguous `x` without owning it, so that the pool can use it again."""
-    interface = {"shape": (x.nbytes,), "typestr": "|u1", "data": (x.data_ptr(), False), "version": 2}
-    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=x.device)
-    return raw.view(x.dtype).view(x.shape)
-
-
 @contextmanager
 def _blocks_may_be_split() -> Iterator[None]:
     """vLLM 0.35 sets `max_split_size_mb` while it profiles. Under it, no graph could reuse a larger one's blocks."""
@@ -141,16 +129,3 @@ def _blocks_may_be_split() -> Iterator[None]:
         yield
     finally:
         configure(before)
-
-
-@contextmanager
-def no_waiting() -> Iterator[None]:
-    """Raise if the tower reads a value back from the GPU, which a graph would freeze."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(before)

@@ -39,7 +39,7 @@ class TowerGraphs:
     def prepare(self, call: Call, memory_is_counted: bool) -> None:
         """Capture, if there are no graphs and this call allows it. Once the host has counted, no new form is."""
         self._calls += 1
-        if self.captured is not None and self.captured.reads_have_moved():
+        if self.captured is not None and self.captured.reads.has_moved():
             self.drop()
         if self.captured is not None or not self.most or not getattr(call.pixels, "is_cuda", False):
             return
