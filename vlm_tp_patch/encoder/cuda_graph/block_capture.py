@@ -18,7 +18,7 @@ from ..validate import probe, randomness
 from ..validate.probe import Reads
 from .block_signature import Form, Passed, Rows
 from .common import no_waiting
-from .piecewise import Gaps, Replay
+from .piecewise import AllReduce, Gaps, Replay
 
 TRIAL_TOKENS = 307  # a prime, so that no window divides it
 TOLERANCE = 0.01  # another size gets other kernels; a read of the padding shows as NaN
@@ -29,14 +29,17 @@ LINK_LAUNCHES = 4  # of two copies each: about what an all-reduce over NVLink co
 
 def _without_peers(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
     """Attention runs. An all-reduce, which takes one tensor, leaves it as it is."""
-    return args[0] if len(args) == 1 and not kwargs else function(*args, **kwargs)
+    return args[0] if isinstance(function, AllReduce) else function(*args, **kwargs)
 
 
 def _as_long_as_with_peers(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
     """While the GPU is busy with an all-reduce, the host catches up. Then graphs save less, and still cost copies."""
-    for _ in range(LINK_LAUNCHES * (len(args) == 1 and not kwargs)):
-        torch.cat(args * 2)
-    return _without_peers(function, *args, **kwargs)
+    if not isinstance(function, AllReduce):
+        return function(*args, **kwargs)
+    (x,) = args
+    for _ in range(LINK_LAUNCHES):
+        torch.cat((x, x))
+    return x
 
 
 class Capture:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,10 @@ from .common import weak_alias
 Leave = Callable[..., torch.Tensor]  # takes a function and its arguments; the result is shaped like the first tensor
 # Inside it, the host sends its all-reduces through `Leave`, and its attention too if the tokens are packed.
 Gaps = Callable[[Leave, bool], AbstractContextManager[None]]
+
+
+class AllReduce(partial):
+    """Marks the op of a graph break as an all-reduce, which must not run while one rank captures alone."""
 
 
 def directly(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:

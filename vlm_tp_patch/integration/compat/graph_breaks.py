@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ...encoder.cuda_graph.piecewise import Gaps, Leave
+from ...encoder.cuda_graph.piecewise import AllReduce, Gaps, Leave
 from ...encoder.overrides import Override, overridden
 from ...patching.edits import Edits
 from .collectives import collectives_forbidden
@@ -21,7 +21,7 @@ def find() -> Gaps:
     from vllm.distributed import parallel_state
 
     group = parallel_state.get_tp_group()
-    all_reduce = group.all_reduce
+    all_reduce = AllReduce(group.all_reduce)
 
     @contextmanager
     def gaps(leave: Leave, with_attention: bool) -> Iterator[None]:
