@@ -51,24 +51,25 @@ class BlockGraphs:
         self.name, self.blocks, self.journal, self.find_gaps = name, blocks, journal, find_gaps
         self._on_error = on_error
         self.replays: dict[nn.Module, dict[int, Replay]] = {}
-        self._candidates: dict[nn.Module, list[Form]] | None = {}  # from the calls so far; None after `capture`
+        self._is_observing = True  # until `capture`
+        self._candidates: dict[nn.Module, list[Form]] = {}
         self._gaps: Gaps | None = None
         self._sizes: set[int] = set()
         self._forms: dict[nn.Module, Form] = {}
         self._watches: dict[nn.Module, ModuleGuard] = {}  # by block, so that the GPU works while the next is checked
         self._reads = AddressGuard([])
-        self._holds: bool | None = None  # whether this call of the tower allows graphs
+        self._is_call_checked = self._call_allows_graphs = False  # for the tower's current call
         self._forwards = {block: partial(self._forward, block) for block in blocks}
 
     def swaps(self) -> list[Override]:
         """For one call of the tower."""
-        self._holds = None
-        blocks = self.replays if self._candidates is None else self._forwards
+        self._is_call_checked = False
+        blocks = self._forwards if self._is_observing else self.replays
         return [Override(block, "forward", self._forwards[block]) for block in blocks if "forward" not in vars(block)]
 
     def capture(self, spare: int) -> int:
         """Inside the swaps, once the tower has run. Returns the bytes that its graphs hold, at most `spare`."""
-        candidates, self._candidates = self._candidates, None
+        candidates, self._candidates, self._is_observing = self._candidates, {}, False
         if not candidates:
             return 0
         if spare <= 0 or foreign_hooks(all_hook_tables(self.blocks)):
@@ -91,18 +92,20 @@ class BlockGraphs:
 
     def _capture(self, candidates: dict[nn.Module, list[Form]]) -> None:
         reason = "" if all(candidates.values()) else "a block's first argument is not its tokens"
-        kinds = [{form.is_packed: form for form in own} for own in candidates.values()]
-        for forms in ([own[kind] for own in kinds] for kind in kinds[0] if all(kind in own for own in kinds)):
+        for first in next(iter(candidates.values())):
+            forms = {block: s for block, found in candidates.items() for s in found if s.is_packed == first.is_packed}
+            if len(forms) < len(candidates):
+                continue
             assert self._gaps
             try:
-                capture = Capture(dict(zip(candidates, forms)), self._gaps, next(self.blocks.parameters()).device)
+                capture = Capture(forms, self._gaps, next(self.blocks.parameters()).device)
                 self.replays, self._forms = capture.run(), capture.forms
             except Exception as error:
                 reason = str(error) if isinstance(error, Unsupported) else f"their trial raised {cause(error)}"
                 continue
             reads = [*capture.reads.alive.values(), *self.blocks.parameters(), *self.blocks.buffers()]
             self._reads = AddressGuard(reads)
-            if forms[0].sizes:
+            if first.sizes:
                 return
         if reason:
             raise Unsupported(reason.partition("\n")[0])
@@ -130,7 +133,7 @@ class BlockGraphs:
         return replay() if replay else type(block).forward(block, *args, **kwargs)
 
     def _replay_for(self, block: nn.Module, values: tuple[Any, ...], keys: tuple[str, ...]) -> Callable[[], Any] | None:
-        if self._candidates is not None:
+        if self._is_observing:
             if block not in self._candidates and not torch.is_autocast_enabled():
                 self._candidates[block], self._gaps = Form.candidates(values, keys), self.find_gaps()
         elif block in self.replays and not _is_paused.get():
@@ -145,13 +148,14 @@ class BlockGraphs:
         if watch.foreign_hooks():
             self.journal.fell_back(f"{self.name} {NO_GRAPHS}", HOOKED)
             return False
-        if watch.has_changed() or (self._holds is None and self._reads.has_moved()):
+        if watch.has_changed() or (not self._is_call_checked and self._reads.has_moved()):
             self._drop("it has changed since they were captured")
             return False
-        if self._holds is None:
+        if not self._is_call_checked:
             is_other = torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing()
-            self._holds = torch.is_inference_mode_enabled() and not is_other
-        return self._holds
+            self._call_allows_graphs = torch.is_inference_mode_enabled() and not is_other
+            self._is_call_checked = True
+        return self._call_allows_graphs
 
     def _drop(self, reason: str) -> None:
         torch.cuda.synchronize()

@@ -63,17 +63,14 @@ class Form(NamedTuple):
         x = values[0] if values else None
         if not (isinstance(x, torch.Tensor) and x.is_floating_point() and x.dim() in (2, 3)):
             return []
-        counts = {True: x.shape[:-1].numel()} if x.dim() == 2 or 1 in x.shape[:2] else {}
-        if x.dim() == 3 and x.shape[1] > 1:
-            stacked = {False: len(x)}
-            counts = {**stacked, **counts} if all(map(pytree.is_constant, values[1:])) else {**counts, **stacked}
 
-        def described(count: int) -> tuple[Any, ...]:
-            return tuple(
-                v if pytree.is_constant(v) else Rows.of(v, count) or Passed(i, v, count) for i, v in enumerate(values)
-            )
+        def signature(n: int, is_packed: bool) -> Form:
+            specs = [v if pytree.is_constant(v) else Rows.of(v, n) or Passed(i, v, n) for i, v in enumerate(values)]
+            return cls(keys, tuple(specs), is_packed)
 
-        return [cls(keys, described(count), is_packed) for is_packed, count in counts.items()]
+        packed = [signature(x.shape[:-1].numel(), is_packed=True)] if x.dim() == 2 or 1 in x.shape[:2] else []
+        stacked = [signature(len(x), is_packed=False)] if x.dim() == 3 and x.shape[1] > 1 else []
+        return stacked + packed if all(map(pytree.is_constant, values[1:])) else packed + stacked
 
     @property
     def sizes(self) -> Sequence[int]:
