@@ -6,7 +6,6 @@ Meanwhile every torch function is watched, to see what else reads a block's resu
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +13,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ....distributed import scheduled
-from ....distributed.graph_break import on_graph_break
 from ....distributed.sync import Unsupported
 from ... import attend, pytree
 from ...call import Call
@@ -132,32 +129,26 @@ def _check_known(modules: set[nn.Module]) -> None:
             raise Unsupported(f"{type(module).__name__} has a forward of its own; see register_plan()")
 
 
-class _Sent(Exception):
-    """Ends a played rank's first run, once its keys and values are known."""
-
-
 def _play_ranks(block: SequenceParallelBlock, x: Tensor, options: Options, prefix: int, want: Tensor) -> int:
     """Raises Unsupported unless each rank's part is right. Returns the width of a token's keys and values."""
     partition = Partition.of(x.shape[-2], prefix, RANKS)
     sent: list[Tensor] = []
 
+    def all_gather(gathered: Tensor, local: Tensor) -> None:
+        if len(sent) < RANKS:  # the first pass
+            sent.append(local)
+            gathered.zero_()
+        else:
+            torch.cat(sent, out=gathered)
+
     def run(rank: int) -> Tensor:
         own = partition.cut(x, -2, rank).contiguous()
-        return tokens_in(Share(partition, rank, options, scheduled.gather).run(block, own))
-
-    def send(_: Any, rows: Tensor, own: Tensor) -> None:
-        sent.append(own)
-        raise _Sent
-
-    def receive(_: Any, rows: Tensor, own: Tensor) -> None:
-        torch.cat(sent, out=rows)
+        return tokens_in(Share(partition, rank, options, all_gather).run(block, own))
 
     for rank in range(RANKS):
-        with on_graph_break(send), suppress(_Sent):
-            run(rank)
-    with on_graph_break(receive):
-        if not all(probe.same(run(rank), partition.cut(want, -2, rank), TOLERANCE) for rank in range(RANKS)):
-            raise Unsupported("a block mixes its tokens outside attention, or depends on their places")
+        run(rank)
+    if not all(probe.same(run(rank), partition.cut(want, -2, rank), TOLERANCE) for rank in range(RANKS)):
+        raise Unsupported("a block mixes its tokens outside attention, or depends on their places")
     return sent[0].shape[2:].numel()
 
 
