@@ -9,6 +9,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
+from enum import Enum, auto
 from typing import TypeVar
 
 import torch
@@ -42,7 +43,7 @@ def run_scheduled(
         token = _current.set(relay)
         try:
             result = compute()
-            if relay.schedule is None or relay.done < len(relay.schedule):
+            if relay.state is _State.UNAGREED or relay.done < len(relay.schedule):
                 raise Unsupported("it sent less than its trial did")
             return result
         except _PeerLeft:
@@ -57,7 +58,7 @@ def run_scheduled(
             _current.reset(token)
 
     result, _ = run_on_all_ranks(group, step)
-    assert result is not None and relay.schedule is not None
+    assert result is not None
     return result, relay.schedule
 
 
@@ -66,13 +67,22 @@ def gather(schedule: Schedule, rows: torch.Tensor, own: torch.Tensor) -> None:
     _current.get().gather(schedule, rows, own)
 
 
+class _State(Enum):
+    """What a rank owes its peers if its computation ends now. They hang if it sends less than that, or more."""
+
+    UNAGREED = auto()  # they will wait in the exchange of schedules: it owes that one message, and no all-gather
+    AGREED = auto()  # they will run the schedule to its end: it owes every all-gather that is left
+    CANCELLED = auto()  # the exchange gave no agreement, so no rank starts an all-gather: it owes nothing
+
+
 class _ScheduledGathers:
     def __init__(self, group: Group, device: torch.device, known: Schedule | None) -> None:
-        self.group, self.device, self.schedule = group, device, known
+        self.group, self.device, self.schedule = group, device, known or ()
+        self.state = _State.UNAGREED if known is None else _State.AGREED
         self.done = 0
 
     def gather(self, schedule: Schedule, rows: torch.Tensor, own: torch.Tensor) -> None:
-        if self.schedule is None:
+        if self.state is _State.UNAGREED:
             self._agree(schedule)
         if schedule != self.schedule:
             raise Outdated("it sends other things than an earlier call of the same shape did")
@@ -82,24 +92,25 @@ class _ScheduledGathers:
 
     def run_out(self) -> None:
         try:
-            if self.schedule is None:
+            if self.state is _State.UNAGREED:
                 all_gather_values(self.group, None)
-            for size in (self.schedule or ())[self.done :]:
-                room = torch.empty(self.group.world_size + 1, size, dtype=torch.uint8, device=self.device)
-                self._send(room[1:].view(-1), room[0])
+            elif self.state is _State.AGREED:
+                for size in self.schedule[self.done :]:
+                    room = torch.empty(self.group.world_size + 1, size, dtype=torch.uint8, device=self.device)
+                    self._send(room[1:].view(-1), room[0])
         except OutOfStep:
             raise
         except Exception as error:
             raise PeerLost(f"rank {self.group.rank} failed, and could not free its peers: {cause(error)}") from error
 
     def _agree(self, schedule: Schedule) -> None:
-        self.schedule = ()  # nothing is owed, unless all agree
+        self.state = _State.CANCELLED  # if anything below raises
         schedules: list[Schedule | None] = all_gather_values(self.group, schedule)
         if None in schedules:
             raise _PeerLeft
         if len(set(schedules)) > 1:
             raise Unsupported("the ranks' blocks got inputs of different shapes")
-        self.schedule = schedule
+        self.state, self.schedule = _State.AGREED, schedule
 
     def _send(self, rows: torch.Tensor, own: torch.Tensor) -> None:
         self.group.all_gather_into(rows, own)
