@@ -41,7 +41,7 @@ def _kv_cache(args, port, options):
     cache = llm.llm_engine.vllm_config.cache_config
     reasons = [record.reason for record in published if isinstance(record, records.Fallback)]
     logged = sum(int(own) / int(of) for own, of in re.findall(r"takes (\d+) MB of the KV cache's (\d+)", str(lines)))
-    return cache.num_gpu_blocks * cache.block_size, sum(len(stack.replays) for stack in stacks), reasons, logged
+    return cache.num_gpu_blocks * cache.block_size, sum(len(stack.graphs) for stack in stacks), reasons, logged
 
 
 @pytest.mark.usefixtures("another_process_holds_all_but_8_gib")

@@ -15,7 +15,7 @@ from towers import error
 
 from vlm_tp_patch.encoder import timer
 from vlm_tp_patch.encoder.cuda_graph import block_capture
-from vlm_tp_patch.encoder.cuda_graph.piecewise import Replay
+from vlm_tp_patch.encoder.cuda_graph.piecewise import PiecewiseGraph
 from vlm_tp_patch.harness import Answer, compare_logprobs
 from vlm_tp_patch.harness.bench import own
 from vlm_tp_patch.harness.bench.subject import Load
@@ -31,7 +31,7 @@ COMPILED = {"dtype": "bfloat16", "compilation_config": {"cudagraph_mode": "NONE"
 
 def started(args, port, **changes):
     """With graphs of every size, so that no test depends on timing."""
-    block_capture.MOST_TIME = float("inf")
+    block_capture.MAX_TIME_RATIO = float("inf")
     return start_engine(args, port, **changes)
 
 
@@ -94,8 +94,8 @@ def _stream(args, port, placeholder):
 
     published, chance, answers = recorded(), random.Random(0), {}
     engine = started(args, port, dtype="bfloat16", enable_prefix_caching=False).llm_engine
-    replays, replay = [], Replay.__call__
-    Replay.__call__ = lambda *args: replays.append(1) or replay(*args)
+    replays, replay = [], PiecewiseGraph.__call__
+    PiecewiseGraph.__call__ = lambda *args: replays.append(1) or replay(*args)
     picture = functools.cache(lambda seed: pattern(*random.Random(seed).choices(range(60, 200), k=2), seed))
 
     def step():

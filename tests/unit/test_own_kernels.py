@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from vlm_tp_patch.distributed.sync import Unsupported
-from vlm_tp_patch.encoder.cuda_graph.block_signature import Form
+from vlm_tp_patch.encoder.cuda_graph.block_signature import BlockSignature
 from vlm_tp_patch.encoder.fused.mlp import Mlp
 from vlm_tp_patch.integration.encoders.fast_kernels import _is_known_linear
 
@@ -101,8 +101,11 @@ def test_a_linear_layer_with_a_forward_of_its_own_is_not_bypassed():
 
 def test_one_image_without_bounds_or_positions_is_taken_for_a_stack_of_images():
     x = torch.zeros(1, 100, 8)
-    assert [form.is_packed for form in Form.candidates((x, None), ())] == [False, True]
-    assert [form.is_packed for form in Form.candidates((x, torch.tensor([0, 100])), ())] == [True, False]
+    assert [signature.is_packed for signature in BlockSignature.candidates((x, None), ())] == [False, True]
+    assert [signature.is_packed for signature in BlockSignature.candidates((x, torch.tensor([0, 100])), ())] == [
+        True,
+        False,
+    ]
 
 
 def packed(tokens, *bounds):
@@ -110,15 +113,23 @@ def packed(tokens, *bounds):
 
 
 def test_a_call_gets_the_next_graph_of_its_form_or_none():
-    form = Form.candidates(packed(100, 40), ())[0]
+    signature = BlockSignature.candidates(packed(100, 40), ())[0]
     sizes = {1: 512, 513: 1024, 16384: 16384, 16385: 0}
-    assert {tokens: form.size_for(form.rows_in(packed(tokens))) for tokens in sizes} == sizes
+    assert {tokens: signature.size_for(signature.rows_in(packed(tokens))) for tokens in sizes} == sizes
     x, bounds, table, flag = packed(100)
     others = (x.half(), bounds, table, flag), (x, bounds, table[:50], flag), (x, bounds, table, False)
-    assert [form.fits(values, (), 100) for values in (packed(100), *others)] == [True, False, False, False]
+    assert [signature.matches(values, (), 100) for values in (packed(100), *others)] == [True, False, False, False]
 
 
 def test_a_trial_repeats_the_segments_that_were_seen():
-    assert Form.candidates(packed(100, 40), ())[0].values[1].example(250).tolist() == [0, 40, 100, 140, 200, 240, 250]
+    assert BlockSignature.candidates(packed(100, 40), ())[0].specs[1].example(250).tolist() == [
+        0,
+        40,
+        100,
+        140,
+        200,
+        240,
+        250,
+    ]
     with pytest.raises(Unsupported):
-        Form.candidates((torch.zeros(100, 8), torch.zeros(3, 3)), ())[0].values[1].example(250)
+        BlockSignature.candidates((torch.zeros(100, 8), torch.zeros(3, 3)), ())[0].specs[1].example(250)

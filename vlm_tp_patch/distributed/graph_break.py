@@ -1,4 +1,4 @@
-"""A collective is never captured in a CUDA graph: one graph ends before it, and the next begins after it.
+"""Keeps collectives out of a tower's CUDA graphs: one graph ends before each, and the next begins after it.
 
 So any communicator works, and a rank that replays sends exactly what a rank that runs eagerly does.
 """
@@ -12,36 +12,35 @@ from functools import partial
 
 import torch
 
-Collective = Callable[[torch.Tensor], torch.Tensor]
-Step = Callable[..., None]  # a collective that writes its result into one of the tensors that it is given
-Gap = Callable[..., None]  # takes a Step and its tensors
-_gap: ContextVar[Gap | None] = ContextVar("gap", default=None)
+Collective = Callable[..., None]  # writes its result into one of the tensors that it is given
+_handler: ContextVar[Callable[..., None] | None] = ContextVar("graph break handler", default=None)
 
 
-def graph_break(step: Step, *tensors: torch.Tensor) -> None:
-    """Run `step` on these contiguous tensors; while a tower is being captured, leave a gap for it."""
-    gap = _gap.get()
-    return step(*tensors) if gap is None else gap(step, *tensors)
+def graph_break(collective: Collective, *tensors: torch.Tensor) -> None:
+    """Run `collective` on these contiguous tensors, or while a tower is being captured, break the graph for it."""
+    handler = _handler.get()
+    return collective(*tensors) if handler is None else handler(collective, *tensors)
 
 
-def graph_break_in_place(collective: Collective, x: torch.Tensor) -> torch.Tensor:
-    """The same for a collective that returns its result, shaped like `x`."""
-    if _gap.get() is None:
+def graph_break_in_place(collective: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """Run a collective that returns a result shaped like `x`. At a graph break, that result overwrites `x`."""
+    if _handler.get() is None:
         return collective(x)
     graph_break(partial(_in_place, collective), x)
     return x
 
 
-def _in_place(collective: Collective, x: torch.Tensor) -> None:
+def _in_place(collective: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> None:
     result = collective(x)
     if result is not x:
         x.copy_(result)
 
 
 @contextmanager
-def on_graph_break(gap: Gap) -> Iterator[None]:
-    token = _gap.set(gap)
+def on_graph_break(handler: Callable[..., None]) -> Iterator[None]:
+    """Call `handler(collective, *tensors)` in place of each collective."""
+    token = _handler.set(handler)
     try:
         yield
     finally:
-        _gap.reset(token)
+        _handler.reset(token)

@@ -1,7 +1,7 @@
 """All-gathers in the middle of a computation, where the ranks can't stop to ask whether each is well.
 
-They agree beforehand on how many there are and how large. A rank that fails still takes part in the rest, with
-garbage, and reports its failure afterwards.
+Before the first, they agree on a schedule: how many there are and how large. A rank that fails still sends what it
+owes (see `_State`), as garbage, and reports its failure afterwards.
 """
 
 from __future__ import annotations
@@ -19,52 +19,53 @@ from .sync import Outdated, Unsupported, all_gather_values, cause, run_on_all_ra
 
 T = TypeVar("T")
 Schedule = tuple[int, ...]  # the bytes that a rank sends in each all-gather
-_current: ContextVar[_ScheduledGathers] = ContextVar("relay")
+_current: ContextVar[_ScheduledGathers] = ContextVar("scheduled all-gathers")
 
 
 class Broke(Unsupported):
-    """The computation raised an error on some rank, which it may not raise when it runs whole."""
+    """The computation raised an error on some rank, which it may not raise when one rank runs all of it."""
 
 
-class _PeerLeft(Exception):
-    """Before the first all-gather. It will say why itself."""
+class _PeerFailed(Exception):
+    """A peer failed before the first all-gather. It will report the reason itself."""
 
 
 def run_scheduled(
     group: Group, device: torch.device, known: Schedule | None, compute: Callable[[], T]
 ) -> tuple[T, Schedule]:
-    """Runs `compute`, which calls `gather`. Raises Unsupported on all ranks if it raises anything on one.
+    """Run `compute`, which calls `gather`. If it raises anything on one rank, raise Unsupported on all.
 
-    With a schedule that is `known` to all ranks, from an earlier call of this shape, the first message is saved.
+    `known` is the schedule that an earlier call of this shape returned, and saves the exchange of schedules. Either
+    all ranks pass the same one, or all pass None.
     """
-    relay = _ScheduledGathers(group, device, known)
+    gathers = _ScheduledGathers(group, device, known)
 
     def step() -> T | None:
-        token = _current.set(relay)
+        token = _current.set(gathers)
         try:
             result = compute()
-            if relay.state is _State.UNAGREED or relay.done < len(relay.schedule):
-                raise Unsupported("it sent less than its trial did")
+            if gathers.state is _State.UNAGREED or gathers.num_sent < len(gathers.schedule):
+                raise Unsupported("it sent less than in validation")
             return result
-        except _PeerLeft:
+        except _PeerFailed:
             return None
         except OutOfStep:
             raise
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # they hold the memory that the rest needs
-            relay.run_out()
+            gathers.release_peers()
             raise error if isinstance(error, Unsupported) else Broke(cause(error).splitlines()[0][:200]) from None
         finally:
             _current.reset(token)
 
     result, _ = run_on_all_ranks(group, step)
     assert result is not None
-    return result, relay.schedule
+    return result, gathers.schedule
 
 
-def gather(schedule: Schedule, rows: torch.Tensor, own: torch.Tensor) -> None:
-    """The next all-gather of `schedule`, from `own` into `rows`."""
-    _current.get().gather(schedule, rows, own)
+def gather(schedule: Schedule, gathered: torch.Tensor, local: torch.Tensor) -> None:
+    """Run the next all-gather of `schedule`, from `local` (rows, ...) into `gathered` (world_size * rows, ...)."""
+    _current.get().gather(schedule, gathered, local)
 
 
 class _State(Enum):
@@ -79,25 +80,26 @@ class _ScheduledGathers:
     def __init__(self, group: Group, device: torch.device, known: Schedule | None) -> None:
         self.group, self.device, self.schedule = group, device, known or ()
         self.state = _State.UNAGREED if known is None else _State.AGREED
-        self.done = 0
+        self.num_sent = 0
 
-    def gather(self, schedule: Schedule, rows: torch.Tensor, own: torch.Tensor) -> None:
+    def gather(self, schedule: Schedule, gathered: torch.Tensor, local: torch.Tensor) -> None:
         if self.state is _State.UNAGREED:
             self._agree(schedule)
         if schedule != self.schedule:
             raise Outdated("it sends other things than an earlier call of the same shape did")
-        if schedule[self.done : self.done + 1] != (own.nbytes,):
-            raise Unsupported("it sends other things than its trial did")
-        self._send(rows.view(-1).view(torch.uint8), own.view(-1).view(torch.uint8))
+        if schedule[self.num_sent : self.num_sent + 1] != (local.nbytes,):
+            raise Unsupported("it sends other things than in validation")
+        self._send(gathered.view(-1).view(torch.uint8), local.view(-1).view(torch.uint8))
 
-    def run_out(self) -> None:
+    def release_peers(self) -> None:
+        """Send what this rank owes after a failure. If that fails too, only ending the process frees the peers."""
         try:
             if self.state is _State.UNAGREED:
-                all_gather_values(self.group, None)
+                all_gather_values(self.group, None)  # the peers raise _PeerFailed
             elif self.state is _State.AGREED:
-                for size in self.schedule[self.done :]:
-                    room = torch.empty(self.group.world_size + 1, size, dtype=torch.uint8, device=self.device)
-                    self._send(room[1:].view(-1), room[0])
+                for size in self.schedule[self.num_sent :]:
+                    scratch = torch.empty(self.group.world_size + 1, size, dtype=torch.uint8, device=self.device)
+                    self._send(scratch[1:].view(-1), scratch[0])
         except OutOfStep:
             raise
         except Exception as error:
@@ -107,11 +109,11 @@ class _ScheduledGathers:
         self.state = _State.CANCELLED  # if anything below raises
         schedules: list[Schedule | None] = all_gather_values(self.group, schedule)
         if None in schedules:
-            raise _PeerLeft
+            raise _PeerFailed
         if len(set(schedules)) > 1:
             raise Unsupported("the ranks' blocks got inputs of different shapes")
         self.state, self.schedule = _State.AGREED, schedule
 
-    def _send(self, rows: torch.Tensor, own: torch.Tensor) -> None:
-        self.group.all_gather_into(rows, own)
-        self.done += 1
+    def _send(self, gathered: torch.Tensor, local: torch.Tensor) -> None:
+        self.group.all_gather_into(gathered, local)
+        self.num_sent += 1

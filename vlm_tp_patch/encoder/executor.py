@@ -155,7 +155,9 @@ class Runner:
     def _run(self, call: Call) -> Any:
         is_profiled = self.in_engine and not self.has_run
         choice = self._choose(call, is_profiled)
-        divided = choice.recipe and forward.divided(call, choice.recipe, self.group.rank, self.group.world_size)
+        divided = choice.recipe and forward.sequence_parallel_call(
+            call, choice.recipe, self.group.rank, self.group.world_size
+        )
         self.computer.prepare(call, divided, memory_is_counted=self.in_engine and self.has_run)
         self.has_run |= (
             not is_on_local_shard()
@@ -219,7 +221,9 @@ class Runner:
         """This rank's tokens of the items that are divided."""
         assert choice.items is not None and choice.recipe is not None
         call = choice.items.call_for(call, choice.divided)
-        return self.computer.divided(forward.divided(call, choice.recipe, self.group.rank, self.group.world_size))
+        return self.computer.divided(
+            forward.sequence_parallel_call(call, choice.recipe, self.group.rank, self.group.world_size)
+        )
 
     def _learn(self, reason: Unsupported, choice: Choice) -> None:
         self._schedules.clear()

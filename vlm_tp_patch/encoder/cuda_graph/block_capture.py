@@ -1,4 +1,7 @@
-"""Tries a stack's blocks, finds the sizes at which graphs are faster, and captures those."""
+"""Validates graphs for a list of blocks, finds the sizes at which they are faster, and captures those.
+
+Each rank does this alone, so no all-reduce is sent.
+"""
 
 from __future__ import annotations
 
@@ -16,125 +19,134 @@ from .. import pytree
 from ..attend import noise
 from ..validate import probe, randomness
 from ..validate.probe import Reads
-from .block_signature import Form, Passed, Rows
+from .block_signature import AttentionArg, BlockSignature, RowSpec
 from .common import no_waiting
-from .piecewise import AllReduce, Gaps, Replay
+from .piecewise import AllReduce, GraphBreaks, PiecewiseGraph
 
-TRIAL_TOKENS = 307  # a prime, so that no window divides it
+VALIDATION_TOKENS = 307  # a prime, so that no window's length is a factor
 TOLERANCE = 0.01  # another size gets other kernels; a read of the padding shows as NaN
-MOST_TIME = 1.0  # of the eager block's; in a tie, graphs leave the host free to launch what follows
+MAX_TIME_RATIO = 1.0  # of replay to eager; in a tie, graphs leave the CPU free to launch what follows
 REPEATS = 8
-LINK_LAUNCHES = 4  # of two copies each: about what an all-reduce over NVLink costs the host and the GPU
+ALL_REDUCE_LAUNCHES = 4  # of two copies each: about what an all-reduce over NVLink costs the CPU and the GPU
 
 
-def _without_peers(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Attention runs. An all-reduce, which takes one tensor, leaves it as it is."""
-    return args[0] if isinstance(function, AllReduce) else function(*args, **kwargs)
+def _skip_all_reduce(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    return args[0] if isinstance(op, AllReduce) else op(*args, **kwargs)
 
 
-def _as_long_as_with_peers(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-    """While the GPU is busy with an all-reduce, the host catches up. Then graphs save less, and still cost copies."""
-    if not isinstance(function, AllReduce):
-        return function(*args, **kwargs)
+def _simulate_all_reduce(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Spend an all-reduce's time on copies. Eager launches catch up meanwhile, so skipping it would favour graphs."""
+    if not isinstance(op, AllReduce):
+        return op(*args, **kwargs)
     (x,) = args
-    for _ in range(LINK_LAUNCHES):
+    for _ in range(ALL_REDUCE_LAUNCHES):
         torch.cat((x, x))
     return x
 
 
-class Capture:
-    def __init__(self, forms: dict[nn.Module, Form], gaps: Gaps, device: torch.device) -> None:
-        self.forms, self.gaps, self.device = forms, gaps, device
+class BlockCapture:
+    def __init__(self, signatures: dict[nn.Module, BlockSignature], breaks: GraphBreaks, device: torch.device) -> None:
+        self.signatures, self.breaks, self.device = signatures, breaks, device
         self.reads = Reads()  # the caller has to keep them alive
-        self._static: dict[tuple[int, Rows], torch.Tensor] = {}  # all blocks and sizes share an input's memory
-        self._first, self._form = next(iter(forms.items()))
+        self._buffers: dict[tuple[int, RowSpec], torch.Tensor] = {}  # one for each input, for all blocks and sizes
+        self._first_block = next(iter(signatures))  # the one that is timed
+        self._sizes = signatures[self._first_block].sizes
         self._stream = torch.cuda.Stream(device)
 
-    def run(self) -> dict[nn.Module, dict[int, Replay]]:
-        """Each block's replays by size. Empty if none is faster."""
-        if not self._form.sizes:
+    def run(self) -> dict[nn.Module, dict[int, PiecewiseGraph]]:
+        """Return each block's graphs by size, or nothing if no size is faster than eager code."""
+        if not self._sizes:
             return {}
         with randomness.left_as_found(self.device):
             pool = torch.cuda.graph_pool_handle()
-            tried = [self._try(block, form, pool) for block, form in self.forms.items()]  # a pool ends with its graphs
-            del tried
-            largest = next(filter(self._is_faster, reversed(self._form.sizes)), 0)
-            self._static.clear()
-            replays: dict[nn.Module, dict[int, Replay]] = {block: {} for block in self.forms if largest}
+            validated = [self._validate(block, pool) for block in self.signatures]  # a pool ends with its graphs
+            del validated
+            largest = next(filter(self._is_faster, reversed(self._sizes)), 0)
+            self._buffers.clear()
+            graphs: dict[nn.Module, dict[int, PiecewiseGraph]] = {block: {} for block in self.signatures if largest}
             pool = torch.cuda.graph_pool_handle()
             self._stream = torch.cuda.Stream(self.device)  # a new one, so that cuBLAS's workspace lies in that pool
-            for size in reversed(self._form.sizes):  # the smaller ones fit in the largest's memory
+            for size in reversed(self._sizes):  # the smaller ones fit in the largest's memory
                 if size <= largest:
-                    self._rehearse(self._first, self._form, self._values(self._form, size))
-                    with self._on_own_stream():
-                        for block, form in self.forms.items():
-                            replays[block][size] = self._record(block, form, size, pool)
-        return replays
+                    self._warm_up(self._first_block, self._example_values(self._first_block, size))
+                    with self._on_capture_stream():
+                        for block in self.signatures:
+                            graphs[block][size] = self._capture(block, size, pool)
+        return graphs
 
-    def _try(self, block: nn.Module, form: Form, pool: Any) -> Replay:
-        count = TRIAL_TOKENS if form.is_packed else 1
-        values, size = self._values(form, count), form.size_for(count)
-        wanted = self._rehearse(block, form, [x.clone() if torch.is_tensor(x) else x for x in values])
-        self._rehearse(block, form, self._values(form, size))
-        with self._on_own_stream():
-            replay = self._record(block, form, size, pool)
-        for static in self._static.values():
-            static.fill_(torch.nan)
-        for got, want in zip(pytree.tensors(replay(values, count, _without_peers)), pytree.tensors(wanted)):
+    def _validate(self, block: nn.Module, pool: Any) -> PiecewiseGraph:
+        """Raise Unsupported unless a replay, with NaN in its padding, gives the eager block's output."""
+        signature = self.signatures[block]
+        rows = VALIDATION_TOKENS if signature.is_packed else 1
+        values, size = self._example_values(block, rows), signature.size_for(rows)
+        wanted = self._warm_up(block, _cloned(values))
+        self._warm_up(block, self._example_values(block, size))
+        with self._on_capture_stream():
+            graph = self._capture(block, size, pool)
+        for buffer in self._buffers.values():
+            buffer.fill_(torch.nan)
+        for got, want in zip(pytree.tensors(graph(values, rows, _skip_all_reduce)), pytree.tensors(wanted)):
             if not (want.isfinite().all() and probe.same(got.float(), want.float(), TOLERANCE)):
                 raise Unsupported("a block's tokens affect each other outside its attention")
-        return replay
+        return graph
 
     def _is_faster(self, size: int) -> bool:
-        """At the smallest call that this size would serve."""
-        count = max((own for own in self._form.sizes if own < size), default=0) + 1
-        values = self._values(self._form, count)
-        self._rehearse(self._first, self._form, self._values(self._form, size))
-        with self._on_own_stream():
-            replay = self._record(self._first, self._form, size, torch.cuda.graph_pool_handle())
-        with self.gaps(_as_long_as_with_peers, self._form.is_packed):
-            eager = _seconds(lambda: self._form.call(_forward(self._first), values))
-        return _seconds(lambda: replay(values, count, _as_long_as_with_peers)) <= MOST_TIME * eager
+        """Time a graph against the eager block, on the smallest call that would be padded to `size`."""
+        block, signature = self._first_block, self.signatures[self._first_block]
+        rows = max((smaller for smaller in self._sizes if smaller < size), default=0) + 1
+        values = self._example_values(block, rows)
+        self._warm_up(block, self._example_values(block, size))
+        with self._on_capture_stream():
+            graph = self._capture(block, size, torch.cuda.graph_pool_handle())
+        with self.breaks(_simulate_all_reduce, signature.is_packed):
+            eager = _seconds(lambda: signature.call(_class_forward(block), values))
+        return _seconds(lambda: graph(values, rows, _simulate_all_reduce)) <= MAX_TIME_RATIO * eager
 
-    def _rehearse(self, block: nn.Module, form: Form, values: Sequence[Any]) -> Any:
-        """Eagerly, to load kernels and fill caches, and to refuse what a replay would not repeat."""
-        random = randomness.RandomState(self.device)
-        with self.gaps(_without_peers, form.is_packed):
-            output = form.call(_forward(block), values)
+    def _warm_up(self, block: nn.Module, values: Sequence[Any]) -> Any:
+        """Run eagerly, to load kernels and fill caches, and refuse what a replay would not repeat."""
+        signature, random = self.signatures[block], randomness.RandomState(self.device)
+        with self.breaks(_skip_all_reduce, signature.is_packed):
+            output = signature.call(_class_forward(block), values)
             with no_waiting(), self.reads:
-                form.call(_forward(block), [x.clone() if torch.is_tensor(x) else x for x in values])
+                signature.call(_class_forward(block), _cloned(values))
         if random.has_moved():
             raise Unsupported("a block draws random numbers")
         return output
 
-    def _record(self, block: nn.Module, form: Form, size: int, pool: Any) -> Replay:
-        inputs = [self._input(i, own, size) if isinstance(own, Rows) else own for i, own in enumerate(form.values)]
-        return Replay(_forward(block), form, inputs, self.gaps, pool)
+    def _capture(self, block: nn.Module, size: int, pool: Any) -> PiecewiseGraph:
+        inputs = [self._static_input(index, spec, size) for index, spec in enumerate(self.signatures[block].specs)]
+        return PiecewiseGraph(_class_forward(block), self.signatures[block], inputs, self.breaks, pool)
 
-    def _input(self, index: int, rows: Rows, size: int) -> torch.Tensor:
-        held = self._static.get((index, rows))
-        if held is None or held.shape[rows.axis] < size:
-            held = self._static[index, rows] = torch.zeros(rows.shape(size), dtype=rows.dtype, device=self.device)
-        return held.view(-1)[: torch.Size(rows.shape(size)).numel()].view(rows.shape(size))
+    def _static_input(self, index: int, spec: Any, size: int) -> Any:
+        if not isinstance(spec, RowSpec):
+            return spec
+        buffer, shape = self._buffers.get((index, spec)), torch.Size(spec.shape(size))
+        if buffer is None or buffer.shape[spec.axis] < size:
+            buffer = self._buffers[index, spec] = torch.zeros(shape, dtype=spec.dtype, device=self.device)
+        return buffer.view(-1)[: shape.numel()].view(shape)
 
-    def _values(self, form: Form, count: int) -> list[Any]:
+    def _example_values(self, block: nn.Module, count: int) -> list[Any]:
         def example(own: Any) -> Any:
-            if isinstance(own, Rows):
+            if isinstance(own, RowSpec):
                 return noise(own.shape(count), own.dtype, self.device)
-            return own.example(count) if isinstance(own, Passed) else own
+            return own.example(count) if isinstance(own, AttentionArg) else own
 
-        return list(map(example, form.values))
+        return list(map(example, self.signatures[block].specs))
 
     @contextmanager
-    def _on_own_stream(self) -> Iterator[None]:
+    def _on_capture_stream(self) -> Iterator[None]:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             yield
         torch.cuda.synchronize()
 
 
-def _forward(block: nn.Module) -> Callable[..., Any]:
+def _class_forward(block: nn.Module) -> Callable[..., Any]:
     return partial(type(block).forward, block)
+
+
+def _cloned(values: Sequence[Any]) -> list[Any]:
+    return [x.clone() if torch.is_tensor(x) else x for x in values]
 
 
 def _seconds(run: Callable[[], Any]) -> float:

@@ -35,7 +35,7 @@ def weak_alias(x: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def no_waiting() -> Iterator[None]:
-    """Raise if the tower reads a value back from the GPU, which a graph would freeze."""
+    """Raise if the code inside reads a value back from the GPU, which a graph would freeze."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

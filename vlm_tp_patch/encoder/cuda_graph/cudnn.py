@@ -21,26 +21,26 @@ HOPPER = 9
 
 
 class CudnnAttention(TorchFunctionMode):
-    """Each layout of unmasked attention is tried when it first comes, which has to be before the capture."""
+    """Sends unmasked attention to cuDNN. A layout is validated on first use, which has to be before the capture."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._is_right: dict[Hashable, bool] = {}
+        self._is_valid: dict[Hashable, bool] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         if func is F.scaled_dot_product_attention and len(pytree.tensors((args, options))) == len(args) == 3:
             layout = (*((x.shape, x.stride(), x.dtype, x.storage_offset() % 8) for x in args), *options.items())
-            if layout not in self._is_right:
-                self._is_right[layout] = _trial(args, options)
-            if self._is_right[layout]:
+            if layout not in self._is_valid:
+                self._is_valid[layout] = _validate(args, options)
+            if self._is_valid[layout]:
                 with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
                     return func(*args, **options)
         return func(*args, **options)
 
 
-def _trial(tensors: Any, options: dict[str, Any]) -> bool:
-    """On noise in the same layout. The output's layout counts too, since the caller may take a view of it."""
+def _validate(tensors: Any, options: dict[str, Any]) -> bool:
+    """Compare cuDNN with the default kernel on noise. The output's layout counts too, since the caller may view it."""
     q = tensors[0]
     if q.dtype not in (torch.float16, torch.bfloat16) or torch.cuda.get_device_capability(q.device)[0] != HOPPER:
         return False

@@ -1,4 +1,4 @@
-"""One block at one size, as CUDA graphs with gaps between them."""
+"""One block at one size, as CUDA graphs on padded rows. Between them, at the breaks, ops run on the real rows."""
 
 from __future__ import annotations
 
@@ -12,101 +12,105 @@ import torch
 
 from ...distributed.sync import Unsupported
 from .. import pytree
-from .block_signature import Form, Passed, Rows
+from .block_signature import AttentionArg, BlockSignature, RowSpec
 from .common import weak_alias
 
-Leave = Callable[..., torch.Tensor]  # takes a function and its arguments; the result is shaped like the first tensor
-# Inside it, the host sends its all-reduces through `Leave`, and its attention too if the tokens are packed.
-Gaps = Callable[[Leave, bool], AbstractContextManager[None]]
+BreakHandler = Callable[..., torch.Tensor]  # (op, *args, **kwargs) -> a result shaped like the first tensor
+# Inside `breaks(handler, with_attention)`, vLLM's all-reduces go to the handler, and if asked its attention too.
+GraphBreaks = Callable[[BreakHandler, bool], AbstractContextManager[None]]
 
 
 class AllReduce(partial):
     """Marks the op of a graph break as an all-reduce, which must not run while one rank captures alone."""
 
 
-def directly(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-    return function(*args, **kwargs)
+def _run_op(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    return op(*args, **kwargs)
 
 
-class _Held(NamedTuple):
-    """A tensor in the graphs' pool. It does not own its memory, which the next block may use again."""
+class _StaticTensor(NamedTuple):
+    """A padded tensor at an address that the graphs use."""
 
     tensor: torch.Tensor
     axis: int
 
-    @classmethod
-    def of(cls, x: torch.Tensor, size: int) -> _Held:
-        rows = Rows.of(x, size)
-        if rows is None or not x.is_cuda:
-            raise Unsupported("a block hands on a tensor that has no slice for each token or image")
-        return cls(weak_alias(x), rows.axis)
-
-    def first(self, count: int) -> torch.Tensor:
-        return self.tensor.narrow(self.axis, 0, count)
+    def first(self, rows: int) -> torch.Tensor:
+        return self.tensor.narrow(self.axis, 0, rows)
 
 
-class _Gap(NamedTuple):
-    function: Callable[..., torch.Tensor]
+class _Break(NamedTuple):
+    """An op that runs eagerly between two graphs."""
+
+    op: Callable[..., torch.Tensor]
     args: list[Any]
     kwargs: dict[str, Any]
-    result: _Held
+    result: _StaticTensor
 
-    def run(self, values: Sequence[Any], count: int, leave: Leave) -> None:
-        def real(own: Any) -> Any:
-            return own.first(count) if isinstance(own, _Held) else values[own.index] if isinstance(own, Passed) else own
+    def run(self, values: Sequence[Any], rows: int, handler: BreakHandler) -> None:
+        def real(arg: Any) -> Any:
+            if isinstance(arg, _StaticTensor):
+                return arg.first(rows)
+            return values[arg.index] if isinstance(arg, AttentionArg) else arg
 
-        result = leave(self.function, *map(real, self.args), **{key: real(own) for key, own in self.kwargs.items()})
-        self.result.first(count).copy_(result)
+        result = handler(self.op, *map(real, self.args), **{name: real(arg) for name, arg in self.kwargs.items()})
+        self.result.first(rows).copy_(result)
 
 
-class Replay:
-    def __init__(self, block: Callable[..., Any], form: Form, inputs: Sequence[Any], gaps: Gaps, pool: Any) -> None:
-        """Captures on the current stream. `inputs` are the form's values, with a static tensor for each `Rows`."""
-        self._size, self._pool = inputs[0].shape[form.values[0].axis], pool
+class PiecewiseGraph:
+    def __init__(
+        self, block: Callable[..., Any], signature: BlockSignature, inputs: list[Any], breaks: GraphBreaks, pool: Any
+    ) -> None:
+        """Capture on the current stream. `inputs` are the signature's specs, with a static tensor for each RowSpec."""
+        self._size, self._pool = signature.rows_in(inputs), pool
         self._inputs = {
-            i: _Held(x, own.axis) for i, (x, own) in enumerate(zip(inputs, form.values)) if type(own) is Rows
+            i: _StaticTensor(inputs[i], spec.axis) for i, spec in enumerate(signature.specs) if type(spec) is RowSpec
         }
-        self.graphs: list[torch.cuda.CUDAGraph] = []
-        self._gaps: list[_Gap] = []
-        with warnings.catch_warnings(), gaps(self._leave, form.is_packed):
-            warnings.simplefilter("ignore")  # a graph after the last gap may be empty
-            self._begin()
+        self.pieces: list[torch.cuda.CUDAGraph] = []
+        self._breaks: list[_Break] = []
+        with warnings.catch_warnings(), breaks(self._record_break, signature.is_packed):
+            warnings.simplefilter("ignore")  # the graph after the last break may be empty
+            self._begin_piece()
             try:
-                output = form.call(block, inputs)
+                output = signature.call(block, inputs)
             finally:
-                self.graphs[-1].capture_end()
+                self.pieces[-1].capture_end()
         self._is_tuple = type(output) is tuple
-        self._outputs = list(map(self._hold, output if self._is_tuple else [output]))
-        if not all(own is None or isinstance(own, _Held) for own in self._outputs):
+        self._outputs = list(map(self._static, output if self._is_tuple else [output]))
+        if not all(x is None or isinstance(x, _StaticTensor) for x in self._outputs):
             raise Unsupported("a block returns more than tensors")
 
-    def __call__(self, values: Sequence[Any], count: int, leave: Leave = directly) -> Any:
+    def __call__(self, values: Sequence[Any], rows: int, handler: BreakHandler = _run_op) -> Any:
+        """Replay for a call with these `values`, and return a copy of the output's real rows."""
         for index, static in self._inputs.items():
-            static.first(count).copy_(values[index])
-        for graph, gap in zip(self.graphs, self._gaps):
-            graph.replay()
-            gap.run(values, count, leave)
-        self.graphs[-1].replay()
-        outputs = [None if own is None else own.first(count).clone() for own in self._outputs]
+            static.first(rows).copy_(values[index])
+        for piece, graph_break in zip(self.pieces, self._breaks):
+            piece.replay()
+            graph_break.run(values, rows, handler)
+        self.pieces[-1].replay()
+        outputs = [None if x is None else x.first(rows).clone() for x in self._outputs]
         return tuple(outputs) if self._is_tuple else outputs[0]
 
-    def _begin(self) -> None:
-        self.graphs.append(torch.cuda.CUDAGraph())
-        self.graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+    def _begin_piece(self) -> None:
+        self.pieces.append(torch.cuda.CUDAGraph())
+        self.pieces[-1].capture_begin(self._pool, capture_error_mode="thread_local")
 
-    def _leave(self, function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    def _record_break(self, op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         result = torch.empty_like(pytree.tensors((args, kwargs))[0], memory_format=torch.contiguous_format)
-        self.graphs[-1].capture_end()
+        self.pieces[-1].capture_end()
         try:
-            held = {key: self._hold(value) for key, value in kwargs.items()}
-            self._gaps.append(_Gap(function, list(map(self._hold, args)), held, self._hold(result)))
+            static_kwargs = {name: self._static(value) for name, value in kwargs.items()}
+            self._breaks.append(_Break(op, list(map(self._static, args)), static_kwargs, self._static(result)))
         finally:
-            self._begin()
+            self._begin_piece()
         return result
 
-    def _hold(self, value: Any) -> Any:
-        if pytree.is_constant(value) or isinstance(value, Passed):
+    def _static(self, value: Any) -> Any:
+        """Refer to a value that leaves a graph, without owning its memory, which the next block may use again."""
+        if pytree.is_constant(value) or isinstance(value, AttentionArg):
             return value
         if not isinstance(value, torch.Tensor):
-            raise Unsupported(f"a block hands on a {type(value).__name__}")
-        return _Held.of(value, self._size)
+            raise Unsupported(f"a block passes on a {type(value).__name__}")
+        spec = RowSpec.of(value, self._size)
+        if spec is None or not value.is_cuda:
+            raise Unsupported("a block passes on a tensor that has no slice for each token or image")
+        return _StaticTensor(weak_alias(value), spec.axis)

@@ -18,8 +18,8 @@ from ..inspect.items import Items, find_items, signature_of
 from ..inspect.joins import OutputLayout
 from ..options import Options
 from ..validate.batch_invariance import Crashed, try_sharing
-from .sequence_parallel.forward import Recipe, Untried
-from .sequence_parallel.validation import Proof, try_dividing
+from .sequence_parallel.forward import BlockTrace, Untried
+from .sequence_parallel.validation import ValidationResult, validate_sequence_parallel
 
 T = TypeVar("T")
 FEWEST_TRIED, MOST_TRIED = 3, 16  # items in a trial
@@ -48,7 +48,7 @@ class Choice(NamedTuple):
     items: Items | None = None
     layout: OutputLayout | None = None
     question: Question | None = None
-    recipe: Recipe | None = None  # if any call of this form may be divided
+    recipe: BlockTrace | None = None  # if any call of this form may be divided
     divided: tuple[int, ...] = ()  # the items that are
 
 
@@ -64,7 +64,7 @@ class Chooser:
         self.divides = options.mode == "auto"
         self.graphed_divided = min(options.graphed_items, group.world_size - 1, MOST_GRAPHED_DIVIDED)
         self._sharing: dict[Question, OutputLayout | str] = {}  # a text is the reason for a refusal
-        self._dividing: dict[Question, Proof | str] = {}
+        self._dividing: dict[Question, ValidationResult | str] = {}
         self._crashed_on: dict[Question, set[torch.Size]] = {}  # the pixels' shapes, which may have been bad input
         self._to_widen: set[Question] = set()
         self.settings: dict[tuple[Question, torch.device], cost_model.Setting] = {}
@@ -133,11 +133,11 @@ class Chooser:
         if isinstance(proof, str):
             return self.without_dividing(call, choice, proof)
         sizes, setting = cost_model.sizes_of(call, items), self._setting(question, call.pixels.device, items)
-        divided = cost_model.to_divide(proof.workload, setting, sizes)
+        divided = cost_model.to_divide(proof.profile, setting, sizes)
         split = choice.split if not divided else TOKENS if len(divided) == len(items) else MIXED
         reason = TOO_SLOW if split == NONE else ""
-        may_pay = divided or cost_model.to_divide(proof.workload, setting, sizes[:1])
-        return choice._replace(split=split, reason=reason, recipe=proof.recipe if may_pay else None, divided=divided)
+        may_pay = divided or cost_model.to_divide(proof.profile, setting, sizes[:1])
+        return choice._replace(split=split, reason=reason, recipe=proof.trace if may_pay else None, divided=divided)
 
     def _setting(self, question: Question, device: torch.device, items: Items) -> cost_model.Setting:
         if (question, device) not in self.settings:
@@ -168,19 +168,21 @@ class Chooser:
         self._sharing[question] = proof.layout
         return proof.layout
 
-    def _try_dividing(self, question: Question, call: Call, tower: Any) -> Proof | str:
+    def _try_dividing(self, question: Question, call: Call, tower: Any) -> ValidationResult | str:
         earlier = self._dividing.get(question)
         self._to_widen.discard(question)
         try:
-            proof = self._on_all_ranks(lambda: try_dividing(self.model, tower, call, find_items(call)), lambda own: own)
+            proof = self._on_all_ranks(
+                lambda: validate_sequence_parallel(self.model, tower, call, find_items(call)), lambda own: own
+            )
         except Unsupported as reason:
             return self._refuse(self._dividing, question, call, reason)
-        if isinstance(earlier, Proof):
-            signatures = earlier.recipe.signatures | proof.recipe.signatures
-            if signatures == earlier.recipe.signatures or earlier.recipe[:2] != proof.recipe[:2]:
+        if isinstance(earlier, ValidationResult):
+            signatures = earlier.trace.signatures | proof.trace.signatures
+            if signatures == earlier.trace.signatures or earlier.trace[:2] != proof.trace[:2]:
                 differ = Unsupported("its blocks' arguments differ from call to call")
                 return self._refuse(self._dividing, question, call, differ)
-            proof = proof._replace(recipe=proof.recipe._replace(signatures=signatures))
+            proof = proof._replace(trace=proof.trace._replace(signatures=signatures))
         self._dividing[question] = proof
         return proof
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ...encoder.cuda_graph.piecewise import AllReduce, Gaps, Leave
+from ...encoder.cuda_graph.piecewise import AllReduce, BreakHandler, GraphBreaks
 from ...encoder.overrides import Override, overridden
 from ...patching.edits import Edits
 from .collectives import collectives_forbidden
@@ -16,7 +16,7 @@ from .collectives import collectives_forbidden
 ATTENTION = "vllm.model_executor.layers.attention.mm_encoder_attention", "MMEncoderAttention"
 
 
-def find() -> Gaps:
+def find() -> GraphBreaks:
     """For blocks that run in the TP group of this moment. Any other collective raises Unsupported inside."""
     from vllm.distributed import parallel_state
 
@@ -24,7 +24,7 @@ def find() -> Gaps:
     all_reduce = AllReduce(group.all_reduce)
 
     @contextmanager
-    def gaps(leave: Leave, with_attention: bool) -> Iterator[None]:
+    def gaps(leave: BreakHandler, with_attention: bool) -> Iterator[None]:
         attention = getattr(sys.modules.get(ATTENTION[0]), ATTENTION[1], None) if with_attention else None
         swaps: list[Any] = [Override(parallel_state, "_TP", group)]
         swaps += [Override(group, "all_reduce", partial(leave, all_reduce))] * (group.world_size > 1)

@@ -99,7 +99,7 @@ class FastKernels:
     def in_force(self) -> Iterator[None]:
         fused = self._fused or self._survey()
         swaps = [Override(mlp, "forward", forward) for mlp, forward in self._mlps.items() if "forward" not in vars(mlp)]
-        with fused.in_force(), overridden([*swaps, *(swap for stack in self.stacks for swap in stack.swaps())]):
+        with fused.in_force(), overridden([*swaps, *(swap for stack in self.stacks for swap in stack.overrides())]):
             yield
 
     def capture(self, spare: int) -> int:

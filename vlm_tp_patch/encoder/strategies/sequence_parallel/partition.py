@@ -1,4 +1,4 @@
-"""Which tokens each rank has."""
+"""Assigns a range of the tokens to each rank."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from itertools import accumulate
 
 import torch
 
-from ....distributed.graph_break import Step, graph_break
+from ....distributed.graph_break import Collective, graph_break
 from ....distributed.sync import Unsupported
 from ...attend import Segments
 
-MOST_UNEVEN = 1.1  # the largest part over the mean, up to which parts end where segments do
+MAX_IMBALANCE = 1.1  # the largest shard over the mean, up to which shards end where segments do
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,17 @@ class Partition:
     cuts_no_segment: bool = False
 
     @classmethod
-    def of(cls, total: int, prefix: int, size: int, segments: Sequence[int] = ()) -> Partition:
-        """`segments` are the lengths of frames or windows."""
+    def of(cls, total: int, prefix: int, world_size: int, segments: Sequence[int] = ()) -> Partition:
+        """Partition `total` tokens. `segments` are the lengths of frames or windows, which are best left uncut."""
         count = total - prefix
-        if count < size:
+        if count < world_size:
             raise Unsupported("it has fewer tokens than there are ranks")
-        if bounds := along_segments(segments, size):
+        if bounds := along_segments(segments, world_size):
             return cls(bounds, cuts_no_segment=True)
-        longest = -(-count // size)
-        if longest * (size - 1) < count:  # with all the padding at the end, the gathered rows need no copy
+        longest = -(-count // world_size)
+        if longest * (world_size - 1) < count:  # with all the padding at the end, the gathered rows need no copy
             return cls((*range(prefix, total, longest), total))
-        return cls(tuple(prefix + count * rank // size for rank in range(size + 1)))
+        return cls(tuple(prefix + count * rank // world_size for rank in range(world_size + 1)))
 
     @property
     def prefix(self) -> int:
@@ -50,21 +50,21 @@ class Partition:
 
     @cached_property
     def lengths(self) -> list[int]:
-        """With the prefix."""
+        """Each rank's number of tokens, with the prefix."""
         return [self.prefix + end - start for start, end in zip(self.bounds, self.bounds[1:])]
 
     def cut(self, x: torch.Tensor, axis: int, rank: int) -> torch.Tensor:
-        """`x` has a row for each token, or for each after the prefix."""
+        """Return the shard of `rank`. Along `axis`, `x` has a row for each token, or for each after the prefix."""
         missing = self.total - x.shape[axis]
-        own = x.narrow(axis, self.bounds[rank] - missing, self.bounds[rank + 1] - self.bounds[rank])
-        return own if missing == self.prefix else torch.cat([x.narrow(axis, 0, self.prefix), own], axis)
+        local = x.narrow(axis, self.bounds[rank] - missing, self.bounds[rank + 1] - self.bounds[rank])
+        return local if missing == self.prefix else torch.cat([x.narrow(axis, 0, self.prefix), local], axis)
 
-    def gather(self, all_gather: Step, *own: torch.Tensor) -> Sequence[torch.Tensor]:
-        """From tensors of one shape (items, this rank's tokens, ...), views shaped (items, all tokens, ...)."""
-        (items, count, *rest), lengths = own[0].shape, self.lengths
+    def gather(self, all_gather: Collective, *local: torch.Tensor) -> Sequence[torch.Tensor]:
+        """All-gather tensors of one shape, (items, local tokens, ...), into views shaped (items, all tokens, ...)."""
+        (items, count, *rest), lengths = local[0].shape, self.lengths
         longest = max(lengths)
-        sent = own[0].new_empty(longest, items, len(own), *rest)
-        torch.stack([x.transpose(0, 1) for x in own], 2, out=sent[:count])
+        sent = local[0].new_empty(longest, items, len(local), *rest)
+        torch.stack([x.transpose(0, 1) for x in local], 2, out=sent[:count])
         rows = sent.new_empty(len(lengths) * longest, *sent.shape[1:])
         graph_break(all_gather, rows, sent)
         if self.prefix or min(lengths[:-1]) < longest:
@@ -73,7 +73,7 @@ class Partition:
         return rows[: self.total].transpose(0, 1).unbind(2)
 
     def seen_from(self, rank: int, segments: Sequence[int]) -> tuple[Segments, slice]:
-        """The segments that hold tokens of `rank`, and where their keys are among all."""
+        """Return the segments that hold tokens of `rank`, and where their keys are among all keys."""
         start, end = self.bounds[rank : rank + 2]
         edges = [0, *accumulate(segments)]
         edges = edges[bisect.bisect_right(edges, start) - 1 : bisect.bisect_left(edges, end) + 1]
@@ -82,12 +82,12 @@ class Partition:
         return Segments(queries, [last - first for first, last in spans]), slice(edges[0], edges[-1])
 
 
-def along_segments(segments: Sequence[int], size: int) -> tuple[int, ...]:
-    """Bounds that cut no segment, if they are nearly even."""
+def along_segments(segments: Sequence[int], world_size: int) -> tuple[int, ...]:
+    """Return shard boundaries that cut no segment, or () if the shards would not be nearly even."""
     edges = [0, *accumulate(segments)]
-    mean, bounds = edges[-1] / size, [0]
-    for rank in range(1, size + 1):
+    mean, bounds = edges[-1] / world_size, [0]
+    for rank in range(1, world_size + 1):
         after = bisect.bisect_left(edges, rank * mean)
         bounds.append(min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - rank * mean)))
-    is_even = all(0 < end - start <= MOST_UNEVEN * mean for start, end in zip(bounds, bounds[1:]))
+    is_even = all(0 < end - start <= MAX_IMBALANCE * mean for start, end in zip(bounds, bounds[1:]))
     return tuple(bounds) if is_even else ()
