@@ -22,7 +22,7 @@ from .strategies.base import Strategy
 from .strategies.baseline import EveryRank
 from .strategies.data_parallel.tower import TowerDataParallel
 from .strategies.sequence_parallel.strategy import SequenceParallel
-from .strategies.sequence_parallel.validation import Proof, try_dividing
+from .strategies.sequence_parallel.validation import ValidationResult, validate_sequence_parallel
 from .validate.batch_invariance import BatchInvariance, validate_batch_invariance
 
 ATTRIBUTE = "_vlm_tp_tower"
@@ -86,5 +86,5 @@ class Tower:
     def _validate_data_parallel(self, call: Call, num_items: int) -> BatchInvariance:
         return validate_batch_invariance(self.model, [self], call, num_items, self.group.world_size)
 
-    def _validate_sequence_parallel(self, call: Call) -> Proof:
-        return try_dividing(self.model, [self], call)
+    def _validate_sequence_parallel(self, call: Call) -> ValidationResult:
+        return validate_sequence_parallel(self.model, [self], call)

@@ -20,8 +20,8 @@ from ...inspect.joins import OutputLayout
 from ...local_runner import LocalRunner
 from ..base import Plan, SharedState, not_applicable, remember
 from ..data_parallel.tower import TowerDataParallel
-from .forward import Recipe, divided
-from .validation import Proof
+from .forward import BlockTrace, sequence_parallel_call
+from .validation import ValidationResult
 
 MIN_IMBALANCE = 1.05  # the busiest rank's load over the mean, up to which data parallelism can't be beaten
 
@@ -34,11 +34,11 @@ class SequenceParallel:
         state: SharedState,
         local: LocalRunner,
         data_parallel: TowerDataParallel,
-        validate: Callable[[Call], Proof],
+        validate: Callable[[Call], ValidationResult],
     ) -> None:
         self.state, self.local, self.data_parallel, self._validate = state, local, data_parallel, validate
         self._schedules: dict[Hashable, scheduled.Schedule] = {}  # by the shape of the call
-        self._too_narrow: dict[Hashable, Recipe] = {}  # recipes that have met block arguments which they don't cover
+        self._too_narrow: dict[Hashable, BlockTrace] = {}  # traces that have met block arguments which they don't cover
         state.validations.on_clear.append(self._forget)
 
     def _forget(self) -> None:
@@ -52,15 +52,15 @@ class SequenceParallel:
         ):
             raise not_applicable(TOO_SLOW)
         key = "sequence parallel", batch.signature  # each block is validated by itself, so the items don't matter
-        proof = self._proof(key, batch)
-        cost_model = self._cost_model(batch, proof)
+        result = self._validated(key, batch)
+        cost_model = self._cost_model(batch, result)
         seconds, chosen = cost_model.best_mix(batch.sizes)
         if _may_win(cost_model, batch):
-            call = self._local_call(batch.call, proof.recipe)
+            call = self._local_call(batch.call, result.trace)
             self.local.prepare(call, batch.is_warm_up, self.local.sequence_parallel_graphs)
         rest = [item for item in range(len(costs)) if item not in chosen]
         local_items = len(chosen) + len(assign_items(batch.items.only(rest).costs, group.world_size)[group.rank])
-        run = partial(self._run, key, batch, proof.recipe, layout, list(chosen), rest)
+        run = partial(self._run, key, batch, result.trace, layout, list(chosen), rest)
         return Plan(MIXED if rest else TOKENS, lambda: seconds, run, local_items, key)
 
     def _output_layout(self, batch: TowerBatch) -> OutputLayout:
@@ -72,47 +72,47 @@ class SequenceParallel:
         except Unsupported as refusal:  # for any other number of items, data parallelism reports it
             raise Unsupported(str(refusal), Retry.NEXT_CALL, quiet=batch.num_items != 1) from None
 
-    def _proof(self, key: Hashable, batch: TowerBatch) -> Proof:
+    def _validated(self, key: Hashable, batch: TowerBatch) -> ValidationResult:
         """Return the validation's result, widened by the block arguments that earlier ones have covered."""
 
-        def validate() -> Proof:
-            proof, earlier = self._validate(batch.call), self._too_narrow.get(key)
+        def validate() -> ValidationResult:
+            result, earlier = self._validate(batch.call), self._too_narrow.get(key)
             if earlier is None:
-                return proof
-            recipe = proof.recipe._replace(signatures=proof.recipe.signatures | earlier.signatures)
-            if recipe == earlier or recipe._replace(signatures=earlier.signatures) != earlier:
+                return result
+            trace = result.trace._replace(signatures=result.trace.signatures | earlier.signatures)
+            if trace == earlier or trace._replace(signatures=earlier.signatures) != earlier:
                 raise Unsupported("its blocks' arguments differ from call to call")
-            return proof._replace(recipe=recipe)
+            return result._replace(trace=trace)
 
-        return self.state.validations.validate(key, batch.call.pixels.shape, validate, lambda proof: proof)
+        return self.state.validations.validate(key, batch.call.pixels.shape, validate, lambda result: result)
 
-    def _cost_model(self, batch: TowerBatch, proof: Proof) -> CostModel:
+    def _cost_model(self, batch: TowerBatch, result: ValidationResult) -> CostModel:
         cost_models, device = self.state.cost_models, batch.call.pixels.device
         if batch.cost_key not in cost_models.profiled:
             dtype = next((p.dtype for p in batch.model.parameters() if p.is_floating_point()), torch.float32)
             has_graphs = device.type == "cuda" and len(batch.items.rows) == 1
             graphed = self.local.max_graphed_items if has_graphs else (0, 0)
-            cost_models.add(batch.cost_key, proof.workload, device, dtype, graphed)
+            cost_models.add(batch.cost_key, result.profile, device, dtype, graphed)
         return cost_models[batch.cost_key]
 
-    def _local_call(self, call: Call, recipe: Recipe) -> Call:
-        return divided(call, recipe, self.state.group.rank, self.state.group.world_size)
+    def _local_call(self, call: Call, trace: BlockTrace) -> Call:
+        return sequence_parallel_call(call, trace, self.state.group.rank, self.state.group.world_size)
 
     def _run(
-        self, key: Hashable, batch: TowerBatch, recipe: Recipe, layout: OutputLayout, chosen: list[int], rest: list[int]
+        self, key: Hashable, batch: TowerBatch, trace: BlockTrace, layout: OutputLayout, chosen: list[int], rest: list[int]
     ) -> Any:
         group, call = self.state.group, batch.call
         shape = batch.signature, call.pixels.shape, tuple(batch.items.extents), tuple(chosen)
 
         def run_local() -> Any:
-            return self.local.run_sequence_parallel(self._local_call(batch.items.call_for(call, chosen), recipe))
+            return self.local.run_sequence_parallel(self._local_call(batch.items.call_for(call, chosen), trace))
 
         try:
             output, schedule = scheduled.run_scheduled(group, call.pixels.device, self._schedules.get(shape), run_local)
         except Unsupported as refusal:
             self._schedules.clear()  # so that the next call finds out before it sends anything
             if refusal.retry is Retry.NOW:
-                self._too_narrow[key] = self.state.validations.results.pop(key).recipe
+                self._too_narrow[key] = self.state.validations.results.pop(key).trace
             raise
         remember(self._schedules, shape, schedule)
         if not rest:
