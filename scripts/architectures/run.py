@@ -77,7 +77,7 @@ def _run(name: str, mode: str, time_limit: int) -> Result:
 
     os.environ.update(VLM_TP_PATCH="1", VLM_TP_PATCH_MODE=mode)
     vlm_tp_patch.install()
-    share_whatever_it_costs()
+    always_run_data_parallel()
     patched = _on_ranks(2, time_limit, encode.encode, args, calls, True)
     result = judge(name, alone[0], stock, patched, left_out)
     if result.verdict == WRONG and not isinstance(patched, str):
@@ -88,10 +88,10 @@ def _run(name: str, mode: str, time_limit: int) -> Result:
     return result
 
 
-def share_whatever_it_costs() -> None:
+def always_run_data_parallel() -> None:
     """From now on, in this process and its forks. No rates would do that for every tower and every call."""
     fixed_rates.fix("free")
-    wrapt.wrap_function_wrapper("vlm_tp_patch.integration.encoders.native.work", "Work.gains", lambda *_: True)
+    wrapt.wrap_function_wrapper("vlm_tp_patch.encoder.cost_model", "CostModel.tensor_parallel", lambda *_: float("inf"))
 
 
 def _parts_of(calls: dict) -> dict:

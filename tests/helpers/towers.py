@@ -77,7 +77,7 @@ def compared(call, split, whole):
 
 def captured(model, graphs="graphs"):
     """A split tower's CUDA graphs, or None."""
-    return getattr(tower_of(model).runner.computer, graphs).captured
+    return getattr(tower_of(model).local, graphs).captured
 
 
 def half_precision_ratio(whole, split, x, dtype, method="forward_features"):

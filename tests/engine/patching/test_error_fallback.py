@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from architectures.run import share_whatever_it_costs
+from architectures.run import always_run_data_parallel
 from encoders import Encoder
 from faults import inject
 from own_models import qwen
@@ -24,14 +24,14 @@ STRICT = {"VLM_TP_PATCH_STRICT": "1"}
 TIMM, BACKEND, NATIVE = "deepseek-vl2", "llava-onevision", "own-llava"
 # The patches that only save time: a model that has each, and a function of its building and of its calls.
 TOWERS = [
-    ("own-towers", NATIVE, "integration/encoders/native/twin.py:compare"),
-    ("own-towers", NATIVE, "encoder/unshard.py:borrow"),
+    ("own-towers", NATIVE, "integration/encoders/native/tp1_diff.py:compare"),
+    ("own-towers", NATIVE, "encoder/unshard.py:FullWeights.gather"),
     ("fast-kernels", NATIVE, "integration/encoders/fast_kernels.py:FastKernels.__init__"),
-    ("fast-kernels", NATIVE, "integration/encoders/fast_kernels.py:FastKernels._survey"),
+    ("fast-kernels", NATIVE, "integration/encoders/fast_kernels.py:FastKernels._find_modules"),
     ("deepseek-vl2", TIMM, "integration/encoders/build.py:plan"),
-    ("deepseek-vl2", TIMM, "encoder/strategies/data_parallel.py:share_call"),
+    ("deepseek-vl2", TIMM, "encoder/strategies/data_parallel/tower.py:TowerDataParallel.run_items"),
     ("transformers-towers", BACKEND, "integration/encoders/build.py:plan"),
-    ("transformers-towers", BACKEND, "encoder/executor.py:Runner._choose"),
+    ("transformers-towers", BACKEND, "encoder/executor.py:_Selection._best"),
     ("openvla", "openvla", "integration/encoders/build.py:plan"),
 ]
 # The patches that run for every model, and a function of each.
@@ -66,7 +66,7 @@ def _encode(args):
 
 
 def _encode_with_an_error(args, place, rank):
-    share_whatever_it_costs()
+    always_run_data_parallel()
     inject(place, rank=rank)
     return on_ranks(2, _encode, args)
 

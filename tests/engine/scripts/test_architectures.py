@@ -10,7 +10,7 @@ from support import ROOT, output
 import vlm_tp_patch
 from vlm_tp_patch.harness import model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.integration.encoders.native.sharing import sharer_of
+from vlm_tp_patch.integration.encoders.native.encoder import native_encoder_of
 from vlm_tp_patch.patching.edits import Edits
 
 
@@ -47,7 +47,7 @@ def _build_as_if_compiling(args):
 
     Edits().after(VllmConfig, "__post_init__", compile_it)
     with model_level.loaded({**args, "load_format": "dummy"}) as model:
-        return bool(sharer_of(model))
+        return bool(native_encoder_of(model))
 
 
 def _build_encoder_only(args):
@@ -56,7 +56,7 @@ def _build_encoder_only(args):
     config.model_config.multimodal_config.mm_encoder_only = True
     with model_level.current(config):
         model_level.join_groups()
-        return bool(sharer_of(model_level.get_model(config)))
+        return bool(native_encoder_of(model_level.get_model(config)))
 
 
 def _pixtral_on_two_ranks(build):
@@ -86,7 +86,7 @@ def _with_swapped_outputs(*args):
     def swap(original, _, args, kwargs):
         return original(*args, **kwargs)[::-1]
 
-    wrapt.wrap_function_wrapper("vlm_tp_patch.integration.encoders.native.sharing", "share_by_contract", swap)
+    wrapt.wrap_function_wrapper("vlm_tp_patch.encoder.strategies.data_parallel.items", "ItemDataParallel._run", swap)
     return run._run(*args)
 
 

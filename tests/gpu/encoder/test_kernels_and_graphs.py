@@ -14,7 +14,7 @@ from towers import captured, compared, error, half_precision_ratio, photographs,
 import vlm_tp_patch
 from vlm_tp_patch.encoder.fused import ops
 from vlm_tp_patch.encoder.options import Options
-from vlm_tp_patch.encoder.tower import plan_towers
+from vlm_tp_patch.encoder.tower_plan import plan_towers
 from vlm_tp_patch.harness import process
 from vlm_tp_patch.harness.bench import timing
 from vlm_tp_patch.harness.bench.projection import ProjectedGroup
@@ -314,10 +314,10 @@ def peaks(size):
     model, found = qwen2_5(hidden_size=512, intermediate_size=2048, num_heads=8).to("cuda", torch.bfloat16), []
     ranks = ProjectedGroup(size)
     (tower,) = plan_towers({"": model}, ranks, Options("test")).apply()
-    ranks.follow(tower.runner.chooser)
+    ranks.follow(tower)
     for grids in [(1, 128, 128)], [(1, 128, 128)], [(1, 64, 128)] * 2, [(1, 32, 32)] * 15, [(16, 32, 32)], None:
         if grids is None:
-            tower.runner.chooser.divides, grids = False, [(1, 128, 128)]  # as after a fallback
+            tower.strategies, grids = tower.strategies[-1:], [(1, 128, 128)]  # as after a fallback
         pixels, table = (x.cuda() for x in patches(*grids))
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -37,7 +37,7 @@ def _kv_cache(args, port, options):
     logging.getLogger("vlm_tp_patch").addHandler(handler := logging.Handler())
     handler.emit = lambda record: lines.append(record.getMessage())
     llm = started(args, port, dtype="bfloat16", kv_cache_memory_bytes=None, **options)
-    [stacks] = llm.apply_model(lambda model: getattr(fast_kernels_of(model), "stacks", []))
+    [stacks] = llm.apply_model(lambda model: getattr(fast_kernels_of(model), "block_graphs", []))
     cache = llm.llm_engine.vllm_config.cache_config
     reasons = [record.reason for record in published if isinstance(record, records.Fallback)]
     logged = sum(int(own) / int(of) for own, of in re.findall(r"takes (\d+) MB of the KV cache's (\d+)", str(lines)))
@@ -64,7 +64,7 @@ def test_graphs_cost_the_kv_cache_what_the_log_says_unless_the_longest_request_n
 
 
 def _without_kernels_on_rank_1(*args):
-    inject("integration/encoders/fast_kernels.py:FastKernels._survey", rank=1)
+    inject("integration/encoders/fast_kernels.py:FastKernels._find_modules", rank=1)
     return _kv_cache(*args)[:2]
 
 

@@ -67,7 +67,7 @@ def _features(args, port):
         return error(ours[:, :width].float(), exact) / error(stock[:, :width].float(), exact), stocks, launched
 
     results = [both(Load(*load)) for load in [(1, (60, 90)), (1, (420, 310)), (3, (150, 200)), (1, (880, 860))]]
-    stack = fast_kernels_of(model).stacks[0]
+    stack = fast_kernels_of(model).block_graphs[0]
     for weight in stack.blocks[1].parameters():
         weight.data = weight.data.clone()
     results.append(both(Load(1, (60, 90))))

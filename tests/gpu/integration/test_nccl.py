@@ -25,7 +25,8 @@ import vlm_tp_patch
 from vlm_tp_patch.distributed.group import TorchGroup
 from vlm_tp_patch.encoder.cuda_graph.cudnn import HOPPER
 from vlm_tp_patch.encoder.options import Options
-from vlm_tp_patch.encoder.tower import plan_towers, tower_of
+from vlm_tp_patch.encoder.tower import tower_of
+from vlm_tp_patch.encoder.tower_plan import plan_towers
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, runners
 from vlm_tp_patch.harness.bench.run import DEEPSEEK_TOWER
 from vlm_tp_patch.harness.cases import CASES
@@ -72,7 +73,7 @@ def _real_size_tower(mode):
     torch.set_float32_matmul_precision("high")  # as many programs do; the trial must not take rounding for a fault
     ratio = half_precision_ratio(whole, split, inputs[0], torch.bfloat16)
     fallbacks = [record for record in published if isinstance(record, records.Fallback)]
-    graphed = captured(model) and (mode != "auto" or captured(model, "divided_graphs"))
+    graphed = captured(model) and (mode != "auto" or captured(model, "sequence_parallel_graphs"))
     return exact, ratio, bool(graphed), fallbacks, calls
 
 

@@ -12,18 +12,18 @@ from towers import error, ranks, vit
 
 import vlm_tp_patch
 from vlm_tp_patch.distributed import group
-from vlm_tp_patch.distributed.ragged import Packet
+from vlm_tp_patch.distributed.ragged import RaggedGather, RaggedLayout
 from vlm_tp_patch.encoder import pytree
+from vlm_tp_patch.encoder.inspect.items import Items
 from vlm_tp_patch.encoder.inspect.joins import Concat
-from vlm_tp_patch.encoder.strategies import data_parallel
 
 X = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 STEPS = {
-    "cutting": (data_parallel.Items, "call_for"),
+    "cutting": (Items, "call_for"),
     "taking apart": (pytree, "flatten"),
-    "packing": (Packet, "pack"),
-    "allocating": (data_parallel._Parcel, "__init__"),
-    "unpacking": (Packet, "unpack"),
+    "packing": (RaggedLayout, "pack"),
+    "allocating": (RaggedGather, "__init__"),
+    "unpacking": (RaggedLayout, "unpack"),
     "joining": (Concat, "join"),
     "rebuilding": (pytree, "unflatten"),
 }
@@ -91,7 +91,7 @@ def test_weights_mode_refuses_random_numbers_that_differ_among_ranks():
 
 
 def fail_between_all_reduces():
-    group.FAILING = timedelta(seconds=1)
+    group.FAILURE_TIMEOUT = timedelta(seconds=1)
     model = vlm_tp_patch.parallelize(vit(), mode="weights")
     on_all = raised_by(model, X[:, :2]), raised_by(model, X)
     if dist.get_rank() == 1:
@@ -126,8 +126,8 @@ def test_start_up_does_not_wait_for_ever(absent):
 
 
 def long_messages():
-    return group.TorchGroup().all_gather_object("x" * 3 * group.SLOT * dist.get_rank())
+    return group.TorchGroup().all_gather_object("x" * 3 * group.MESSAGE_BYTES * dist.get_rank())
 
 
 def test_a_message_longer_than_its_slot():
-    assert ranks(2, long_messages) == [["", "x" * 3 * group.SLOT]] * 2
+    assert ranks(2, long_messages) == [["", "x" * 3 * group.MESSAGE_BYTES]] * 2

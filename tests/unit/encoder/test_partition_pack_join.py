@@ -6,11 +6,11 @@ from fractions import Fraction
 import pytest
 import torch
 
-from vlm_tp_patch.distributed.ragged import Packet, Slot
+from vlm_tp_patch.distributed.ragged import RaggedLayout, TensorSpec
 from vlm_tp_patch.distributed.sync import Unsupported
 from vlm_tp_patch.encoder.inspect.items import assign_items, take
 from vlm_tp_patch.encoder.inspect.joins import Concat
-from vlm_tp_patch.encoder.validate.same_inputs import checksum
+from vlm_tp_patch.encoder.standalone.same_inputs import crc_of
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.uint8, torch.bool
 
@@ -75,7 +75,7 @@ def random_tensor(draw):
 def test_unpacking_undoes_packing(draws):
     for draw in draws:
         sent = [[random_tensor(draw) for _ in range(draw.randint(0, 4))] for _ in range(draw.randint(1, 5))]
-        packet = Packet([list(map(Slot.of, own)) for own in sent], torch.device("cpu"))
+        packet = RaggedLayout([list(map(TensorSpec.of, own)) for own in sent], torch.device("cpu"))
         received = packet.unpack(torch.stack([packet.pack(rank, own) for rank, own in enumerate(sent)]))
         assert list(map(len, received)) == list(map(len, sent))
         assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(sum(received, []), sum(sent, [])))
@@ -86,5 +86,5 @@ def test_a_checksum_notices_one_value_and_one_swap(draws):
         x = torch.randn(draw.randint(2, 5), draw.randint(1, 3000)).to(draw.choice(DTYPES[:4]))
         changed = x.clone()
         changed.view(-1)[draw.randrange(x.numel())] += 1
-        assert checksum(x) == checksum(x.T.contiguous().T)
-        assert len({checksum(y) for y in (x, changed, x.flip(0), -x)}) == 4
+        assert crc_of(x) == crc_of(x.T.contiguous().T)
+        assert len({crc_of(y) for y in (x, changed, x.flip(0), -x)}) == 4

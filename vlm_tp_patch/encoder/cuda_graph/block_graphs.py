@@ -23,6 +23,7 @@ from .common import AddressGuard
 from .piecewise import GraphBreaks, PiecewiseGraph
 
 GRAPH_BYTES = 2**17  # what the driver keeps for one, outside torch's count
+MIN_BUDGET = 2**28  # CUDA's libraries keep up to about this much of an attempt, even if its graphs are dropped
 HOOKED = "it has hooks, which a replay would not call"
 _is_paused: ContextVar[bool] = ContextVar("paused", default=False)
 
@@ -71,13 +72,19 @@ class BlockGraphs:
         blocks = self._forwards if self._is_observing else self.graphs
         return [Override(block, "forward", self._forwards[block]) for block in blocks if "forward" not in vars(block)]
 
+    def observe_like(self, other: BlockGraphs, breaks: GraphBreaks) -> None:
+        """Take the signatures that `other` has observed, for a replica of its blocks that has not run yet."""
+        pairs = zip(self.blocks, other.blocks)
+        self._candidates = {block: other._candidates[like] for block, like in pairs if like in other._candidates}
+        self._breaks = breaks
+
     def capture(self, budget: int) -> int:
         """Capture the observed blocks, inside the overrides. Return the bytes that it takes, at most `budget`."""
         candidates, self._candidates, self._is_observing = self._candidates, {}, False
         if not candidates:
             return 0
-        if budget <= 0 or foreign_hooks(all_hook_tables(self.blocks)):
-            self._drop("the KV cache can spare 0 bytes" if budget <= 0 else HOOKED)
+        if budget < MIN_BUDGET or foreign_hooks(all_hook_tables(self.blocks)):
+            self._drop(f"the KV cache can spare {budget / 1e6:.0f} MB" if budget < MIN_BUDGET else HOOKED)
             return 0
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()

@@ -1,6 +1,6 @@
-"""Faster kernels for the encoders that no other patch rebuilds: fused norms and activations, faster MLPs, CUDA graphs.
+"""The patch `fast-kernels`: fused norms and activations, faster MLPs and CUDA graphs, for encoders that are no Tower.
 
-They are swapped in for each call of the model's encoder, so the language model, the weights and whatever loads or
+They are applied for each call of the model's encoder, so the language model, the weights and whatever loads or
 saves them stay as stock has them.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import itemgetter
 from types import ModuleType
 from typing import Any
 
@@ -16,8 +17,8 @@ import torch
 from torch import nn
 
 from ...distributed.group import OutOfStep
-from ...distributed.sync import cause, run_at_startup, run_or_fall_back
-from ...encoder.cuda_graph.block_graphs import BlockGraphs
+from ...distributed.sync import Unsupported, cause, run_at_startup, run_or_fall_back
+from ...encoder.cuda_graph.block_graphs import MIN_BUDGET, BlockGraphs
 from ...encoder.fused.mlp import Mlp
 from ...encoder.overrides import Override, apply_overrides, overridden
 from ...encoder.tower import tower_of
@@ -28,6 +29,7 @@ from ...patching.registry import registry
 from ...telemetry.events import TowerEvents
 from ...telemetry.records import NO_GRAPHS, NO_PADDING, RUNS_AS_STOCK
 from ..compat import graph_breaks, sample
+from ..compat.collectives import single_rank_group
 from ..compat.config_view import VllmConfigView
 from ..compat.fused_ops import FusedOps
 from ..compat.introspection import arguments
@@ -36,11 +38,11 @@ from ..compat.loading import ModelBuilding
 from ..compat.vllm_group import VllmGroup
 from ..model_build import rebuild
 from ..worker import memory
+from .native.encoder import replica_of
 
 PATCH, ATTRIBUTE = "fast-kernels", "_vlm_tp_kernels"
 ENCODE = ("embed_multimodal", "get_multimodal_embeddings")  # its earlier name
 SAMPLE_SIZE = 1792, 1792  # as many patches as the largest graph takes
-FEWEST_BYTES = 2**28  # to spare for a sample: the libraries keep about 100 MB of a try, even if no graph is kept
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
@@ -61,6 +63,8 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         apply_overrides(
             [Override(model, method, functools.update_wrapper(functools.partial(kernels.run, stock), stock))]
         )
+        if replica := replica_of(model):
+            replica.make_kernels = functools.partial(FastKernels, engine=engine, edits=edits, name="the replica")
         memory.reserve(model, memory.Reservation(edits, kernels.capture))
         return model
 
@@ -72,73 +76,101 @@ def fast_kernels_of(model: Any) -> FastKernels | None:
 
 
 class FastKernels:
-    def __init__(self, model: nn.Module, engine: VllmConfigView, edits: Edits) -> None:
+    """For the modules of `model` that are not its language model. A replica of its towers has FastKernels of its own."""
+
+    def __init__(self, model: nn.Module, engine: VllmConfigView, edits: Edits, name: str = "the encoder") -> None:
         self.model, self.engine, self.edits = model, engine, edits
-        self.journal = TowerEvents(PATCH, "the encoder")
-        self.stacks: list[BlockGraphs] = []
-        self._fused: FusedOps | None = None
-        self._mlps: dict[nn.Module, Callable[..., Any]] = {}  # -> its forward
+        self.events = TowerEvents(PATCH, name)
+        self.block_graphs: list[BlockGraphs] = []
+        self._fused_ops: FusedOps | None = None  # None before the first call
+        self._mlp_overrides: list[Override] = []
 
     def run(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call stock's `encode` with the faster kernels. They send what stock's do, so one rank may drop them alone."""
-
+        """Call `stock` with the fast kernels. They send what stock's do, so one rank may drop them alone."""
         encode = functools.partial(stock, *args, **kwargs)
 
         def fast() -> Any:
-            with ExitStack() as swaps:
-                with self.edits.or_stock():
-                    swaps.enter_context(self.in_force())
+            with self.in_force():
                 return encode()
 
-        return (
-            run_or_fall_back(VllmGroup(self.engine), fast, encode, self.edits.fail) if self.edits.active else encode()
-        )
+        if not self.edits.active:
+            return encode()
+        return run_or_fall_back(VllmGroup(self.engine), fast, encode, self.edits.fail)
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        fused = self._fused or self._survey()
-        swaps = [Override(mlp, "forward", forward) for mlp, forward in self._mlps.items() if "forward" not in vars(mlp)]
-        with fused.in_force(), overridden([*swaps, *(swap for stack in self.stacks for swap in stack.overrides())]):
+        """Enclose a call of the encoder. If setting the kernels up fails, the patch is rolled back and the call goes on."""
+        with ExitStack() as stack:
+            with self.edits.or_stock():
+                if self.edits.active:
+                    fused_ops = self._fused_ops or self._find_modules()
+                    mlps = [override for override in self._mlp_overrides if "forward" not in vars(override.owner)]
+                    blocks = [override for graphs in self.block_graphs for override in graphs.overrides()]
+                    stack.enter_context(fused_ops.in_force())
+                    stack.enter_context(overridden([*mlps, *blocks]))
             yield
 
-    def capture(self, spare: int) -> int:
-        """Graphs for the stacks that have run. Returns the bytes that they hold."""
+    def capture(self, budget: int) -> int:
+        """Capture CUDA graphs for the blocks that have run, and for their replica. Return the bytes that they hold."""
         from vllm.distributed import get_pp_group
 
         if not (get_pp_group().is_first_rank and torch.cuda.is_available()):
             return 0
-        if self._fused is None and self.engine.allows_graphs:
-            self._encode_a_sample(spare)
-        taken = 0
+        if self._fused_ops is None and self.engine.allows_graphs:
+            self._encode_a_sample(budget)
+        of_replica = self._replicas_kernels()
+        taken = self._capture_blocks(budget)
+        return taken + (of_replica._capture_blocks(budget - taken) if of_replica else 0)
 
-        def capture(stack: BlockGraphs) -> int:
+    def _capture_blocks(self, budget: int) -> int:
+        group, taken = VllmGroup(self.engine), 0
+
+        def capture(graphs: BlockGraphs) -> tuple[int, set[int]]:
             with self.in_force():
-                return stack.capture(spare - taken)
+                return graphs.capture(budget - taken), graphs.sizes
 
-        for stack in self.stacks:
-            step = functools.partial(capture, stack)
-            held, sizes = run_at_startup(VllmGroup(self.engine), step, lambda _: stack.sizes, "capturing")  # noqa: B023
+        for graphs in self.block_graphs:
+            (held, _), sizes = run_at_startup(group, functools.partial(capture, graphs), itemgetter(1), "capturing")
             taken += held
-            stack.keep(set.intersection(*sizes))
+            graphs.keep(set.intersection(*sizes))
             with self.in_force():
-                stack.note()
+                graphs.note()
         return taken
 
-    def _encode_a_sample(self, spare: int) -> None:
-        """Some model runners leave the encoder out of their profiling run. Two images show which axis counts them."""
+    def _replicas_kernels(self) -> FastKernels | None:
+        """Return the kernels of the replica, if there is one, ready to capture with the signatures observed here."""
+        replica = replica_of(self.model)
+        if replica is None or not replica.is_filled:
+            return None
+        try:
+            copies = replica.modules()
+        except Unsupported:  # its first call reports that
+            return None
+        kernels = replica.kernels
+        assert isinstance(kernels, FastKernels)
+        kernels._find_modules()
+        observed = {copies.get(graphs.blocks): graphs for graphs in self.block_graphs}
+        with single_rank_group():
+            for graphs in kernels.block_graphs:
+                if graphs.blocks in observed:
+                    graphs.observe_like(observed[graphs.blocks], graph_breaks.find())
+        return kernels
+
+    def _encode_a_sample(self, budget: int) -> None:
+        """Run the encoder, which some model runners leave out of their profiling. Two images show the batch axis."""
         from PIL import Image
 
         if not (sample.is_possible() and self.engine.multimodal.get_limit_per_prompt("image")):
             return
-        if spare < FEWEST_BYTES:
-            return self.journal.fell_back(f"it {NO_GRAPHS}", f"the KV cache can spare {spare / 1e6:.0f} MB")
+        if budget < MIN_BUDGET:
+            return self.events.fell_back(f"it {NO_GRAPHS}", f"the KV cache can spare {budget / 1e6:.0f} MB")
         device = next(self.model.parameters()).device
 
         def prepare() -> Any:
             return sample.item_of(self.engine.get("model_config"), Image.new("RGB", SAMPLE_SIZE, "grey"))
 
         def do_without(error: Exception) -> None:
-            self.journal.fell_back(f"it {NO_GRAPHS}", f"a sample image raised {cause(error)}")
+            self.events.fell_back(f"it {NO_GRAPHS}", f"a sample image raised {cause(error)}")
 
         group = VllmGroup(self.engine)
         try:
@@ -149,17 +181,17 @@ class FastKernels:
             return do_without(error)
         run_or_fall_back(group, lambda: sample.encode(self.model, [item, item], device), list, do_without)
 
-    def _survey(self) -> FusedOps:
-        """In the first call, when the weights are loaded and LoRA has replaced its layers."""
+    def _find_modules(self) -> FusedOps:
+        """Find the MLPs, the blocks and the fusable ops. It waits for the first call, when LoRA has replaced its layers."""
         modules = dict(self.model.named_modules(memo=set(language_parts(self.model))))
         for name, module in modules.items():
             if mlp := Mlp.of(module, _is_known_linear):
-                self._mlps[module] = functools.partial(self._run_mlp, mlp)
-            if self.engine.allows_graphs and isinstance(module, nn.ModuleList) and _is_stack(module):
-                if not any(name.startswith(f"{outer.name}.") for outer in self.stacks):
-                    self.stacks.append(BlockGraphs(name, module, self.journal, graph_breaks.find, self.edits.fail))
-        self._fused = FusedOps(modules.values(), self.engine)
-        return self._fused
+                self._mlp_overrides.append(Override(module, "forward", functools.partial(self._run_mlp, mlp)))
+            if self.engine.allows_graphs and isinstance(module, nn.ModuleList) and _are_graphable_blocks(module):
+                if not any(name.startswith(f"{outer.name}.") for outer in self.block_graphs):
+                    self.block_graphs.append(BlockGraphs(name, module, self.events, graph_breaks.find, self.edits.fail))
+        self._fused_ops = FusedOps(modules.values(), self.engine)
+        return self._fused_ops
 
     def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
         fast = None
@@ -171,20 +203,20 @@ class FastKernels:
         return fast() if fast else mlp.stock(*args, **kwargs)
 
     def _try_out(self, mlp: Mlp, like: torch.Tensor) -> None:
-        reason = "that changed its output in a trial"
+        reason = "that changed its output in validation"
         try:
             with graph_breaks.find()(lambda _, x: x, False):
                 mlp.try_out(like)
         except Exception as error:
-            reason = f"its trial raised {cause(error)}"
+            reason = f"its validation raised {cause(error)}"
         if mlp.is_unaligned and not mlp.pads:
-            self.journal.fell_back(f"{type(mlp.module).__name__} {NO_PADDING}", reason)
+            self.events.fell_back(f"{type(mlp.module).__name__} {NO_PADDING}", reason)
         if mlp.gelu and not mlp.fuses:
-            self.journal.fell_back(f"{type(mlp.module).__name__}'s GELU {RUNS_AS_STOCK}", reason)
+            self.events.fell_back(f"{type(mlp.module).__name__}'s GELU {RUNS_AS_STOCK}", reason)
 
 
 def _is_known_linear(layer: nn.Module) -> bool:
-    """Another library's subclass may do more than it shows in a trial."""
+    """Rule out other libraries' subclasses, which may do more than validation shows."""
     return is_plain_linear(layer) and type(layer).forward.__module__.startswith(("torch.", "vllm."))
 
 
@@ -193,8 +225,8 @@ def _suits_tensor_cores(x: Any) -> bool:
     return is_half and x.is_cuda and x.dim() > 1 and x.numel() > 0 and not torch.is_autocast_enabled()
 
 
-def _is_stack(blocks: nn.ModuleList) -> bool:
-    """A quantized layer may scale by all of its rows, and a LoRA layer goes by the step's requests."""
+def _are_graphable_blocks(blocks: nn.ModuleList) -> bool:
+    """Rule out quantized layers, which may scale by all of their rows, and LoRA, which goes by the step's requests."""
     inner = list(blocks.modules())
     is_plain = not any(holds_quantized(layer) or "LoRA" in type(layer).__name__ for layer in inner)
     return len(blocks) > 1 and is_plain and sum(map(is_plain_linear, inner)) > 2 * len(blocks)  # more than an MLP's

@@ -18,7 +18,7 @@ from support import OFF
 from vlm_tp_patch.harness import model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
-from vlm_tp_patch.integration.encoders.native.sharing import sharer_of
+from vlm_tp_patch.integration.encoders.native.encoder import native_encoder_of
 from vlm_tp_patch.telemetry.records import ITEMS, STOCK
 
 PRUNED = {"video_pruning_rate": 0.5}
@@ -30,7 +30,7 @@ def _play(story, args):
 
 
 def _sharing(size, *job):
-    run.share_whatever_it_costs()
+    run.always_run_data_parallel()
     return on_ranks(size, *job)
 
 
@@ -67,7 +67,7 @@ def _videos_and_images(encoder):
 def test_an_encoder_that_needs_the_language_models_embedding():
     """As Qwen3-VL's does when it prunes a video. The next call finds the tower as it was."""
     log = check(_videos_and_images, [STOCK, STOCK, ITEMS], **PRUNED)
-    assert "every video runs as on stock, because it calls a collective" in log
+    assert "video runs as on stock, because it calls a collective" in log
 
 
 def _with_a_fault_on_the_last_rank(fault, encoder):
@@ -181,7 +181,7 @@ def _reloading(encoder):
     return [before, after]
 
 
-def test_a_shared_call_borrows_the_weights_as_they_are_after_a_reload():
+def test_the_replica_follows_a_reload():
     check(_reloading, [ITEMS, ITEMS])
 
 
@@ -216,7 +216,7 @@ def _in_two_groups(args, stages):
         distributed.init_distributed_environment(4, dist.get_rank(), local_rank=dist.get_rank(), backend="gloo")
         distributed.ensure_model_parallel_initialized(2, stages)
         model = model_level.get_model(config)
-        return _twice(Encoder(model, args)) if dist.get_rank() < 2 else bool(sharer_of(model))
+        return _twice(Encoder(model, args)) if dist.get_rank() < 2 else bool(native_encoder_of(model))
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -258,7 +258,7 @@ def _acts(args, plain_kernels=False):
 
         wrapt.wrap_function_wrapper(model_level, "engine_config", enable)
     with model_level.loaded({**args, "load_format": "dummy"}) as model:
-        return bool(sharer_of(model)), bool(fast_kernels_of(model))
+        return bool(native_encoder_of(model)), bool(fast_kernels_of(model))
 
 
 @pytest.mark.parametrize(
@@ -268,14 +268,13 @@ def _acts(args, plain_kernels=False):
         ({"compilation_config": {"compile_mm_encoder": True}}, {}, "compiles the encoder", False),
         ({}, {"VLLM_BATCH_INVARIANT": "1"}, "VLLM_BATCH_INVARIANT", False),
         ({"enable_lora": True, "enable_tower_connector_lora": True}, {}, "adapters may change the tower", False),
-        ({"enable_lora": True}, {}, "LoRA", True),
         ({"cpu_offload_gb": 1}, {}, "offloaded", False),
     ],
 )
 def test_it_steps_aside(changes, env, reason, has_kernels):
     finished = process.call(on_ranks, 2, _acts, {**qwen(2), **changes}, env=env, timeout=120)
     assert finished.value == [(False, has_kernels)] * 2
-    assert any("own-towers shares no items" in line and reason in line for line in finished.log.splitlines())
+    assert any("own-towers runs nothing data-parallel" in line and reason in line for line in finished.log.splitlines())
 
 
 def test_it_steps_aside_for_a_quantized_tower(tmp_path):

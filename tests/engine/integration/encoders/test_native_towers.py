@@ -105,16 +105,17 @@ def _dealt_out_by_the_model(args):
 
     from vllm.model_executor.models.vision import run_dp_sharded_vision_model
 
+    from vlm_tp_patch.encoder.replica import ShardedTower
     from vlm_tp_patch.integration.compat.vllm_group import VllmGroup
-    from vlm_tp_patch.integration.encoders.native.sharing import Sharer
+    from vlm_tp_patch.integration.encoders.native.encoder import NativeEncoder
 
     with model_level.loaded({**args, "load_format": "dummy"}):
         torch.manual_seed(0)
         tower = torch.nn.Conv2d(3, 8, 2)
-        sharer = Sharer.of_whole(VllmGroup(), {"eyes": tower})
+        encoder = NativeEncoder(tower, VllmGroup(), {"eyes": ShardedTower(tower)}, is_sharded=False)
         for pixels in *[torch.ones(4, 3, 4, 4)] * 3, torch.randn(4, 3, 4, 4):
             item, encode = ("image", {"x": Bag(data=pixels)}), run_dp_sharded_vision_model
-            (got,) = sharer.step([item], lambda _: [encode(pixels, tower)], pixels.device)  # noqa: B023
+            (got,) = encoder.execute([item], lambda _: [encode(pixels, tower)], pixels.device)  # noqa: B023
         return (got - tower(pixels)).abs().max().item()
 
 
@@ -126,9 +127,7 @@ def _spare_bytes(args):
     from vllm.v1.worker.gpu_worker import Worker
 
     source = inspect.getsource(Worker.determine_available_memory)
-    assert f"self.{memory.AT_TIMES} =" in source and (
-        f"self.{memory.HELD} =" in source or environment.release() < (0, 35)
-    )
+    assert f"self.{memory.ACCOUNT} =" in source
     llm = runners.start_engine({**args, "worker_extension_cls": f"{__name__}.Counting"})
     return [llm.collective_rpc("spare", args=(available,))[0] for available in (10**12, 10**5)]
 
@@ -142,14 +141,14 @@ def test_an_encoder_that_needs_the_language_models_embedding_runs_on_every_rank(
     requests = [(VIDEO * 2, {"video": [clip(0), clip(10)]}), (VIDEO * 2, {"video": [clip(20), clip(30)]})]
     run, parts = beside_stock({**qwen(2), "video_pruning_rate": 0.5}, [*requests, images((64, 64), (64, 64))], DATA)
     assert parts[1:] == [[1, 1], [0.5, 0.5]]
-    assert "every video runs whole, because it calls a collective" in run.log
+    assert "video runs whole, because it calls a collective" in run.log
 
 
 def test_vllms_option_reaches_a_model_that_stock_ignores_it_for():
     args = {**native("gemma3"), "mm_encoder_tp_mode": "data"}
     run, parts = beside_stock(args, [("<image> or <image>", images((100, 50), (50, 100))[1])], {})
     assert parts == [[0.5, 0.5]]
-    assert "TP=2: shares out the items of vision_tower" in run.log
+    assert "TP=2: runs vision_tower" in run.log
     assert [record.split for record in run.records if isinstance(record, CallRecord)] == ["items"] * 2
 
 
@@ -171,7 +170,6 @@ def _built(args):
     [
         ({}, {}, "where that is faster"),
         ({"mm_encoder_tp_mode": "data"}, {"VLM_TP_PATCH_SKIP": "own-towers"}, "implements this model's tower itself"),
-        ({"enable_lora": True}, DATA, "LoRA"),
     ],
 )
 def test_a_tower_stays_as_stocks(changes, env, reason):
@@ -254,3 +252,10 @@ def _encode_as_on_a_gpu(args):
 def test_the_gpu_runners_encoder_shares_items_and_the_shards_are_not_saved():
     job = on_ranks, 2, _encode_as_on_a_gpu, native("llava-3-heads")
     assert call("llava-3-heads", *job, env=DATA).value == [([2, 3], [True] * 3), ([1, 3], [True] * 3)]
+
+
+@pytest.mark.parametrize("env", [{}, pytest.param(DATA, marks=pytest.mark.slow)])
+def test_lora_on_the_language_model_leaves_images_data_parallel(env):
+    requests = [images((192, 192), (192, 192)), *(images((64, 64), (64, 64), seed=seed) for seed in (10, 20))]
+    _, parts = beside_stock({**qwen(2), "enable_lora": True}, requests, env)
+    assert parts[-1] == [0.5, 0.5]

@@ -15,9 +15,13 @@ from towers import vit
 
 import vlm_tp_patch
 from vlm_tp_patch.distributed import group
-from vlm_tp_patch.encoder import tower
+from vlm_tp_patch.encoder.batch import ItemBatch
+from vlm_tp_patch.encoder.fused import patch_embed
 from vlm_tp_patch.encoder.options import Options
-from vlm_tp_patch.encoder.tower import plan_towers, tower_of
+from vlm_tp_patch.encoder.strategies.baseline import StockReplicated
+from vlm_tp_patch.encoder.strategies.data_parallel.items import ItemDataParallel
+from vlm_tp_patch.encoder.tower import tower_of
+from vlm_tp_patch.encoder.tower_plan import plan_towers
 from vlm_tp_patch.harness import RunFailed, model_level
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.integration.compat.vllm_group import VllmGroup
@@ -43,7 +47,7 @@ def _layout(args):
 
 
 def _layout_when_a_split_fails(args, nth_tower):
-    stock, towers = tower.stem.plan, []
+    stock, towers = patch_embed.plan, []
 
     def plan(model):
         towers.append(model)
@@ -51,7 +55,7 @@ def _layout_when_a_split_fails(args, nth_tower):
             raise MemoryError("no room")
         return stock(model)
 
-    tower.stem.plan = plan
+    patch_embed.plan = plan
     return _layout(args), len(towers)
 
 
@@ -96,7 +100,7 @@ def _after_recovery(args):
 
     with model_level.loaded(args) as model:
         before, ranks = model.vision.forward_features(tiles(4)), get_tp_group()
-        group.FAILING = timedelta(seconds=0.2)
+        group.FAILURE_TIMEOUT = timedelta(seconds=0.2)
         assert dist.get_rank() or not group.all_are_failing(ranks.cpu_group)  # the fault: a wait that timed out
         dist.barrier()
         _reinit_cpu_group(ranks, dist.distributed_c10d._get_default_store(), "recovery", ranks.rank_in_group, 2)
@@ -118,7 +122,7 @@ def _fail_on_all_then_on_rank_1(args, option):
         vars(config.parallel_config).update(option)  # afterwards, since the options need GPUs or a launcher
         return config
 
-    EngineArgs.create_engine_config, group.FAILING = with_option, timedelta(seconds=2)
+    EngineArgs.create_engine_config, group.FAILURE_TIMEOUT = with_option, timedelta(seconds=2)
     with model_level.loaded(args) as model:
         with pytest.raises(RuntimeError):
             model.vision.forward_features(tiles(1)[:, :2])
@@ -161,7 +165,7 @@ def test_a_rank_that_was_idle_in_the_first_call_stays_in_step():
 
 
 def _slices_with_an_error(args):
-    inject("encoder/strategies/data_parallel.py:share_by_contract.<locals>.encode_mine", rank=1)
+    inject("encoder/strategies/data_parallel/items.py:ItemDataParallel._run.<locals>.encode_local", rank=1)
     return _three_slices_and_then_one(args)[0]
 
 
@@ -203,9 +207,13 @@ def _by_contract(args):
             "random numbers": lambda x: x + torch.rand(()),
         }
         for name, step in steps.items():
-            runner, published = tower_of(split("data")).runner, []
+            tower, published = tower_of(split("data")), []
             events.readers["test"] = published.append
-            shared = runner.share([1] * 3, lambda items, step=step: [step(pixels[i].clone()) for i in items])
+            state, cpu = tower.executor.state, torch.device("cpu")
+            batch = ItemBatch(
+                "test", [1] * 3, lambda items, f=step: [f(pixels[i].clone()) for i in items], cpu, lambda: None
+            )
+            shared = tower.executor.execute(batch, [ItemDataParallel(state, tower.model), StockReplicated(state)])
             reasons = [record.reason for record in published if isinstance(record, records.Fallback)]
             found[name] = reasons if shared is None else difference(shared, [vit()(x) for x in pixels])
         return found

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from support import call, engine_args, reference, towers_of
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder import executor, tower
+from vlm_tp_patch.encoder import tower
 from vlm_tp_patch.harness import RunFailed, compare_logprobs, model_level, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.ranks import on_ranks
@@ -123,7 +123,7 @@ def test_a_patch_that_fails_halfway_on_one_rank_is_rolled_back_on_all():
 def _generate_while_the_encoder_raises(args, prompts, rank):
     from timm.layers import Mlp
 
-    flag, stock = os.path.join(os.environ["VLLM_CACHE_ROOT"], f"raise-{os.getpid()}"), executor.Runner.run
+    flag, stock = os.path.join(os.environ["VLLM_CACHE_ROOT"], f"raise-{os.getpid()}"), tower.Tower.run
 
     def run(self, *arguments):
         def explode(*_):
@@ -133,7 +133,7 @@ def _generate_while_the_encoder_raises(args, prompts, rank):
             next(m for m in self.model.modules() if isinstance(m, Mlp)).fc2.register_forward_pre_hook(explode)
         return stock(self, *arguments)
 
-    executor.Runner.run = run
+    tower.Tower.run = run
     llm = runners.start_engine(args)
     open(flag, "w").close()
     start = time.monotonic()

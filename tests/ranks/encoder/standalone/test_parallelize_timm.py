@@ -241,10 +241,10 @@ def test_bad_arguments_are_named():
 
 
 def auto_modes():
-    from vlm_tp_patch.encoder import tower
+    from vlm_tp_patch.encoder import tower_plan
 
     large = vit()
-    large.ballast = torch.nn.Parameter(torch.zeros(1).expand(tower.device_memory(torch.device("cpu")) // 20))
+    large.ballast = torch.nn.Parameter(torch.zeros(1).expand(tower_plan.device_memory(torch.device("cpu")) // 20))
     return tuple(tower_of(vlm_tp_patch.parallelize(model)).plan.mode for model in (vit(), large))
 
 

@@ -15,7 +15,8 @@ from torch import nn
 from towers import compared, ranks, roughen, vit
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder.strategies import choice, data_parallel
+from vlm_tp_patch.encoder.strategies.data_parallel import tower as data_parallel
+from vlm_tp_patch.encoder.validate import cache
 from vlm_tp_patch.telemetry import events, records
 
 X = torch.randn(12, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -118,7 +119,7 @@ def whole_cases():
     mixed, apart = "items affect each other", "not one part for each item"
     return {
         "batch statistics": (roughen(timm.create_model("test_resnet", norm_layer=norm)), large, mixed),
-        "frames that attend to each other": (roughen(frames), on(8), "trial items"),
+        "frames that attend to each other": (roughen(frames), on(8), "synthetic items"),
         "frames only in some counts": (Around(in_fours), lambda m: (m(X[:3]), m(X[:8]))[1], mixed),
         "another path if no item is padded": (Padded(), with_padding, mixed),
         "a faint mean of the batch": (Around(lambda y: y + 1e-4 * y.mean(0)), on(4), mixed),
@@ -130,8 +131,12 @@ def whole_cases():
         "a scalar of the batch": (Around(lambda y: (y, y.mean())), on(4), apart),
         "a flag that happens to be equal": (Around(lambda y: (y, y.abs().max() < 1e9)), on(4), apart),
         "items against items": (Around(lambda y: y[:, 0] @ y[:, 0].T), on(4), apart),
-        "the count": (Around(lambda y: (y, len(y))), on(4), "form of its output"),
-        "an array": (Around(lambda y: (y, y.detach().sum().new_ones(len(y)).tolist())), on(4), "form of its output"),
+        "the count": (Around(lambda y: (y, len(y))), on(4), "structure of its output"),
+        "an array": (
+            Around(lambda y: (y, y.detach().sum().new_ones(len(y)).tolist())),
+            on(4),
+            "structure of its output",
+        ),
         "torch's random numbers": (Around(lambda y: y + torch.rand(())), on(4), "random numbers"),
         "Python's random numbers": (Around(lambda y: y + 0 * random.random()), on(4), "random numbers"),
         "an input changed in place": (Around(None, lambda x: x.sub_(0.5)), on(4), "changes its input in place"),
@@ -213,7 +218,7 @@ def changed_on_one_rank():
         model.note = "only here"
     outcome = compared(on(4), model, whole)
 
-    choice.FREE_TRIALS = 4
+    cache.FREE_VALIDATIONS = 4
     events.readers["test"] = calls.append
     for step in range(6):
         model.step = step
@@ -245,7 +250,7 @@ def test_a_trial_is_not_seen_by_hooks_weights_or_random_numbers():
 
 def hidden_states(in_rounds):
     torch.manual_seed(0)
-    data_parallel.MOST_BYTES = 2000 if in_rounds else data_parallel.MOST_BYTES
+    data_parallel.MAX_GATHER_BYTES = 2000 if in_rounds else data_parallel.MAX_GATHER_BYTES
     vision = hf.CLIPVisionConfig(**SMALL, image_size=16, patch_size=8)
     whole = roughen(hf.LlavaModel(hf.LlavaConfig(vision_config=vision, text_config=hf.LlamaConfig(**SMALL))))
     model = vlm_tp_patch.parallelize(copy.deepcopy(whole), mode="data")

@@ -1,4 +1,4 @@
-"""The tiles of one item in a tower of vLLM's kind, and weights that are borrowed for one call."""
+"""The tiles of one item in a native tower go through the common executor, on a replicated tower and on a replica."""
 
 from types import SimpleNamespace
 
@@ -9,63 +9,80 @@ from torch import nn
 from towers import ranks
 
 from vlm_tp_patch.distributed.group import TorchGroup, all_are_failing
-from vlm_tp_patch.encoder import unshard
-from vlm_tp_patch.encoder.overrides import overridden
-from vlm_tp_patch.integration.encoders.native.choosing import ChoosingSharer, Whole
-from vlm_tp_patch.integration.encoders.native.sharing import ROOM, Sharer
+from vlm_tp_patch.encoder.cost_model import CostModel
+from vlm_tp_patch.encoder.replica import ShardedTower
+from vlm_tp_patch.integration.encoders.native.encoder import GATHER_WORKSPACE, NativeEncoder
 from vlm_tp_patch.telemetry import events, records
 
 ENDINGS = {
     "independent": lambda y, mask: y * mask,
-    "faintly mixed": lambda y, mask: y + 1e-6 * y.mean(0),
+    "a pair": lambda y, mask: (y, -y),
+    "faintly mixed": lambda y, mask: y + 1e-4 * y.mean(0),
     "numbered": lambda y, mask: y + torch.arange(len(y))[:, None],
     "counted": lambda y, mask: y * len(y),
-    "a pair": lambda y, mask: (y, y),
-    "five or none": lambda y, mask: y.view(5, -1),
+    "five or none": lambda y, mask: y.view(5, 8),
 }
+SEEN = []  # the tiles in each call of a tower
 
 
 class Tower(nn.Module):
     def __init__(self, ending):
         super().__init__()
-        self.layer, self.ending, self.tiles = nn.Linear(48, 8), ending, []
+        self.layer, self.ending = nn.Linear(48, 8), ending
 
     def forward(self, pixels, mask):
-        self.tiles.append(len(pixels))
+        SEEN.append(len(pixels))
         return self.ending(self.layer(pixels.flatten(1)), mask)
 
 
+def encoder_for(tower, is_sharded=False, group=None):
+    CostModel.tensor_parallel = lambda *_: float("inf")
+    model = nn.ModuleDict({"eyes": tower})
+    return NativeEncoder(model, group or TorchGroup(), {"eyes": ShardedTower(tower)}, is_sharded)
+
+
+def item_of(pixels):
+    return "image", {"x": SimpleNamespace(data=pixels)}
+
+
+def encode_one_item(encoder, pixels, call):
+    """Return what `call` gives inside the encoder's call."""
+    results = []
+    encoder.execute([item_of(pixels)], lambda *_: results.append(call()) or [pixels], pixels.device)
+    return results[0]
+
+
 @torch.no_grad()
-def _one_item_of_five_tiles():
+def _one_item_of_five_tiles(is_sharded):
     found, published = {}, []
     events.readers["test"] = published.append
     for name, ending in ENDINGS.items():
         torch.manual_seed(0)
         tower, pixels, mask = Tower(ending), torch.randn(5, 3, 4, 4), torch.randn(5, 1)
-        sharer, item = Sharer.of_whole(TorchGroup(), {"eyes": tower}), ("image", {"x": SimpleNamespace(data=pixels)})
-        wanted = tower(pixels, mask=mask)
-        for _ in range(3):  # it is watched, tried, and then only shared
-            tower.tiles.clear()
-            (got,) = sharer.step([item], lambda _: [tower(pixels, mask=mask)], pixels.device)  # noqa: B023
-            torch.testing.assert_close(got, wanted)
-        found[name] = tower.tiles, *(own.reason for own in published if isinstance(own, records.Fallback))
+        encoder, wanted = encoder_for(tower, is_sharded), tower(pixels, mask=mask)
+        encoder.warm_up([item_of(pixels)] * 2, lambda _: [tower(pixels, mask) is None or pixels] * 2, pixels.device)  # noqa: B023
+        for _ in range(2):  # the first call includes the validation
+            SEEN.clear()
+            torch.testing.assert_close(encode_one_item(encoder, pixels, lambda: tower(pixels, mask=mask)), wanted)  # noqa: B023
+        found[name] = list(SEEN), *(record.reason for record in published if isinstance(record, records.Fallback))
         published.clear()
     return found
 
 
-def test_tiles_are_shared_only_if_each_stands_alone():
-    for rank, found in enumerate(ranks(2, _one_item_of_five_tiles)):
-        assert found.pop("independent") == ([3 - rank],)
-        assert {name: tiles for name, (tiles, _) in found.items()} == dict.fromkeys(list(ENDINGS)[1:], [5])
-        reasons = ["other tiles", "its place", "other features", "a row for each tile", "raised RuntimeError"]
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_tiles_are_data_parallel_only_if_they_are_independent(is_sharded):
+    for rank, found in enumerate(ranks(2, _one_item_of_five_tiles, is_sharded)):
+        assert found.pop("independent") == found.pop("a pair") == ([3 - rank],)
+        assert {name: tiles for name, (tiles, _) in found.items()} == dict.fromkeys(list(ENDINGS)[2:], [5])
+        reasons = ["affect each other"] * 3 + ["RuntimeError"]
         assert all(part in reason for part, (_, reason) in zip(reasons, found.values())), found
 
 
 # For each tower, its ending and its second argument in four calls.
 LATER = {
-    "a number for each": (lambda y, own: y * torch.tensor(own[: len(y)])[:, None], [[1] * 4] * 3 + [[1, 2, 3, 4]]),
+    "a number for each": (lambda y, each: y * torch.tensor(each[: len(y)])[:, None], [[1] * 4] * 3 + [[1, 2, 3, 4]]),
     "an option that mixes": (lambda y, mixes: y + mixes * y.mean(0), [False] * 3 + [True]),
-    "cut to the longest": (lambda y, own: y[:, : own.max()], [torch.full([4], 8)] * 3 + [torch.tensor([8, 8, 3, 3])]),
+    "cut to the longest": (lambda y, n: y[:, : n.max()], [torch.full([4], 8)] * 3 + [torch.tensor([8, 8, 3, 3])]),
     "columns first": (lambda y, _: y.view(-1, 2, 4).transpose(1, 2), [None] * 4),
 }
 
@@ -75,66 +92,66 @@ def _later_calls():
     for name, (ending, seconds) in LATER.items():
         torch.manual_seed(0)
         tower, pixels = Tower(ending), torch.randn(4, 3, 4, 4)
-        sharer, item = Sharer.of_whole(TorchGroup(), {"eyes": tower}), ("image", {"x": SimpleNamespace(data=pixels)})
+        encoder = encoder_for(tower)
         for second in seconds:
             wanted = tower(pixels, second)
-            (got,) = sharer.step([item], lambda _: [tower(pixels, second)], pixels.device)  # noqa: B023
+            got = encode_one_item(encoder, pixels, lambda: tower(pixels, second))  # noqa: B023
             torch.testing.assert_close(got, wanted, check_stride=True, msg=name)
-    return tower.tiles[-1]
+    return SEEN[-1]
 
 
-def test_a_trial_vouches_for_no_other_form_of_call_and_strides_are_kept():
+def test_validation_vouches_for_no_other_signature_and_strides_are_kept():
     assert ranks(2, _later_calls) == [2, 2]
 
 
 @torch.no_grad()
-def _room_for_a_pooled_item():
+def _with_a_gate_that_later_weights_open():
+    tower, pixels = Tower(None), torch.randn(4, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+    tower.gate = nn.Parameter(torch.zeros(()))
+    tower.layer.weight.copy_(torch.linspace(-1, 1, 8 * 48).view(8, 48)), tower.layer.bias.zero_()
+    tower.__class__ = Gated
+    encoder = encoder_for(tower)
+    for gate in 0, 0, 1:
+        tower.gate.fill_(gate)
+        torch.testing.assert_close(encode_one_item(encoder, pixels, lambda: tower(pixels)), tower(pixels))
+    return True
+
+
+class Gated(Tower):
+    def forward(self, pixels):
+        y = self.layer(pixels.flatten(1))
+        return y + self.gate * y.mean(0)
+
+
+def test_dummy_weights_do_not_hide_that_tiles_affect_each_other():
+    assert ranks(2, _with_a_gate_that_later_weights_open) == [True] * 2
+
+
+@torch.no_grad()
+def _reserved_for_a_pooled_item():
     tower, pixels = Tower(ENDINGS["independent"]), torch.randn(5, 3, 4, 4)
-    whole = Whole(tower, [], [])
-    sharer, item = ChoosingSharer(TorchGroup(), {"eyes": whole}), ("image", {"x": SimpleNamespace(data=pixels)})
-    sharer.rehearse([item], lambda _: [tower(pixels, 1).mean(0)], pixels.device)
-    return sharer.take_room(10**6) / tower(pixels, 1).nbytes
+    encoder = encoder_for(tower, is_sharded=True)
+    encoder.warm_up([item_of(pixels)], lambda _: [tower(pixels, 1).mean(0)], pixels.device)
+    return encoder.reserve(10**6) / tower(pixels, 1).nbytes
 
 
-def test_room_is_taken_for_the_tiles_features_where_they_outweigh_the_items():
-    assert ranks(2, _room_for_a_pooled_item) == [ROOM, ROOM]
+def test_memory_is_reserved_for_the_tiles_features_where_they_outweigh_the_items():
+    assert ranks(2, _reserved_for_a_pooled_item) == [GATHER_WORKSPACE] * 2
 
 
 class WithRollCall(TorchGroup):
     def all_are_failing(self):
         return all_are_failing(dist.group.WORLD)
 
+    def abort(self, *_, **__):
+        pass
+
 
 def _two_tensors_for_one_item():
     pixels = torch.randn(1, 3, 4, 4)
-    item = ("image", {"x": SimpleNamespace(data=pixels)})
-    return len(Sharer.of_whole(WithRollCall(), {}).step([item], lambda _: [pixels, pixels], pixels.device))
+    encoder = encoder_for(Tower(None), group=WithRollCall())
+    return len(encoder.execute([item_of(pixels)], lambda _: [pixels, pixels], pixels.device))
 
 
 def test_an_encoder_that_returns_too_many_tensors_is_not_cut_short():
     assert ranks(2, _two_tensors_for_one_item) == [2, 2]  # for vLLM's own check to refuse
-
-
-def _borrowed(dtype):
-    """As vLLM cuts them: q, k and v of unequal widths along the outputs, and a projection along its inputs."""
-    torch.manual_seed(0)
-    unshard.MOST_BYTES, rank, size = 2 * 24 * 5 * 4, dist.get_rank(), dist.get_world_size()
-    wholes = [{"qkv": torch.randn(24, 5), "bias": torch.randn(24), "out": torch.randn(5, 12)} for _ in range(3)]
-    wholes = [{key: own.to(dtype) for key, own in whole.items()} for whole in wholes]
-
-    def of_each(whole):
-        return torch.cat([run.chunk(size)[rank] for run in whole.split([12, 6, 6])])
-
-    tables = [
-        {"qkv": of_each(w["qkv"]), "bias": of_each(w["bias"]), "out": w["out"].chunk(size, 1)[rank]} for w in wholes
-    ]
-    cuts = {"qkv": (0, (4, 2, 2)), "bias": (0, (4, 2, 2)), "out": (1, (4,))}
-    shards = [unshard.Shard(table, key, *cut) for table in tables for key, cut in cuts.items()]
-    with overridden(unshard.borrow(TorchGroup(), shards)):
-        torch.testing.assert_close(tables, wholes, rtol=0, atol=0)
-    return [tuple(own.shape) for own in tables[0].values()]
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_borrowed_weights_are_the_whole_ones_and_go_back(dtype):
-    assert ranks(3, _borrowed, dtype) == [[(8, 5), (8,), (5, 4)]] * 3

@@ -99,7 +99,13 @@ class SequenceParallel:
         return sequence_parallel_call(call, trace, self.state.group.rank, self.state.group.world_size)
 
     def _run(
-        self, key: Hashable, batch: TowerBatch, trace: BlockTrace, layout: OutputLayout, chosen: list[int], rest: list[int]
+        self,
+        key: Hashable,
+        batch: TowerBatch,
+        trace: BlockTrace,
+        layout: OutputLayout,
+        chosen: list[int],
+        rest: list[int],
     ) -> Any:
         group, call = self.state.group, batch.call
         shape = batch.signature, call.pixels.shape, tuple(batch.items.extents), tuple(chosen)

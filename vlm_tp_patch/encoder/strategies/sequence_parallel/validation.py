@@ -15,8 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ....distributed.sync import Unsupported
 from ... import attend, pytree
-from ...call import Call
 from ...batch import sizes_of
+from ...call import Call
 from ...cost_model import TowerProfile
 from ...inspect.items import Items
 from ...inspect.plans import plan_for

@@ -38,6 +38,11 @@ def native_encoder_of(model: Any) -> NativeEncoder | None:
     return getattr(model, ATTRIBUTE, None)
 
 
+def replica_of(model: Any) -> Replica | None:
+    encoder = native_encoder_of(model)
+    return encoder.on_replica.replica if encoder and encoder.on_replica else None
+
+
 class NativeEncoder:
     """With `is_sharded`, the `towers` are as vLLM shards them, and get a replica. Otherwise each rank holds them in full."""
 
