@@ -31,7 +31,7 @@ def in_float32(run: Callable[[], torch.Tensor], towers: Iterable[nn.Module], sto
     if not any(param.dtype in HALF for module in modules for param in module.parameters(recurse=False)):
         return stock
     # A layer may cast what it caches to its input's dtype.
-    tables: list[Any] = [table for module in modules for table in Override(module, module._buffers)]
+    tables: list[Any] = [table for module in modules for table in (vars(module), module._buffers)]
     kept = [Override(table, name, value) for table in tables for name, value in table.items()]
     with overridden(kept), _Upcast():
         return run()
