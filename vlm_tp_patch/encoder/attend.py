@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-HALF_PRECISION_TOLERANCE = 1e-2  # relative L2, between two kernels
+from .validate import tolerances
+from .validate.randomness import noise
+
 # The host's kernel for packed tokens: (q, k, v, the queries' bounds, the keys', most queries, most keys, scale).
 Kernel = Callable[..., Tensor]
 
@@ -103,22 +105,12 @@ def _kernel_is_right(kernel: Kernel, device: torch.device, dtype: torch.dtype, w
     q, k, v = noise((1, 300, 3, 2, width), dtype, device).unbind(2)
     q, segments = q[:, :200], Segments([3, 197], [130, 170])
     try:
-        return all(
-            is_close(_by_kernel(kernel, q, k, v, segments, scale), _run_by_run(q, k, v, segments, scale=scale))
-            for scale in (None, 0.3)
-        )
+        for scale in None, 0.3:
+            got, want = _by_kernel(kernel, q, k, v, segments, scale), _run_by_run(q, k, v, segments, scale=scale)
+            tolerances.check_close(got, want, tolerances.HALF_KERNELS)
     except Exception:  # it does not serve this GPU or this width
         return False
-
-
-def noise(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """From a generator of its own, since the caller's is watched."""
-    return torch.randn(shape, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
-
-
-def is_close(got: Tensor, want: Tensor) -> bool:
-    error = (got.float() - want.float()).norm() / want.float().norm()
-    return got.shape == want.shape and bool(error < HALF_PRECISION_TOLERANCE)
+    return True
 
 
 @contextmanager

@@ -24,6 +24,11 @@ def tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def first(output: Any) -> Any:
+    """Return a layer's main output, which some layers put first in a tuple."""
+    return output[0] if isinstance(output, tuple) else output
+
+
 def is_constant(leaf: Any) -> bool:
     """Whether a leaf is sure to hide no tensor."""
     return leaf is None or isinstance(leaf, (int, float, str))

@@ -10,7 +10,7 @@ import torch
 
 from ..distributed.group import Group
 from ..distributed.sync import all_gather_values, run_on_all_ranks
-from .attend import noise
+from .validate.randomness import noise
 
 REPEATS = 3  # after one that warms up; the fastest counts
 SMALL = 1024  # bytes from each rank

@@ -13,15 +13,14 @@ from torch import nn
 
 from ...distributed.sync import Unsupported
 from .. import pytree
-from ..attend import noise
-from ..validate import probe, randomness
-from ..validate.probe import Reads
+from ..validate import randomness, tolerances
+from ..validate.dataflow import Reads
+from ..validate.randomness import noise
 from .block_signature import Form, Passed, Rows
 from .piecewise import Gaps, Replay
 from .tower_capture import no_waiting
 
 TRIAL_TOKENS = 307  # a prime, so that no window divides it
-TOLERANCE = 0.01  # another size gets other kernels; a read of the padding shows as NaN
 MOST_TIME = 1.0  # of the eager block's; in a tie, graphs leave the host free to launch what follows
 REPEATS = 8
 LINK_LAUNCHES = 4  # of two copies each: about what an all-reduce over NVLink costs the host and the GPU
@@ -78,7 +77,8 @@ class Capture:
         for static in self._static.values():
             static.fill_(torch.nan)
         for got, want in zip(pytree.tensors(replay(values, count, _without_peers)), pytree.tensors(wanted)):
-            if not (want.isfinite().all() and probe.same(got.float(), want.float(), TOLERANCE)):
+            # Another size gets other kernels. A read of the padding shows as NaN.
+            if not (want.isfinite().all() and tolerances.is_close(got.float(), want.float(), tolerances.HALF_KERNELS)):
                 raise Unsupported("a block's tokens affect each other outside its attention")
         return replay
 

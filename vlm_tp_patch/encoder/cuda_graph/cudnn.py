@@ -15,7 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from .. import pytree
-from ..attend import is_close, noise
+from ..validate.randomness import noise
+from ..validate.tolerances import HALF_KERNELS, is_close
 
 HOPPER = 9
 
@@ -57,4 +58,7 @@ def _trial(tensors: Any, options: dict[str, Any]) -> bool:
             got = F.scaled_dot_product_attention(*copies, **options)
     except RuntimeError:  # it has no kernel for them
         return False
-    return is_close(got, want) and got.transpose(1, 2).is_contiguous() == want.transpose(1, 2).is_contiguous()
+    return (
+        is_close(got, want, HALF_KERNELS)
+        and got.transpose(1, 2).is_contiguous() == want.transpose(1, 2).is_contiguous()
+    )

@@ -17,8 +17,8 @@ from ...distributed.sync import Unsupported
 from .. import pytree
 from ..call import Call
 from ..validate import randomness
+from ..validate.dataflow import Reads
 from ..validate.guard import ModuleGuard
-from ..validate.probe import Reads
 from .cudnn import CudnnAttention
 
 SMALL_BLOCK = 2**20  # PyTorch serves requests up to this size from other segments

@@ -7,17 +7,23 @@ MLP's last matrix product do the second add.
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ...distributed.sync import Unsupported
+from .. import pytree
 from ..inspect import layers
 from ..overrides import Override
 from ..strategies.tensor_parallel.linear import ColumnLinear, RowLinear, narrow
 from ..strategies.tensor_parallel.sharded_layer import ShardedForward
-from ..validate import probe
+from ..validate import guard
+from ..validate.layer_check import validate_once
+from ..validate.randomness import noise
+from ..validate.tolerances import check_close
 from ..validate.user_hooks import GLOBAL_HOOKS, is_foreign
 from .ops import add_norm, linear_activation, normalize
 
@@ -66,7 +72,7 @@ class _Skipped(NamedTuple):
         if type(module) is nn.Linear:
             kinds = nn.Linear, ColumnLinear, RowLinear
             return cls(parent, name, kinds, tuple(kind.forward for kind in kinds), {})
-        return cls(parent, name, (type(module),), (type(module).forward,), probe.settings_of(module))
+        return cls(parent, name, (type(module),), (type(module).forward,), guard.settings_of(module))
 
     def is_unchanged(self) -> bool:
         module: Any = self.parent._modules.get(self.name)
@@ -78,7 +84,7 @@ class _Skipped(NamedTuple):
             return False
         if any(x is not None and type(x) is not nn.Parameter for x in module._parameters.values()):  # quantized
             return False
-        return not self.settings or probe.has_settings(module, self.settings)
+        return not self.settings or guard.has_settings(module, self.settings)
 
 
 class FusedBlock:
@@ -86,7 +92,7 @@ class FusedBlock:
 
     def __init__(self, block: Any, fusion: Fusion) -> None:
         self.block, self.fusion = block, fusion
-        self.defaults, self.settings = layers.parameters_of(block), probe.settings_of(block)
+        self.defaults, self.settings = layers.parameters_of(block), guard.settings_of(block)
         self.stock_forward, self.parts = type(block).forward, list(block._modules)
         called = (fusion.names.attention, "" if fusion.inline_mlp else "mlp")
         self.skipped = [_Skipped.of(block, name) for name, _ in block.named_children() if name not in called]
@@ -114,12 +120,12 @@ class FusedBlock:
             return False
         if type(block).forward is not self.stock_forward or list(block._modules) != self.parts:
             return False
-        return probe.has_settings(block, self.settings) and all(part.is_unchanged() for part in self.skipped)
+        return guard.has_settings(block, self.settings) and all(part.is_unchanged() for part in self.skipped)
 
     def run_fused(self, x: torch.Tensor, options: dict[str, Any]) -> Any:
         parts, names, inline = self.block._modules, self.fusion.names, self.fusion.inline_mlp
         x, options = x.contiguous(), options if self.fusion.packed_traits else {}
-        attended = probe.first(parts[names.attention](normalize(x, parts[names.norm1]), **options))
+        attended = pytree.first(parts[names.attention](normalize(x, parts[names.norm1]), **options))
         mlp, scale = parts["mlp"], _scale(parts.get("ls2"))
         steps = [mlp._modules[name] for name in inline or ()]
         adds_in_product = steps and type(steps[-1]) is nn.Linear and scale is None
@@ -152,42 +158,32 @@ def _scale(layer_scale: nn.Module | None) -> torch.Tensor | None:
 def plan(model: nn.Module) -> list[Override]:
     """The forwards to replace: those of blocks for which a trial gives the same output."""
     changes = []
-    trials: dict[str, Fusion | None] = {}
+    trials: dict[str, Fusion | Unsupported] = {}
     for block in model.modules():
         parts = block._modules
         names = next((n for n in LAYOUTS if {n.norm1, n.attention, n.norm2, "mlp"} <= parts.keys()), None)
         if names is None or not all(isinstance(parts[norm], nn.LayerNorm) for norm in (names.norm1, names.norm2)):
             continue
-        try:
-            probe.check_known(block)
-        except Unsupported:
-            continue
-        key = probe.fingerprint(block)
-        if key not in trials:
-            trials[key] = _trial(block, names)
-        fusion = trials[key]
-        if fusion is not None:
+        with suppress(Unsupported):
+            fusion = validate_once(block, partial(_find_fusion, names=names), trials)
             changes.append(Override(block, "forward", FusedBlock(block, fusion)))
     return changes
 
 
-def _trial(original: nn.Module, names: Names) -> Fusion | None:
-    with probe.sandbox():
-        try:
-            block: Any = probe.twin(original)
-            calls, packed_traits = _trial_calls(block, names)
-            wanted = [block(x, **options) for x, options in calls]
-            paired = isinstance(wanted[0], tuple)
-            if paired and len(wanted[0]) != 1:
-                return None
-            for inline_mlp in *filter(lambda own: _has_plain_mlp(block, own), MLP_LAYOUTS), None:
-                fused = FusedBlock(block, Fusion(names, paired, inline_mlp, packed_traits))
-                outputs = (fused.run_fused(*call) for call in calls)
-                if all(probe.same(probe.first(got), probe.first(want)) for got, want in zip(outputs, wanted)):
-                    return fused.fusion
-        except Exception:  # some other kind of block, which keeps its forward
-            return None
-    return None
+def _find_fusion(clone: Any, names: Names) -> Fusion:
+    """Return the first fusion that gives the clone's output, with an inlined MLP if possible."""
+    calls, packed_traits = _trial_calls(clone, names)
+    wanted = [clone(x, **options) for x, options in calls]
+    paired = isinstance(wanted[0], tuple)
+    if paired and len(wanted[0]) != 1:
+        raise Unsupported("it returns more than its tokens")
+    for inline_mlp in *filter(partial(_has_plain_mlp, clone), MLP_LAYOUTS), None:
+        fused = FusedBlock(clone, Fusion(names, paired, inline_mlp, packed_traits))
+        with suppress(Unsupported):
+            for call, want in zip(calls, wanted):
+                check_close(pytree.first(fused.run_fused(*call)), pytree.first(want))
+            return fused.fusion
+    raise Unsupported("it is not a pre-norm block")
 
 
 def _trial_calls(block: nn.Module, names: Names) -> tuple[list[tuple[Any, layers.Arguments]], frozenset[layers.Trait]]:
@@ -197,7 +193,7 @@ def _trial_calls(block: nn.Module, names: Names) -> tuple[list[tuple[Any, layers
     (width,) = getattr(block, names.norm2).normalized_shape
     if "cu_seqlens" not in defaults:
         return [
-            (probe.noise(2, probe.TOKENS, width), {**{name: defaults[name] for name in options}, **unread})
+            (noise((2, layers.TOKENS, width)), {**{name: defaults[name] for name in options}, **unread})
         ], frozenset()
     heads = max(map(layers.heads_of, block.modules()))
     calls = [

@@ -7,21 +7,25 @@ the model's own weights as every loader expects them.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..attend import noise
+from ...distributed.sync import Unsupported
+from .. import pytree
+from ..inspect.layers import TOKENS
 from ..overrides import Override, overridden
-from ..validate import probe
+from ..validate.clone import random_weight
+from ..validate.randomness import noise
+from ..validate.tolerances import TF32, check_close
 from ..validate.user_hooks import GLOBAL_HOOKS, hook_tables
 from .ops import gelu_form, linear_activation
 
 ALIGNED, PADDED = 8, 64  # the fast kernels need a multiple of the first
 FEWEST_TOKENS = 2048  # below it, copying the weights takes longer than the slow kernels do
 FEWEST_FLOPS = 1e11  # outside a CUDA graph: below it the GPU waits for the host, which has to launch the copies too
-TOLERANCE = 2e-3  # allows for TensorFloat-32; a layer that mixes its columns is off by a tenth or more
 LARGE = 1e6  # such an input meets any limit that the MLP puts on its values
 
 
@@ -68,20 +72,23 @@ class Mlp:
     def try_out(self, like: torch.Tensor) -> None:
         """With random float32 weights and much padding, on a few tokens shaped as in `like`."""
         self.is_tried = True
-        weights: list[Override] = [
-            Override(inner._parameters, name, noise(param.shape, torch.float32, like.device) * param.shape[-1] ** -0.5)
+        weights = [
+            Override(inner._parameters, name, random_weight(param, like.device))
             for inner in self.module.modules()
             for name, param in inner.named_parameters(recurse=False)
         ]
-        x = noise((*(min(size, probe.TOKENS) for size in like.shape[:-1]), like.shape[-1]), torch.float32, like.device)
+        x = noise((*(min(size, TOKENS) for size in like.shape[:-1]), like.shape[-1]), device=like.device)
         with overridden(weights):
             wanted = self.stock(x.clone())
             if self.gelu and torch.is_tensor(wanted):
-                pairs = [(self._fused(x), wanted), (self._fused(LARGE * x), self.stock(LARGE * x))]
-                self.fuses = all(probe.same(*pair, TOLERANCE) for pair in pairs)
+                with suppress(Unsupported):
+                    check_close(self._fused(x), wanted, TF32)
+                    check_close(self._fused(LARGE * x), self.stock(LARGE * x), TF32)
+                    self.fuses = True
             if self.is_unaligned:
-                with overridden(self._padding(self.down.weight.shape[1] // 2)):
-                    self.pads = probe.same(self.stock(x), wanted, TOLERANCE)
+                with suppress(Unsupported), overridden(self._padding(self.down.weight.shape[1] // 2)):
+                    check_close(self.stock(x), wanted, TF32)
+                    self.pads = True
 
     def prepare(self, x: torch.Tensor) -> Callable[[], Any]:
         """Return a function that runs the MLP on `x`. Up to here nothing is sent, so stock's way is still open."""
@@ -110,7 +117,7 @@ class Mlp:
 
     def _project(self, hidden: torch.Tensor) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            return probe.first(self.down(hidden))
+            return pytree.first(self.down(hidden))
 
     def _extra_columns(self, x: torch.Tensor) -> int:
         tokens, (outputs, width) = x.shape[:-1].numel(), self.down.weight.shape

@@ -7,6 +7,7 @@ segment after another.
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,9 @@ from ...distributed.sync import Unsupported
 from .. import attend
 from ..inspect import layers
 from ..overrides import Override
-from ..validate import probe
+from ..validate import guard
+from ..validate.layer_check import validate_once
+from ..validate.tolerances import check_close
 from .ops import rotate_in_place
 
 BOUNDS, POSITIONS = "cu_seqlens", "position_embeddings"
@@ -37,7 +40,7 @@ class PackedAttention:
 
     def __init__(self, layer: nn.Module, layout: Layout) -> None:
         self.layer, self.layout, self.stock_forward = layer, layout, type(layer).forward
-        self.defaults, self.settings = layers.parameters_of(layer), probe.settings_of(layer)
+        self.defaults, self.settings = layers.parameters_of(layer), guard.settings_of(layer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(self.defaults, args)), **kwargs}
@@ -50,7 +53,7 @@ class PackedAttention:
         layer, layout = self.layer, self.layout
         if layer.training or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
             return False
-        if type(layer).forward is not self.stock_forward or not probe.has_settings(layer, self.settings):
+        if type(layer).forward is not self.stock_forward or not guard.has_settings(layer, self.settings):
             return False
         if getattr(vars(layer).get("config"), "_attn_implementation", None) not in (None, "sdpa", "eager"):
             return False
@@ -74,33 +77,25 @@ class PackedAttention:
 def plan(model: nn.Module, taken: Collection[nn.Module]) -> list[Override]:
     """The forwards to replace, of layers that are not `taken` by another change."""
     changes = []
-    trials: dict[str, Layout | None] = {}
+    trials: dict[str, Layout | Unsupported] = {}
     for layer in model.modules():
         if layer in taken or [type(child) for child in layer.children()] != [nn.Linear] * 2:
             continue
         if not {BOUNDS, POSITIONS} <= layers.parameters_of(layer).keys():
             continue
-        try:
-            probe.check_known(layer)
-        except Unsupported:
-            continue
-        key = probe.fingerprint(layer)
-        if key not in trials:
-            trials[key] = _trial(layer)
-        if layout := trials[key]:
+        with suppress(Unsupported):
+            layout = validate_once(layer, _find_layout, trials)
             changes.append(Override(layer, "forward", PackedAttention(layer, layout)))
     return changes
 
 
-def _trial(original: nn.Module) -> Layout | None:
-    with probe.sandbox():
-        try:
-            layer = probe.twin(original)
-            (qkv,), output, width, heads, examples, _ = layers.dissect(layer)
-            examples = [example for example in examples if example[0].keys().isdisjoint(layers.MASKS)]
-            defaults = layers.parameters_of(layer)
-            traits = frozenset().union(*(layers.traits(arguments, defaults) for arguments, _ in examples))
-            fused = PackedAttention(layer, Layout(qkv, output, heads, width // heads, traits))
-            return fused.layout if all(probe.same(fused.run(given), want) for given, want in examples) else None
-        except Exception:  # some other kind of attention, which keeps its forward
-            return None
+def _find_layout(clone: nn.Module) -> Layout:
+    """Return the clone's layout, if the fused forward gives its output on every example without a mask."""
+    (qkv,), output, width, heads, examples, _ = layers.dissect(clone)
+    examples = [example for example in examples if example[0].keys().isdisjoint(layers.MASKS)]
+    defaults = layers.parameters_of(clone)
+    traits = frozenset().union(*(layers.traits(arguments, defaults) for arguments, _ in examples))
+    fused = PackedAttention(clone, Layout(qkv, output, heads, width // heads, traits))
+    for arguments, want in examples:
+        check_close(fused.run(arguments), want)
+    return fused.layout

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ...distributed.sync import Unsupported
-from ..overrides import Override
-from ..validate import probe
+from ..overrides import Override, apply_overrides
+from ..validate.layer_check import validate_once
+from ..validate.randomness import cpu_sandbox, noise
+from ..validate.tolerances import check_close
 
 
 class PatchProduct:
@@ -39,37 +42,40 @@ def _geometry(conv: nn.Conv2d) -> tuple[Any, ...]:
     return type(conv).forward, type(conv.weight), conv.weight.shape, conv.weight.is_contiguous(), *steps
 
 
-def _is_one_product(conv: nn.Conv2d) -> bool:
-    """The trial, on images that whole patches don't fill."""
-    try:
-        probe.check_known(conv)
-        with probe.sandbox():
-            twin: Any = probe.twin(conv)
-            x = probe.noise(2, conv.in_channels, 2 * conv.kernel_size[0] + 1, 3 * conv.kernel_size[1] + 2)
-            got, want = PatchProduct(twin)(x), twin(x)
-            return probe.same(got, want) and got.stride() == want.stride()
-    except (Unsupported, RuntimeError):
-        return False
+def _check_matmul(clone: nn.Conv2d) -> None:
+    """Compare the matmul with the convolution, on images that are no multiple of the patch size."""
+    x = noise((2, clone.in_channels, 2 * clone.kernel_size[0] + 1, 3 * clone.kernel_size[1] + 2))
+    got, want = PatchProduct(clone)(x), clone(x)
+    check_close(got, want)
+    if got.stride() != want.stride():
+        raise Unsupported("its output has another memory layout")
 
 
-def _wants_channels_last(embedding: nn.Module, name: str) -> bool:
-    """The trial of the module around the convolution `name`: it has to make the same, contiguous tokens of it."""
-    size = getattr(embedding, "img_size", None) or getattr(embedding, "image_size", None)
-    if any(isinstance(module, (nn.ModuleList, nn.Sequential)) for module in embedding.modules()):  # a whole tower
-        return False
-    try:
-        probe.check_known(embedding)
-        with probe.sandbox():
-            twin = probe.twin(embedding)
-            conv: Any = twin.get_submodule(name)
-            sides = (size, size) if isinstance(size, int) else size or [2 * side for side in conv.kernel_size]
-            x = probe.noise(1, conv.in_channels, *sides)
-            want = twin(x)
-            conv.forward = PatchProduct(conv, may_stay=True)
-            got = twin(x)
-            return probe.same(got, want) and got.is_contiguous()
-    except Exception:  # some other kind of embedding
-        return False
+def _check_channels_last(clone: nn.Module, name: str) -> None:
+    """Check that a patch embedding makes the same, contiguous tokens if its convolution `name` has channels last."""
+    size = getattr(clone, "img_size", None) or getattr(clone, "image_size", None)
+    conv: Any = clone.get_submodule(name)
+    sides = (size, size) if isinstance(size, int) else size or [2 * side for side in conv.kernel_size]
+    x = noise((1, conv.in_channels, *sides))
+    want = clone(x)
+    apply_overrides([Override(conv, "forward", PatchProduct(conv, may_stay=True))])
+    got = clone(x)
+    check_close(got, want)
+    if not got.is_contiguous():
+        raise Unsupported("its tokens are not contiguous")
+
+
+def _validated_matmul(model: nn.Module, path: str, conv: nn.Conv2d) -> PatchProduct:
+    """Return the override for `conv`, with channels last if its parent allows that. Raises Unsupported."""
+    validate_once(conv, _check_matmul, {})
+    parent, _, name = path.rpartition(".")
+    embedding = model.get_submodule(parent)
+    is_tower = any(isinstance(module, (nn.ModuleList, nn.Sequential)) for module in embedding.modules())
+    if name and not is_tower:
+        with suppress(Unsupported):
+            validate_once(embedding, functools.partial(_check_channels_last, name=name), {})
+            return PatchProduct(conv, may_stay=True)
+    return PatchProduct(conv)
 
 
 class PositionEmbedding:
@@ -108,13 +114,12 @@ def _resizers(
         return F.interpolate(identity, (after, before), **dict(options))[0, 0]
 
     try:
-        with torch.inference_mode(False), probe.sandbox():
+        with torch.inference_mode(False), cpu_sandbox():
             rows, columns = matrix(old[0], new[0]), matrix(old[1], new[1]).T
-            x = probe.noise(1, 2, *old).double()
-            if not probe.same(rows @ x @ columns, F.interpolate(x, new, **dict(options))):
-                return None
+            x = noise((1, 2, *old)).double()
+            check_close(rows @ x @ columns, F.interpolate(x, new, **dict(options)))
             return rows.to(device, dtype), columns.to(device, dtype)
-    except (RuntimeError, ValueError, TypeError, IndexError):  # stock's call says what is wrong
+    except (Unsupported, RuntimeError, ValueError, TypeError, IndexError):  # stock's call reports a bad argument
         return None
 
 
@@ -123,10 +128,9 @@ def plan(model: nn.Module) -> list[Override]:
     for path, module in model.named_modules():
         if type(module) is nn.Conv2d and module.in_channels <= 4:
             plain = module.padding in ((0, 0), "valid") and module.dilation == (1, 1) and module.groups == 1
-            if plain and module.kernel_size == module.stride and min(module.stride) >= 8 and _is_one_product(module):
-                parent, _, name = path.rpartition(".")
-                may_stay = bool(name) and _wants_channels_last(model.get_submodule(parent), name)
-                changes.append(Override(module, "forward", PatchProduct(module, may_stay)))
+            if plain and module.kernel_size == module.stride and min(module.stride) >= 8:
+                with suppress(Unsupported):
+                    changes.append(Override(module, "forward", _validated_matmul(model, path, module)))
         elif getattr(module, "dynamic_img_size", False) and hasattr(type(module), "_pos_embed"):
             if "_pos_embed" not in vars(module):
                 changes.append(Override(module, "_pos_embed", PositionEmbedding(module)))

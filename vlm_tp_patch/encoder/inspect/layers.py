@@ -15,9 +15,11 @@ from torch import nn
 
 from ...distributed.sync import Unsupported, cause
 from .. import pytree
-from ..validate.probe import TOKENS, Reads, noise
+from ..validate.dataflow import Reads
+from ..validate.randomness import noise
 from .plans import Plan, plan_for
 
+TOKENS = 6  # in an example input
 HEADS = ("num_heads", "num_attention_heads", "n_heads")
 MASKS = ("attn_mask", "attention_mask", "causal_attention_mask")
 PLAIN_ARGUMENTS = (*MASKS, "is_causal", "output_attentions")
@@ -147,16 +149,16 @@ def _watch(layer: nn.Module, linears: dict[str, nn.Linear], arguments: Arguments
 
 def trial_calls(declared: list[str], width: int, heads: int, head_dim: int) -> list[Arguments]:
     def call(*tokens: int, rotary: tuple[int, ...] = ()) -> Arguments:
-        arguments: Arguments = {declared[0]: noise(*tokens, width)}
+        arguments: Arguments = {declared[0]: noise((*tokens, width))}
         if "cu_seqlens" in declared:
             arguments["cu_seqlens"] = torch.tensor([0, 2, tokens[-1]], dtype=torch.int32)
         if heads and "position_embeddings" in declared:
-            angles = noise(*rotary, tokens[-1], head_dim)
+            angles = noise((*rotary, tokens[-1], head_dim))
             arguments["position_embeddings"] = (angles.cos(), angles.sin())
         return arguments
 
     if "cu_seqlens" in declared:
-        masked = [{**call(TOKENS), name: noise(1, 1, TOKENS, TOKENS)} for name in MASKS if name in declared]
+        masked = [{**call(TOKENS), name: noise((1, 1, TOKENS, TOKENS))} for name in MASKS if name in declared]
         return [call(TOKENS), call(16), {**call(TOKENS), "max_seqlen": TOKENS - 2}, *masked]
     calls = [call(2, TOKENS), call(1, 16), call(TOKENS), call(2, 3, TOKENS)]
     if "position_embeddings" in declared:
@@ -165,6 +167,6 @@ def trial_calls(declared: list[str], width: int, heads: int, head_dim: int) -> l
         calls.append({**calls[0], "is_causal": True})
     for name in (name for name in MASKS if name in declared):
         for leading in (2, 1), (2, heads or 1), ():
-            bias = noise(*leading, TOKENS, TOKENS)
+            bias = noise((*leading, TOKENS, TOKENS))
             calls += [{**calls[0], name: mask} for mask in (bias, (bias > 0) | torch.eye(TOKENS, dtype=torch.bool))]
     return calls

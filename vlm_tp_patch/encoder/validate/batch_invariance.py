@@ -13,14 +13,12 @@ from .. import pytree
 from ..call import Call
 from ..inspect.items import Items, assign_items, pictures_in
 from ..inspect.joins import Concat, OutputLayout, Shares
-from . import probe, sample
+from . import sample, tolerances
+from .clone import clone_tower, exact_arithmetic
 from .dataflow import PixelFlow
 from .randomness import EveryRandomState
-from .tower_clone import clone_tower, exact_arithmetic
 
 T = TypeVar("T")
-TOLERANCE = 1e-5  # relative L2, for each item
-DISTINCT = 1e-3  # how far apart two items' outputs must be for a mix-up to show
 
 
 class Crashed(Unsupported):
@@ -125,10 +123,10 @@ def _find_join(
             return join
         rows = join.rows([piece.shape for piece in pieces], shares, costs)
         got_items, wanted_items = got.split(rows, join.axis), want.split(rows, join.axis)
-        if not all(probe.same(a, b, TOLERANCE) for a, b in zip(got_items, wanted_items)):
+        if not all(tolerances.is_close(a, b, tolerances.TOWER) for a, b in zip(got_items, wanted_items)):
             raise Unsupported("its items affect each other, or their outputs do not follow each other")
         first, second = (item.narrow(join.axis, 0, min(rows[:2])) for item in wanted_items[:2])
-        if from_pixels and want.numel() and probe.same(first, second, DISTINCT):
+        if from_pixels and want.numel() and tolerances.is_close(first, second, tolerances.DISTINCT):
             raise Unsupported("different items gave the same output, so the trial shows nothing")
         return join
     raise Unsupported("it returns something that is not one part for each item")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -16,6 +17,18 @@ READ_BACKS = {
     *("__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"),
 }
 FIRST_ARGUMENT_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}  # the others lend a type or a shape
+
+
+class Reads(TorchFunctionMode):
+    """Finds the tensors that a call reads and that outlive it: weights, buffers and whatever a cache holds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.alive.update({id(x): x for x in pytree.tensors((args, kwargs))})
+        return func(*args, **(kwargs or {}))
 
 
 class PixelFlow(TorchFunctionMode):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from .. import pytree
 from .user_hooks import GLOBAL_HOOKS, all_hook_tables, foreign_hooks, is_foreign
 
 _OF_TORCH = {"_parameters", "_buffers", "_modules"}  # most are empty, and stay so
@@ -60,6 +61,19 @@ class ModuleGuard:
         """Not the global ones, which torch's profilers set."""
         tables = filter(None, self._hooks[len(GLOBAL_HOOKS) :])
         return [key for table in tables for key in table if not is_foreign(table[key])]
+
+
+def settings_of(module: nn.Module) -> dict[str, Any]:
+    """The plain attributes that a trial ran with. Its result holds while `has_settings` is true."""
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if pytree.is_constant(value) and name != "training"}
+
+
+def has_settings(module: nn.Module, settings: dict[str, Any]) -> bool:
+    try:
+        return settings.items() <= vars(module).items()
+    except (RuntimeError, ValueError):  # one is now a tensor or an array, which has no truth value
+        return False
 
 
 def _tables_of(owner: Any) -> list[Any]:

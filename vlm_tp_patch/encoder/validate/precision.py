@@ -11,9 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from ..overrides import Override, overridden
+from . import tolerances
 
-FLOAT32_ERROR = 1e-5  # relative L2, against stock
-HALF_PRECISION_RATIO = 1.5  # of the error against float32, to stock's own
 HALF = (torch.float16, torch.bfloat16)
 
 
@@ -21,8 +20,8 @@ def is_same_result(got: torch.Tensor, stock: torch.Tensor, exact: torch.Tensor) 
     """`exact` is stock's result in float32. For a float32 model, that is `stock` itself."""
     if got.shape != stock.shape or got.dtype != stock.dtype:
         return False
-    ours, stocks = ((own.float() - exact.float()).norm() for own in (got, stock))
-    return bool(ours <= max(HALF_PRECISION_RATIO * stocks, FLOAT32_ERROR * exact.float().norm()) < torch.inf)
+    allowed = tolerances.HALF_PRECISION_RATIO * float((stock.float() - exact.float()).norm())
+    return tolerances.is_close(got.float(), exact.float(), tolerances.TOWER, absolute=allowed)
 
 
 def in_float32(run: Callable[[], torch.Tensor], towers: Iterable[nn.Module], stock: torch.Tensor) -> torch.Tensor:

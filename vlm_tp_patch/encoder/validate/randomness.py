@@ -1,14 +1,35 @@
-"""Notices that a call draws random numbers."""
+"""Draws random test inputs without disturbing the caller's generators, and notices a call that draws."""
 
 from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+
+CPU = torch.device("cpu")
+_generator: ContextVar[torch.Generator | None] = ContextVar("the sandbox's generator", default=None)
+
+
+def noise(shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> torch.Tensor:
+    """Return normal noise, equal on all ranks. Each call gets the same values, except inside `cpu_sandbox`."""
+    generator = _generator.get() or torch.Generator(device).manual_seed(0)
+    return torch.randn(shape, dtype=dtype, device=device, generator=generator)
+
+
+@contextmanager
+def cpu_sandbox() -> Iterator[None]:
+    """Work on the CPU, seeded and without gradients, and leave the caller's random numbers alone."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
+        token = _generator.set(torch.default_generator.manual_seed(0))
+        try:
+            yield
+        finally:
+            _generator.reset(token)
 
 
 class RandomState:

@@ -13,11 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...distributed.group import Group
 from ...distributed.sync import Unsupported
 from .. import pytree
-from .probe import LIBRARIES
 from .randomness import RandomState
 
 Hook = Callable[..., Any]
 Place = tuple[dict[int, Hook], int]  # a table of hooks, and a key in it
+LIBRARIES = ("timm.", "transformers.", "kernels.", "torch.")  # transformers decorates layers with `kernels`
 GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from ...distributed.group import PeerLost
 from ...distributed.sync import run_at_startup
-from ...encoder.validate import probe
+from ...encoder.validate.randomness import cpu_sandbox, noise
 from ...patching.edits import Edits
 from ..compat.collectives import single_rank_group
 from ..compat.config_view import VllmConfigView
@@ -75,9 +75,9 @@ def _error_of_a_shard(layer: Any, prefix: str) -> float:
         whole = type(layer)(layer.input_size, layer.output_size, **options)
     device = next(layer.parameters()).device
     group_size = lookup(layer, "quant_method.quant_config.group_size", "scheme.group_size")
-    with probe.sandbox():
+    with cpu_sandbox():
         stored = {name: _random(name, param, group_size) for name, param in whole.named_parameters()}
-        inputs = [probe.noise(count, layer.input_size).to(device, layer.params_dtype) for count in TOKEN_COUNTS]
+        inputs = [noise((count, layer.input_size)).to(device, layer.params_dtype) for count in TOKEN_COUNTS]
     for own in whole, shard:
         for name, param in own.named_parameters():
             param.weight_loader(param, stored[name]) if own is shard else param.data.copy_(stored[name])

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from ...distributed.sync import Unsupported, cause
-from ...encoder.validate import probe
+from ...encoder.inspect.layers import TOKENS
+from ...encoder.validate.randomness import cpu_sandbox
+from ...encoder.validate.tolerances import is_close
 from .plan import PROJECTIONS, Padding
 
 MLP_WIDTH, VOCABULARY = 20, 16  # neither bears on the result, and the real ones take long
@@ -21,7 +23,7 @@ def check(config: Any, padding: Padding) -> None:
         before=padding.before._replace(mlp_width=MLP_WIDTH), after=padding.after._replace(mlp_width=MLP_WIDTH + extra)
     )
     try:
-        with probe.sandbox():
+        with cpu_sandbox():
             _compare(_shrunk(config), small)
     except Unsupported:
         raise
@@ -56,8 +58,8 @@ def _compare(config: Any, padding: Padding) -> None:
         if value.shape != target.shape:
             raise Unsupported(f"its {name} would have to be padded too")
         target.copy_(value)
-    tokens = torch.arange(probe.TOKENS)[None]
-    if not probe.same(padded(tokens, use_cache=False)[0], whole(tokens, use_cache=False)[0]):
+    tokens = torch.arange(TOKENS)[None]
+    if not is_close(padded(tokens, use_cache=False)[0], whole(tokens, use_cache=False)[0]):
         raise Unsupported("padding changed its output in a trial")
 
 

@@ -22,8 +22,9 @@ from ...call import Call
 from ...cost_model import TowerProfile, sizes_of
 from ...inspect.items import Items
 from ...inspect.plans import plan_for
-from ...validate import probe
-from ...validate.batch_invariance import TOLERANCE, on_stand_in
+from ...validate import tolerances
+from ...validate.batch_invariance import on_stand_in
+from ...validate.layer_check import is_library_code
 from .block import BOUNDS, Options, SequenceParallelBlock, Share, blocks_run_by, prefix_of, signature, tokens_in
 from .forward import Recipe, Stage
 from .partition import Partition
@@ -126,7 +127,7 @@ class _Watcher(TorchFunctionMode):
 def _check_known(modules: set[nn.Module]) -> None:
     """One trial serves all sizes, and other code may go by its number of tokens, which is now a rank's."""
     for module in sorted(modules, key=lambda module: type(module).__name__):
-        is_known = probe.is_library_code(type(module).forward) or plan_for(module)
+        is_known = is_library_code(type(module).forward) or plan_for(module)
         replacement = vars(module).get("forward")
         if not is_known or (replacement and not type(replacement).__module__.startswith(OURS)):
             raise Unsupported(f"{type(module).__name__} has a forward of its own; see register_plan()")
@@ -156,7 +157,9 @@ def _play_ranks(block: SequenceParallelBlock, x: Tensor, options: Options, prefi
         with on_graph_break(send), suppress(_Sent):
             run(rank)
     with on_graph_break(receive):
-        if not all(probe.same(run(rank), partition.cut(want, -2, rank), TOLERANCE) for rank in range(RANKS)):
+        if not all(
+            tolerances.is_close(run(rank), partition.cut(want, -2, rank), tolerances.TOWER) for rank in range(RANKS)
+        ):
             raise Unsupported("a block mixes its tokens outside attention, or depends on their places")
     return sent[0].shape[2:].numel()
 

@@ -16,10 +16,12 @@ from torch import nn
 from ....distributed.group import Group
 from ....distributed.sync import Unsupported
 from ....telemetry.events import TowerEvents
+from ... import pytree
 from ...inspect import layers
 from ...inspect.plans import plan_for
 from ...overrides import Override, apply_overrides
-from ...validate import probe
+from ...validate.layer_check import validate_once
+from ...validate.tolerances import is_close
 from .local_attention import LocalAttention
 from .sharded_layer import Recipe, changes_for
 
@@ -72,20 +74,9 @@ class _Planner:
             return Sharding({}, inner.whole or {path: str(reason)})
 
     def _recipe(self, layer: nn.Module) -> Recipe:
-        probe.check_known(layer)
         if any(self.uses[id(param)] > 1 for param in layer.parameters()):
             raise Unsupported("it shares weights with another layer")
-        key = probe.fingerprint(layer)
-        if key not in self.trials:
-            try:
-                with probe.sandbox():
-                    self.trials[key] = _find_recipe(probe.twin(layer), self.size)
-            except Unsupported as reason:
-                self.trials[key] = Unsupported(str(reason))
-        found = self.trials[key]
-        if isinstance(found, Unsupported):
-            raise found
-        return found
+        return validate_once(layer, lambda clone: _find_recipe(clone, self.size), self.trials)
 
 
 def _find_recipe(layer: nn.Module, size: int) -> Recipe:
@@ -137,7 +128,7 @@ class _Rehearsal:
         try:
             self._run(arguments, total=None)
             outputs = self._run(arguments, total=torch.stack([player.sent for player in self.players]).sum(0))
-            return all(probe.same(probe.first(output), probe.first(want)) for output in outputs)
+            return all(is_close(pytree.first(output), pytree.first(want)) for output in outputs)
         except Exception:  # the forward can't cope with a shard
             return False
 

@@ -14,7 +14,7 @@ from ... import pytree
 from ...inspect import layers
 from ...inspect.plans import Plan, plan_for
 from ...overrides import Override
-from ...validate import probe
+from ...validate import guard
 from .linear import ColumnLinear, RowLinear, narrow, own_slices
 from .local_attention import LocalAttention
 
@@ -96,10 +96,10 @@ class ShardedForward:
     ) -> None:
         self.layer, self.name, self.recipe, self.sizes, self.journal = layer, name, recipe, sizes, journal
         self.rank, self.own_heads = rank, count // recipe.head_dim if recipe.head_dim else 0
-        self.defaults, self.settings = layers.parameters_of(layer), probe.settings_of(layer)
+        self.defaults, self.settings = layers.parameters_of(layer), guard.settings_of(layer)
         self.config = next((vars(part)["config"] for part in layer.modules() if "config" in vars(part)), None)
         self.parts = [  # the projections are replaced by their shards
-            (parent, name, part, probe.settings_of(part))
+            (parent, name, part, guard.settings_of(part))
             for parent in layer.modules()
             for name, part in parent.named_children()
             if not isinstance(part, nn.Linear)
@@ -125,10 +125,10 @@ class ShardedForward:
             return "it is in training mode"
         if self.returns_more or self._may_return_weights():
             return "it returns something for each head"
-        if not probe.has_settings(self.layer, self.settings):
+        if not guard.has_settings(self.layer, self.settings):
             return "one of its attributes changed after its trial"
         if not all(
-            owner._modules.get(name) is part and probe.has_settings(part, own) for owner, name, part, own in self.parts
+            owner._modules.get(name) is part and guard.has_settings(part, own) for owner, name, part, own in self.parts
         ):
             return "one of its parts changed after its trial"
         untried = layers.traits(arguments, self.defaults) - self.recipe.traits

@@ -13,9 +13,9 @@ from torch import nn
 from ....distributed.group import Group
 from ....distributed.sync import Unsupported, cause, is_on_local_shard
 from ....encoder import pytree
-from ....encoder.attend import noise
 from ....encoder.overrides import Override, overridden
 from ....encoder.validate import precision
+from ....encoder.validate.randomness import noise
 from .batch import Batch
 
 Share = Callable[[Batch], "list[torch.Tensor] | str"]  # or why not

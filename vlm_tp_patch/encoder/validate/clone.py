@@ -15,11 +15,37 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...distributed.sync import Unsupported
 from . import randomness
+from .randomness import CPU, noise
 from .user_hooks import hook_tables, is_foreign
 
 OFFSETS, OFFSET = 256, 16  # weights of one shape are overlapping windows on one tensor, this many and this far apart
 STATISTICS = {"running_mean": 0.0, "running_var": 1.0}
+
+
+def random_weight(like: torch.Tensor, device: torch.device = CPU) -> nn.Parameter:
+    """Return a float32 weight that no wrong shard can hide behind: a bias or a scale is far from both 0 and 1."""
+    values = noise(like.shape, device=device)
+    scaled = values * like.shape[1:].numel() ** -0.5 if like.dim() > 1 else values * 0.3 + 0.5
+    return nn.Parameter(scaled, requires_grad=False)
+
+
+def clone_layer(layer: nn.Module) -> nn.Module:
+    """Clone a layer to the CPU, in eval mode and with random buffers too. Call it inside `cpu_sandbox`."""
+    memo: dict[int, Any] = {id(param): random_weight(param) for param in layer.parameters()}
+    for buffer in layer.buffers():
+        if buffer.is_meta:
+            raise Unsupported("it has buffers without values")
+        floating = buffer.is_floating_point()
+        memo[id(buffer)] = noise(buffer.shape).abs() + 0.5 if floating else buffer.to("cpu", copy=True)
+    clone = copy.deepcopy(layer, memo)
+    clone.eval()  # LeViT's returns nothing
+    for module in clone.modules():
+        config = getattr(module, "config", None)
+        if config is not None and hasattr(config, "_attn_implementation"):
+            config._attn_implementation = "eager"  # the others may need a GPU
+    return clone
 
 
 def clone_tower(model: nn.Module, shared: Iterable[Any]) -> nn.Module:
@@ -27,7 +53,7 @@ def clone_tower(model: nn.Module, shared: Iterable[Any]) -> nn.Module:
     memo: dict[int, Any] = {id(value): value for value in shared}
     pools: dict[Any, torch.Tensor] = {}
     for number, (name, param) in enumerate(model.named_parameters()):
-        memo[id(param)] = _random_weight(name, param, number, pools) if param.is_floating_point() else param
+        memo[id(param)] = _pooled_weight(name, param, number, pools) if param.is_floating_point() else param
     for name, buffer in model.named_buffers():
         if buffer.is_floating_point():
             value = STATISTICS.get(name.rpartition(".")[2])
@@ -48,7 +74,7 @@ def clone_tower(model: nn.Module, shared: Iterable[Any]) -> nn.Module:
     return clone
 
 
-def _random_weight(name: str, param: torch.Tensor, number: int, pools: dict[Any, torch.Tensor]) -> nn.Parameter:
+def _pooled_weight(name: str, param: torch.Tensor, number: int, pools: dict[Any, torch.Tensor]) -> nn.Parameter:
     is_bias = name.endswith("bias")
     kind = param.shape, param.device, is_bias
     if kind not in pools:
