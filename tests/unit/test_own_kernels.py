@@ -32,7 +32,7 @@ class Plain(nn.Module):
 
 @torch.no_grad()
 def tried(module):
-    mlp = Mlp.of(module, _is_known_linear)
+    mlp = Mlp.of(module.eval(), _is_known_linear)
     if mlp:
         mlp.try_out(torch.randn(7, 16))
     return mlp

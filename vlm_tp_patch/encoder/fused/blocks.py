@@ -18,13 +18,11 @@ from ...distributed.sync import Unsupported
 from .. import pytree
 from ..inspect import layers
 from ..overrides import Override
-from ..strategies.tensor_parallel.linear import ColumnLinear, RowLinear, narrow
-from ..strategies.tensor_parallel.sharded_layer import ShardedForward
-from ..validate import guard
+from ..strategies.tensor_parallel.linear import narrow
+from ..validate.guard import ModuleGuard
 from ..validate.layer_check import validate_once
 from ..validate.randomness import noise
 from ..validate.tolerances import check_close
-from ..validate.user_hooks import GLOBAL_HOOKS, is_foreign
 from .ops import add_norm, linear_activation, normalize
 
 
@@ -57,47 +55,17 @@ class Fusion(NamedTuple):
     packed_traits: frozenset[layers.Trait]  # for packed tokens, the kinds of options that it hands to its attention
 
 
-class _Skipped(NamedTuple):
-    """A module whose forward the fused one does not call, as the trial saw it."""
-
-    parent: nn.Module
-    name: str
-    kinds: tuple[type, ...]  # its class, or that of its shard
-    forwards: tuple[Any, ...]  # those classes' forwards
-    settings: dict[str, Any]
-
-    @classmethod
-    def of(cls, parent: nn.Module, name: str) -> _Skipped:
-        module = parent.get_submodule(name)
-        if type(module) is nn.Linear:
-            kinds = nn.Linear, ColumnLinear, RowLinear
-            return cls(parent, name, kinds, tuple(kind.forward for kind in kinds), {})
-        return cls(parent, name, (type(module),), (type(module).forward,), guard.settings_of(module))
-
-    def is_unchanged(self) -> bool:
-        module: Any = self.parent._modules.get(self.name)
-        if type(module) not in self.kinds or type(module).forward not in self.forwards:
-            return False
-        if module.training or module._forward_hooks or module._forward_pre_hooks:
-            return False
-        if "forward" in vars(module) and type(module.forward) is not ShardedForward:
-            return False
-        if any(x is not None and type(x) is not nn.Parameter for x in module._parameters.values()):  # quantized
-            return False
-        return not self.settings or guard.has_settings(module, self.settings)
-
-
 class FusedBlock:
     """Stands in for `block.forward`, and hands it every call that the trial does not cover."""
 
     def __init__(self, block: Any, fusion: Fusion) -> None:
         self.block, self.fusion = block, fusion
-        self.defaults, self.settings = layers.parameters_of(block), guard.settings_of(block)
-        self.stock_forward, self.parts = type(block).forward, list(block._modules)
+        self.defaults = layers.parameters_of(block)
         called = (fusion.names.attention, "" if fusion.inline_mlp else "mlp")
-        self.skipped = [_Skipped.of(block, name) for name, _ in block.named_children() if name not in called]
+        inlined = [name for name, _ in block.named_children() if name not in called]
         if fusion.inline_mlp:
-            self.skipped += [_Skipped.of(block.mlp, name) for name, _ in block.mlp.named_children()]
+            inlined += [f"mlp.{name}" for name, _ in block.mlp.named_children()]
+        self.guard = ModuleGuard(block, inlined)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(self.defaults, args)), **kwargs}
@@ -107,20 +75,16 @@ class FusedBlock:
         return type(self.block).forward(self.block, *args, **kwargs)
 
     def can_fuse(self, x: Any, options: dict[str, Any]) -> bool:
-        block, tried = self.block, self.fusion.packed_traits
+        tried = self.fusion.packed_traits
         if (
             type(x) is not torch.Tensor
             or x.dim() != (2 if tried else 3)
             or layers.traits(options, self.defaults) - tried
         ):
             return False
-        if block.training or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+        if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
             return False
-        if any(is_foreign(hook) for table in GLOBAL_HOOKS for hook in table.values()):
-            return False
-        if type(block).forward is not self.stock_forward or list(block._modules) != self.parts:
-            return False
-        return guard.has_settings(block, self.settings) and all(part.is_unchanged() for part in self.skipped)
+        return not self.guard.has_changed() and self.guard.can_inline_parts()
 
     def run_fused(self, x: torch.Tensor, options: dict[str, Any]) -> Any:
         parts, names, inline = self.block._modules, self.fusion.names, self.fusion.inline_mlp

@@ -18,6 +18,7 @@ from .. import pytree
 from ..inspect.layers import TOKENS
 from ..overrides import Override, overridden
 from ..validate.clone import random_weight
+from ..validate.guard import ModuleGuard
 from ..validate.randomness import noise
 from ..validate.tolerances import TF32, check_close
 from ..validate.user_hooks import GLOBAL_HOOKS, hook_tables
@@ -30,10 +31,7 @@ LARGE = 1e6  # such an input meets any limit that the MLP puts on its values
 
 
 class Mlp:
-    """A module with linear layers `ups`, of one or more runs of the inner width each, and then `down`.
-
-    Its weights may be a rank's shard in one call, and whole in the next.
-    """
+    """A module with linear layers `ups`, of one or more runs of the inner width each, and then `down`."""
 
     def __init__(self, module: nn.Module, ups: Sequence[Any], down: Any) -> None:
         self.module, self.ups, self.down = module, ups, down
@@ -43,7 +41,8 @@ class Mlp:
         is_plain = [len(own.weight) for own in ups] == [down.weight.shape[1]] and ups[0].bias is not None
         self.gelu = gelus[0] if is_plain and len(gelus) == 1 else None
         self._runs = 1 + sum(len(own.weight) for own in ups) // down.weight.shape[1]
-        self._found = self._state()
+        self._guard = ModuleGuard(module, [name for name, _ in module.named_children()])
+        self._children = dict(module._modules)  # the guard lets one nn.Linear replace another, but we hold them
         self._hooks = [table for inner in module.modules() if inner is not module for table in hook_tables(inner)]
 
     @classmethod
@@ -61,13 +60,8 @@ class Mlp:
 
     def is_as_found(self) -> bool:
         """Hooks inside would see the padding, or not be called."""
-        return not (any(self._hooks) or any(GLOBAL_HOOKS)) and self._state() == self._found
-
-    def _state(self) -> list[Any]:
-        """What the trials hold for. Not a `ModuleGuard`, for which borrowed weights are a change."""
-        modules = self.module, *(own for own in self.module._modules.values() if own is not None)
-        settings = [item for item in vars(self.gelu).items() if item[0][0] != "_"] if self.gelu else []
-        return [*[(own, type(own), type(own).forward, own.training) for own in modules], *settings]
+        has_hooks = any(self._hooks) or any(GLOBAL_HOOKS)
+        return not (has_hooks or self._guard.has_changed()) and self.module._modules == self._children
 
     def try_out(self, like: torch.Tensor) -> None:
         """With random float32 weights and much padding, on a few tokens shaped as in `like`."""
@@ -94,9 +88,8 @@ class Mlp:
         """Return a function that runs the MLP on `x`. Up to here nothing is sent, so stock's way is still open."""
         extra = self._extra_columns(x) if self.pads else 0
         padding = self._padding(extra) if extra else []
-        fuses = self.fuses and "forward" not in vars(self.ups[0])
         with overridden(padding):
-            hidden = self._activations(x) if fuses else None
+            hidden = self._activations(x) if self.fuses else None
 
         def finish() -> Any:
             with overridden(padding):

@@ -17,7 +17,7 @@ from ...distributed.sync import Unsupported
 from .. import attend
 from ..inspect import layers
 from ..overrides import Override
-from ..validate import guard
+from ..validate.guard import ModuleGuard
 from ..validate.layer_check import validate_once
 from ..validate.tolerances import check_close
 from .ops import rotate_in_place
@@ -39,8 +39,8 @@ class PackedAttention:
     """Stands in for `layer.forward`, and hands it every call that the trial does not cover."""
 
     def __init__(self, layer: nn.Module, layout: Layout) -> None:
-        self.layer, self.layout, self.stock_forward = layer, layout, type(layer).forward
-        self.defaults, self.settings = layers.parameters_of(layer), guard.settings_of(layer)
+        self.layer, self.layout = layer, layout
+        self.defaults, self.guard = layers.parameters_of(layer), ModuleGuard(layer, parts=())  # it calls its parts
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(self.defaults, args)), **kwargs}
@@ -51,9 +51,7 @@ class PackedAttention:
 
     def covers(self, arguments: dict[str, Any]) -> bool:
         layer, layout = self.layer, self.layout
-        if layer.training or torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
-            return False
-        if type(layer).forward is not self.stock_forward or not guard.has_settings(layer, self.settings):
+        if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled() or self.guard.has_changed():
             return False
         if getattr(vars(layer).get("config"), "_attn_implementation", None) not in (None, "sdpa", "eager"):
             return False

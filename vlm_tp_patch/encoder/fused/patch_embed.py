@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...distributed.sync import Unsupported
 from ..overrides import Override, apply_overrides
+from ..validate.guard import ModuleGuard
 from ..validate.layer_check import validate_once
 from ..validate.randomness import cpu_sandbox, noise
 from ..validate.tolerances import check_close
@@ -25,21 +26,22 @@ class PatchProduct:
     """
 
     def __init__(self, conv: nn.Conv2d, may_stay: bool = False) -> None:
-        self.conv, self.may_stay, self.tried = conv, may_stay, _geometry(conv)
+        self.conv, self.may_stay = conv, may_stay
+        self.guard, self.weight_layout = ModuleGuard(conv, parts=()), _layout(conv.weight)
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         conv, (height, width) = self.conv, self.conv.kernel_size
         holds_a_patch = input.dim() == 4 and len(input) and input.shape[2] >= height and input.shape[3] >= width
-        if not holds_a_patch or _geometry(conv) != self.tried or not input.is_contiguous():
+        has_changed = self.guard.has_changed() or _layout(conv.weight) != self.weight_layout
+        if has_changed or not holds_a_patch or not input.is_contiguous():
             return type(conv).forward(conv, input)
         patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5).flatten(3)
         product = F.linear(patches, conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
         return product if self.may_stay else product.contiguous()
 
 
-def _geometry(conv: nn.Conv2d) -> tuple[Any, ...]:
-    steps = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
-    return type(conv).forward, type(conv.weight), conv.weight.shape, conv.weight.is_contiguous(), *steps
+def _layout(weight: torch.Tensor) -> tuple[Any, ...]:
+    return type(weight), weight.shape, weight.is_contiguous()
 
 
 def _check_matmul(clone: nn.Conv2d) -> None:

@@ -1,23 +1,44 @@
-"""Notices changes to a model, which outdate its trials and its CUDA graphs."""
+"""Notices changes to a model, which outdate its validations and its CUDA graphs."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 from torch import nn
 
 from .. import pytree
-from .user_hooks import GLOBAL_HOOKS, all_hook_tables, foreign_hooks, is_foreign
+from .user_hooks import GLOBAL_HOOKS, Place, all_hook_tables, foreign_hooks, is_foreign
 
-_OF_TORCH = {"_parameters", "_buffers", "_modules"}  # most are empty, and stay so
-_BOOKKEEPING = vars(nn.Module()).keys() - _OF_TORCH
+Class = TypeVar("Class", bound=type)
+_CONTAINERS = {"_parameters", "_buffers", "_modules"}  # most are empty, and stay so
+_BOOKKEEPING = vars(nn.Module()).keys() - _CONTAINERS
+_SHARDS: dict[type, Any] = {}  # class -> its forward
+_OVERRIDES: set[type] = {type(None)}  # what `vars(module).get("forward")` may be
+
+
+def tolerated(kind: Class) -> Class:
+    """Mark a class as no change to a shallow guard: a module that replaces an `nn.Linear`, or a forward override."""
+    if issubclass(kind, nn.Module):
+        _SHARDS[kind] = kind.forward
+    else:
+        _OVERRIDES.add(kind)
+    return kind
 
 
 class ModuleGuard:
-    """Every attribute of a model's modules and of their configs, and each class's forward, as last noted."""
+    """A snapshot of a model, to compare it with before each call.
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    `ModuleGuard(model)` is deep, as CUDA graphs need. From `note()` on it covers every attribute of the modules and of
+    their configs, each class's forward, and the libraries' hooks.
+
+    `ModuleGuard(model, parts)` is shallow, and takes its snapshot at once. It covers the model and the submodules at
+    the paths `parts`: their identity, class, forward and settings. Training mode always counts as a change. Weights,
+    hooks, the model's own forward override and `tolerated` classes never do.
+    """
+
+    def __init__(self, model: nn.Module, parts: Iterable[str] | None = None) -> None:
+        self.model, self.parts = model, None if parts is None else list(parts)
         self._tables: list[Any] = []  # the live dicts and lists
         self._copies: list[Any] = []
         self._modules: list[nn.Module] = []
@@ -26,15 +47,23 @@ class ModuleGuard:
         self._classes: list[type[nn.Module]] = []
         self._forwards: list[Any] = []
         self._hooks: list[dict[int, Any]] = []
+        if parts is not None:
+            self.note()
 
-    def __reduce__(self) -> Any:
-        return ModuleGuard, (self.model,)  # a copy of the model has tables of its own
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Leave a deep guard's copy blank, since a copy of the model has other tables."""
+        return (ModuleGuard, (self.model,)) if self.parts is None else super().__reduce_ex__(protocol)
 
     @property
     def is_blank(self) -> bool:
-        return not self._tables
+        return self.parts is None and not self._tables
 
     def note(self) -> None:
+        """Take a snapshot of the model as it is now."""
+        if self.parts is not None:
+            self._root = type(self.model), type(self.model).forward, list(self.model._modules), _settings(self.model)
+            self._parts = [_note_part(self.model, path) for path in self.parts]
+            return
         modules = list(self.model.modules())
         configs = {id(m.config): m.config for m in modules if hasattr(vars(m).get("config"), "__dict__")}
         self._tables = [table for owner in (*modules, *configs.values()) for table in _tables_of(owner)]
@@ -46,34 +75,76 @@ class ModuleGuard:
         self._library_hooks = self._keys_of_library_hooks()
 
     def has_changed(self) -> bool:
-        if self._types != list(map(type, self._modules)) or self._library_hooks != self._keys_of_library_hooks():
-            return True
-        try:  # comparing containers skips identical values, at C's speed
-            return self._tables != self._copies or self._forwards != [kind.forward for kind in self._classes]
-        except (RuntimeError, ValueError):  # it met a replaced tensor or array, which has no truth value
+        try:
+            return self._anything_changed() if self.parts is None else self._structure_changed()
+        except (RuntimeError, ValueError):  # a comparison met a new tensor or array, which has no truth value
             return True
 
-    def foreign_hooks(self) -> list[tuple[dict[int, Any], int]]:
-        """Where the user's hooks are. They are no change: neither a trial nor a graph ever runs them."""
+    def foreign_hooks(self) -> list[Place]:
+        """Locate the user's hooks, for a deep guard. They are no change: no validation or graph ever runs them."""
         return foreign_hooks(self._hooks)
 
+    def can_inline_parts(self) -> bool:
+        """Tell whether the parts of an unchanged model may go uncalled: no hook expects them, and none is quantized."""
+        if any(GLOBAL_HOOKS) and foreign_hooks(GLOBAL_HOOKS):
+            return False
+        for parent, name, _, _, _ in self._parts:
+            part = parent._modules[name]
+            if part._forward_hooks or part._forward_pre_hooks:
+                return False
+            for param in part._parameters.values():
+                if param is not None and type(param) is not nn.Parameter:
+                    return False
+        return True
+
+    def _anything_changed(self) -> bool:
+        if self._types != list(map(type, self._modules)) or self._library_hooks != self._keys_of_library_hooks():
+            return True
+        # Comparing containers skips identical values, at C's speed.
+        return self._tables != self._copies or self._forwards != [kind.forward for kind in self._classes]
+
+    def _structure_changed(self) -> bool:
+        model, (kind, forward, children, settings) = self.model, self._root
+        if type(model) is not kind or kind.forward is not forward or list(model._modules) != children:
+            return True
+        if not settings.items() <= model.__dict__.items():
+            return True
+        for parent, name, noted, forwards, settings in self._parts:
+            part = parent._modules.get(name)
+            kind = type(part)
+            if (part is not noted and noted is not None) or kind not in forwards or kind.forward is not forwards[kind]:
+                return True
+            attributes = part.__dict__
+            if type(attributes.get("forward")) not in _OVERRIDES or not settings.items() <= attributes.items():
+                return True
+        return False
+
     def _keys_of_library_hooks(self) -> list[int]:
-        """Not the global ones, which torch's profilers set."""
+        """List the libraries' hooks, without the global ones, which torch's profilers set."""
         tables = filter(None, self._hooks[len(GLOBAL_HOOKS) :])
         return [key for table in tables for key in table if not is_foreign(table[key])]
 
 
-def settings_of(module: nn.Module) -> dict[str, Any]:
-    """The plain attributes that a trial ran with. Its result holds while `has_settings` is true."""
-    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-    return {name: value for name, value in public.items() if pytree.is_constant(value) and name != "training"}
+def _note_part(model: nn.Module, path: str) -> tuple[Any, ...]:
+    """Return a part's parent, its name, the part, the classes that it may have with their forwards, and its settings.
+
+    An `nn.Linear` is known by its class alone: a reference would keep its weights alive beside its shard's.
+    """
+    above, _, name = path.rpartition(".")
+    parent, part = model.get_submodule(above), model.get_submodule(path)
+    if type(part) is nn.Linear:
+        return parent, name, None, {nn.Linear: nn.Linear.forward, **_SHARDS}, {"training": False}
+    return parent, name, part, {type(part): type(part).forward}, _settings(part)
 
 
-def has_settings(module: nn.Module, settings: dict[str, Any]) -> bool:
-    try:
-        return settings.items() <= vars(module).items()
-    except (RuntimeError, ValueError):  # one is now a tensor or an array, which has no truth value
-        return False
+def _settings(module: nn.Module) -> dict[str, Any]:
+    """Return the public attributes that are constants or functions, as they will be in eval mode."""
+
+    def is_setting(value: Any) -> bool:
+        return callable(value) or all(map(pytree.is_constant, value if type(value) is tuple else [value]))
+
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_") and name != "forward"}
+    return {**{name: value for name, value in public.items() if is_setting(value)}, "training": False}
 
 
 def _tables_of(owner: Any) -> list[Any]:
@@ -82,7 +153,7 @@ def _tables_of(owner: Any) -> list[Any]:
     inner = [
         value
         for name, value in attributes.items()
-        if isinstance(value, (dict, list, set)) and (name not in _OF_TORCH or name in may_grow or value)
+        if isinstance(value, (dict, list, set)) and (name not in _CONTAINERS or name in may_grow or value)
         if name not in _BOOKKEEPING
     ]
     return [attributes, *inner]

@@ -17,6 +17,7 @@ from torch import nn
 
 from ....distributed.graph_break import graph_break_in_place
 from ....distributed.group import Group
+from ...validate.guard import tolerated
 
 _narrow: ContextVar[bool] = ContextVar("narrow", default=False)
 
@@ -65,6 +66,7 @@ def _shard(whole: torch.Tensor, name: str, dim: int, rank: int, count: int, part
     return param
 
 
+@tolerated
 class ColumnLinear(nn.Module):
     """Computes `count` of the outputs in each of `parts` fused projections, such as q, k and v."""
 
@@ -87,6 +89,7 @@ class ColumnLinear(nn.Module):
         return every[..., : self.whole_width].contiguous().flatten(-2)
 
 
+@tolerated
 class RowLinear(nn.Module):
     """Takes `count` of the inputs and sums the partial outputs over the ranks. Rank 0 adds the bias."""
 

@@ -8,17 +8,19 @@ from typing import Any
 from torch import nn
 
 from ....distributed.group import Group
+from ....distributed.sync import Unsupported
 from ....telemetry.events import TowerEvents
 from ....telemetry.records import ONLY_PROJECTIONS, any_block
 from ... import pytree
 from ...inspect import layers
 from ...inspect.plans import Plan, plan_for
 from ...overrides import Override
-from ...validate import guard
+from ...validate.guard import ModuleGuard, tolerated
 from .linear import ColumnLinear, RowLinear, narrow, own_slices
 from .local_attention import LocalAttention
 
 WIDTHS = ("attn_dim", "embed_dim", "all_head_size", "dim")
+PER_HEAD_OUTPUT = "it returns something for each head"
 WITH_WEIGHTS = (None, "eager", "flex_attention")  # the kinds of attention that give something for each head
 
 
@@ -77,6 +79,7 @@ def _sizes(layer: nn.Module, recipe: Recipe, count: int) -> list[Override]:
     ]
 
 
+@tolerated
 class ShardedForward:
     """Stands in for `layer.forward`.
 
@@ -96,43 +99,38 @@ class ShardedForward:
     ) -> None:
         self.layer, self.name, self.recipe, self.sizes, self.journal = layer, name, recipe, sizes, journal
         self.rank, self.own_heads = rank, count // recipe.head_dim if recipe.head_dim else 0
-        self.defaults, self.settings = layers.parameters_of(layer), guard.settings_of(layer)
+        self.defaults = layers.parameters_of(layer)
         self.config = next((vars(part)["config"] for part in layer.modules() if "config" in vars(part)), None)
-        self.parts = [  # the projections are replaced by their shards
-            (parent, name, part, guard.settings_of(part))
-            for parent in layer.modules()
-            for name, part in parent.named_children()
-            if not isinstance(part, nn.Linear)
-        ]
+        parts = layer.named_modules(remove_duplicate=False)  # but for the projections, which shards replace
+        self.guard = ModuleGuard(layer, [path for path, part in parts if path and not isinstance(part, nn.Linear)])
         self.returns_more = False  # than its output: attention weights, of which a shard has only some
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(self.defaults, args)), **kwargs}
-        well_formed = len(arguments) == len(args) + len(kwargs)
-        reason = self._untried(arguments) if well_formed else "its arguments do not fit its forward"
-        if not reason:
+        try:
+            self._check_call(arguments, len(args) + len(kwargs))
+        except Unsupported as refusal:
+            reason = str(refusal)
+        else:
             output = self.run_narrow(arguments)
             self.returns_more = len(pytree.tensors(output)) > 1
             if not self.returns_more:
                 return output
-            reason = self._untried(arguments)
+            reason = PER_HEAD_OUTPUT
         self.journal.fell_back(f"{any_block(self.name)} {ONLY_PROJECTIONS}", reason)
         return type(self.layer).forward(self.layer, *args, **kwargs)
 
-    def _untried(self, arguments: dict[str, Any]) -> str:
-        """Why the trial does not cover this call, if it does not."""
-        if self.layer.training or any(part.training for _, _, part, _ in self.parts):
-            return "it is in training mode"
+    def _check_call(self, arguments: layers.Arguments, count: int) -> None:
+        """Raise Unsupported unless the validation covers this call, which was given `count` arguments."""
+        if len(arguments) != count:
+            raise Unsupported("its arguments do not fit its forward")
+        if self.guard.has_changed():
+            is_training = any(module.training for module in self.layer.modules())
+            raise Unsupported("it is in training mode" if is_training else "it changed after its validation")
         if self.returns_more or self._may_return_weights():
-            return "it returns something for each head"
-        if not guard.has_settings(self.layer, self.settings):
-            return "one of its attributes changed after its trial"
-        if not all(
-            owner._modules.get(name) is part and guard.has_settings(part, own) for owner, name, part, own in self.parts
-        ):
-            return "one of its parts changed after its trial"
-        untried = layers.traits(arguments, self.defaults) - self.recipe.traits
-        return f"its trial had no such {min(name for name, _ in untried)}" if untried else ""
+            raise Unsupported(PER_HEAD_OUTPUT)
+        if unseen := layers.traits(arguments, self.defaults) - self.recipe.traits:
+            raise Unsupported(f"its validation had no such {min(name for name, _ in unseen)}")
 
     def _may_return_weights(self) -> bool:
         """A hook on a part may collect them, whatever the layer itself returns."""
