@@ -14,7 +14,7 @@ from ....telemetry.records import ONLY_PROJECTIONS, any_block
 from ... import pytree
 from ...inspect import layers
 from ...inspect.plans import Plan, plan_for
-from ...overrides import Override
+from ...overrides import Override, overridden
 from ...validate.guard import ModuleGuard, tolerated
 from .linear import ColumnLinear, RowLinear, narrow, own_slices
 from .local_attention import LocalAttention
@@ -145,15 +145,5 @@ class ShardedForward:
         }
         x = own.pop(next(iter(self.defaults)))
         forward = self.recipe.attention or type(self.layer).forward
-        whole_sizes = [Override(module, name, vars(module)[name]) for module, name, _ in self.sizes]
-        _write(self.sizes)  # for this call only: the rest of the model goes by the whole sizes
-        try:
-            with narrow():
-                return forward(self.layer, x, **own)
-        finally:
-            _write(whole_sizes)
-
-
-def _write(sizes: list[Override]) -> None:
-    for module, name, value in sizes:
-        vars(module)[name] = value  # a module's setattr takes microseconds
+        with overridden(self.sizes), narrow():  # for this call only: the rest of the model goes by the whole sizes
+            return forward(self.layer, x, **own)
