@@ -34,7 +34,7 @@ def validate_once(layer: nn.Module, check: Callable[[Any], T], verdicts: dict[st
             verdicts[key] = Unsupported(f"its validation raised {cause(error)}")
     verdict = verdicts[key]
     if isinstance(verdict, Unsupported):
-        raise verdict
+        raise Unsupported(*verdict.args)  # the cached one would keep the callers' frames alive
     return verdict
 
 
