@@ -47,7 +47,7 @@ def variants():
         "GluMlp": (vit(mlp_layer=layers.GluMlp), None),
         "SwiGLUPacked": (vit(mlp_layer=layers.SwiGLUPacked), None),
         "SwiGLU": (vit(mlp_layer=layers.SwiGLU), None),
-        "norm in the MLP": (vit(mlp_layer=inner_norm), "normalises across the split width"),
+        "norm in the MLP": (vit(mlp_layer=inner_norm), "normalises across the sharded width"),
         "subclass": (vit(mlp_layer=Doubled), "Doubled has a forward of its own"),
     }
 

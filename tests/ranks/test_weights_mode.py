@@ -110,4 +110,4 @@ def with_a_late_bias():
 
 def test_a_layer_stays_whole_if_it_holds_something_that_its_trial_did_not_reach():
     for difference, plan in ranks(2, with_a_late_bias):
-        assert difference is None and "the trial did not reach its late" in plan
+        assert difference is None and "validation did not reach its late" in plan

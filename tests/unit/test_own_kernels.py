@@ -34,14 +34,14 @@ class Plain(nn.Module):
 def tried(module):
     mlp = Mlp.of(module.eval(), _is_known_linear)
     if mlp:
-        mlp.try_out(torch.randn(7, 16))
+        mlp.validate(torch.randn(7, 16))
     return mlp
 
 
 @torch.no_grad()
 @pytest.mark.parametrize(("flops", "width"), [(2 * 2048 * 16 * 90, 64), (2 * 2048 * 16 * 90 + 1, 30)])
 def test_an_awkward_width_is_padded_for_one_call_if_that_is_worth_the_launches(monkeypatch, flops, width):
-    monkeypatch.setattr("vlm_tp_patch.encoder.fused.mlp.FEWEST_FLOPS", flops)
+    monkeypatch.setattr("vlm_tp_patch.encoder.fused.mlp.MIN_FLOPS", flops)
     widths, x = [], torch.randn(2048, 16)
     module = Gated(30, lambda inner: widths.append(inner.shape[-1]) or inner)
     torch.testing.assert_close(tried(module).prepare(x)(), module(x))
@@ -66,7 +66,7 @@ def test_gelu_joins_the_product_unless_the_mlp_does_more():
 
 @torch.no_grad()
 def test_layers_of_different_types_keep_them_when_padded(monkeypatch):
-    monkeypatch.setattr("vlm_tp_patch.encoder.fused.mlp.FEWEST_FLOPS", 0)
+    monkeypatch.setattr("vlm_tp_patch.encoder.fused.mlp.MIN_FLOPS", 0)
     module, x = Gated(30, torch.Tensor.float).bfloat16(), torch.randn(2048, 16).bfloat16()
     module.down.float()
     torch.testing.assert_close(tried(module).prepare(x)(), module(x), rtol=0, atol=0.02)
@@ -84,9 +84,9 @@ def test_layers_of_different_types_keep_them_when_padded(monkeypatch):
 )
 def test_a_changed_mlp_is_noticed(change):
     mlp = tried(Plain())
-    assert mlp.is_as_found()
+    assert mlp.is_unchanged()
     change(mlp.module)
-    assert not mlp.is_as_found()
+    assert not mlp.is_unchanged()
 
 
 def test_a_linear_layer_with_a_forward_of_its_own_is_not_bypassed():

@@ -1,4 +1,4 @@
-"""Attention with the tokens before the heads, over whole items or segments of packed ones."""
+"""Attention on (items, tokens, heads, head_dim), over each item or over segments of packed tokens."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from .validate import tolerances
 from .validate.randomness import noise
 
-# The host's kernel for packed tokens: (q, k, v, the queries' bounds, the keys', most queries, most keys, scale).
+# vLLM's varlen kernel: (q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, scale).
 Kernel = Callable[..., Tensor]
 
 
@@ -26,23 +26,24 @@ class Segments:
 
     def __init__(self, queries: Sequence[int], keys: Sequence[int]) -> None:
         self.queries, self.keys = queries, keys
-        self._bounds: Sequence[Tensor] = ()
+        self._cu_seqlens: Sequence[Tensor] = ()
 
     @functools.cached_property
     def runs(self) -> list[tuple[int, int, int]]:
-        """(count, queries, keys) of neighbours that are equally long, and so can be stacked."""
+        """List (count, queries, keys) for neighbours that are equally long, and so can be stacked."""
         return [(len(list(alike)), *lengths) for lengths, alike in groupby(zip(self.queries, self.keys))]
 
-    def bounds(self, device: torch.device) -> Sequence[Tensor]:
-        if not self._bounds:
+    def cu_seqlens(self, device: torch.device) -> Sequence[Tensor]:
+        """Return the queries' and the keys' cumulative lengths."""
+        if not self._cu_seqlens:
             table = [[0, *accumulate(lengths)] for lengths in (self.queries, self.keys)]
-            self._bounds = torch.tensor(table, dtype=torch.int32, device=device).unbind()
-        return self._bounds
+            self._cu_seqlens = torch.tensor(table, dtype=torch.int32, device=device).unbind()
+        return self._cu_seqlens
 
 
 class _Scope(NamedTuple):
     kernel: Kernel | None
-    segments: dict[int, tuple[Tensor, Segments]]  # by the id of their bounds, which are kept alive here
+    segments: dict[int, tuple[Tensor, Segments]]  # by the id of their cu_seqlens, which is kept alive here
 
 
 _scope: ContextVar[_Scope | None] = ContextVar("one call of a tower", default=None)
@@ -51,7 +52,7 @@ _replacement: ContextVar[Callable[..., Tensor] | None] = ContextVar("attention",
 
 @contextmanager
 def one_call(kernel: Kernel | None) -> Iterator[None]:
-    """Inside, packed tokens go to `kernel`, and the bounds that all blocks share are read from the device once."""
+    """Scope one call of a tower: packed tokens go to `kernel`, and cu_seqlens is read from the device only once."""
     token = _scope.set(_Scope(kernel, {}))
     try:
         yield
@@ -59,18 +60,18 @@ def one_call(kernel: Kernel | None) -> Iterator[None]:
         _scope.reset(token)
 
 
-def segments_of(bounds: Tensor) -> Segments:
+def segments_of(cu_seqlens: Tensor) -> Segments:
     scope = _scope.get()
     known = scope.segments if scope else {}
-    if id(bounds) not in known:
-        ends = bounds.tolist()
+    if id(cu_seqlens) not in known:
+        ends = cu_seqlens.tolist()
         lengths = [end - start for start, end in zip(ends, ends[1:])]
-        known[id(bounds)] = bounds, Segments(lengths, lengths)
-    return known[id(bounds)][1]
+        known[id(cu_seqlens)] = cu_seqlens, Segments(lengths, lengths)
+    return known[id(cu_seqlens)][1]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, segments: Segments | None = None, **options: Any) -> Tensor:
-    """All are (items, tokens, heads, width); with `segments`, of one item. `options` are those of torch's attention."""
+    """Attend on (items, tokens, heads, head_dim), with one item if there are `segments`. `options` are SDPA's."""
     if segments is None:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
@@ -94,28 +95,29 @@ def _run_by_run(q: Tensor, k: Tensor, v: Tensor, segments: Segments, **options: 
 
 
 def _by_kernel(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float | None) -> Tensor:
-    return kernel(q[0], k[0], v[0], *segments.bounds(q.device), max(segments.queries), max(segments.keys), scale)[None]
+    max_seqlens = max(segments.queries), max(segments.keys)
+    return kernel(q[0], k[0], v[0], *segments.cu_seqlens(q.device), *max_seqlens, scale)[None]
 
 
 @functools.cache
-def _kernel_is_right(kernel: Kernel, device: torch.device, dtype: torch.dtype, width: int) -> bool:
-    """The trial, on views of one tensor, as the blocks pass them."""
+def _kernel_is_right(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Validate `kernel` against torch's attention, on views of one tensor, as the blocks pass them."""
     if dtype not in (torch.float16, torch.bfloat16):
         return False
-    q, k, v = noise((1, 300, 3, 2, width), dtype, device).unbind(2)
+    q, k, v = noise((1, 300, 3, 2, head_dim), dtype, device).unbind(2)
     q, segments = q[:, :200], Segments([3, 197], [130, 170])
     try:
         for scale in None, 0.3:
             got, want = _by_kernel(kernel, q, k, v, segments, scale), _run_by_run(q, k, v, segments, scale=scale)
             tolerances.check_close(got, want, tolerances.HALF_KERNELS)
-    except Exception:  # it does not serve this GPU or this width
+    except Exception:  # it does not serve this GPU or this head size
         return False
     return True
 
 
 @contextmanager
 def replaced_by(attention: Callable[..., Tensor]) -> Iterator[None]:
-    """Inside, `current()` is `attention`, which takes what `attend` does."""
+    """Make `current()` return `attention`, which takes the arguments of `attend`."""
     token = _replacement.set(attention)
     try:
         yield
@@ -127,12 +129,12 @@ def current() -> Callable[..., Tensor]:
     return _replacement.get() or attend
 
 
-def torchs_too() -> AbstractContextManager[Any]:
-    """Inside, calls of torch's attention go to the replacement as well. That slows every other torch function."""
-    return _Interception() if _replacement.get() else nullcontext()
+def intercepting_sdpa() -> AbstractContextManager[Any]:
+    """Send calls of torch's attention to the replacement as well. That slows every other torch function."""
+    return _InterceptSdpa() if _replacement.get() else nullcontext()
 
 
-class _Interception(TorchFunctionMode):
+class _InterceptSdpa(TorchFunctionMode):
     OPTIONS = ("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -55,7 +55,7 @@ class LocalRunner:
         finish = self.graphs.start(call)
         self._check_trials()
         hooks = self.watch.foreign_hooks()
-        with user_hooks.without_collectives(hooks, group), user_hooks.only_looking(hooks, call.pixels.device):
+        with user_hooks.without_collectives(hooks, group), user_hooks.read_only(hooks, call.pixels.device):
             return self.eagerly(call) if finish is None else finish()
 
     def divided(self, call: Call) -> Any:

@@ -1,6 +1,6 @@
-"""Values that hold tensors: a call's arguments, and whatever a tower returns.
+"""Flattens values that hold tensors: a call's arguments, and whatever a tower returns.
 
-torch's own version is private, knows registered types only, and leaves reference cycles that keep GPU memory.
+torch's pytree is private, knows registered types only, and leaves reference cycles that keep GPU memory.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def first(output: Any) -> Any:
 
 
 def is_constant(leaf: Any) -> bool:
-    """Whether a leaf is sure to hide no tensor."""
+    """Tell whether a leaf is sure to hide no tensor."""
     return leaf is None or isinstance(leaf, (int, float, str))
 
 
@@ -71,7 +71,7 @@ class _Pickler(pickle.Pickler):
         return None
 
     def reducer_override(self, value: Any) -> Any:
-        """A transformers output pickles as a call of its constructor, which puts the keys in another order."""
+        """Keep the order of keys in a transformers output, which would pickle as a call of its constructor."""
         if not isinstance(value, dict) or not hasattr(value, "__dict__") or isinstance(value, defaultdict):
             return NotImplemented
         items = dict(value.items())
@@ -81,7 +81,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _mapping(kind: Any, items: dict[Any, Any], attributes: dict[str, Any], mirrors: list[str]) -> Any:
-    """`mirrors` are the attributes that repeat an item."""
+    """Rebuild a dict subclass without its constructor. `mirrors` are the attributes that repeat an item."""
     mapping, base = kind.__new__(kind), OrderedDict if issubclass(kind, OrderedDict) else dict
     for key, item in items.items():
         base.__setitem__(mapping, key, item)

@@ -18,7 +18,7 @@ _queued: deque[tuple[Any, Any]] = deque(maxlen=1024)  # the CUDA events before a
 
 @contextmanager
 def timing(device: torch.device) -> Iterator[None]:
-    """`device` is the current one."""
+    """Time the `with` block on `device`, which has to be the current device."""
     if device.type != "cuda":
         start = time.perf_counter()
         yield

@@ -97,9 +97,9 @@ def _plan(model: nn.Module, path: str, name: str, mode: str, group: Group, optio
     sharding = (
         planner.plan(model, group.world_size)
         if mode == "weights" and group.world_size > 1
-        else planner.Sharding({}, {})
+        else planner.TowerSharding({}, {})
     )
-    sharded, fused = sharding.changes(model, path, group, records), blocks.plan(model)
+    sharded, fused = sharding.overrides(model, path, group, records), blocks.plan(model)
 
     shards = [change for change in sharded if isinstance(change.value, nn.Module)]
     replaced = _bytes(p for change in shards for p in getattr(change.owner, change.name).parameters())
@@ -111,8 +111,8 @@ def _plan(model: nn.Module, path: str, name: str, mode: str, group: Group, optio
         group.world_size,
         bytes_per_rank=whole_bytes - replaced + _bytes(p for change in shards for p in change.value.parameters()),
         whole_bytes=whole_bytes,
-        split_layers=tuple(planner.join(path, layer) for layer in sharding.split),
-        whole_layers={planner.join(path, layer): reason for layer, reason in sharding.whole.items()},
+        split_layers=tuple(planner.join(path, layer) for layer in sharding.sharded),
+        whole_layers={planner.join(path, layer): reason for layer, reason in sharding.replicated.items()},
         fused_blocks=len(fused),
     )
     tower = Tower(plan, Runner(model, plan, group, records, options))

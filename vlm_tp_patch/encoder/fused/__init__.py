@@ -1,1 +1,1 @@
-"""Faster forms of a tower's parts, on any number of ranks."""
+"""Fused replacements for a tower's blocks, attention, MLPs and patch embedding, on any number of ranks."""

@@ -13,31 +13,32 @@ from ...telemetry.log import log
 
 Vector = Optional[torch.Tensor]
 Pair = tuple[torch.Tensor, torch.Tensor]
-GELU_FORMS = {"GELUTanh": "tanh", "PytorchGELUTanh": "tanh", "GELUActivation": "none"}  # timm's and transformers'
-WIDEST = 8192  # a row has to fit in one program's registers
+# timm's and transformers' GELU classes, with the value of `approximate` that each computes.
+GELUS = {"GELUTanh": "tanh", "PytorchGELUTanh": "tanh", "GELUActivation": "none"}
+MAX_NORM_WIDTH = 8192  # a row has to fit in one program's registers
 
 
 def add_norm(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: Vector, carry: Vector) -> Pair:
-    """With s = x + scale * y, returns (s + carry, norm(s)) as new tensors. `x` is contiguous."""
+    """Return (s + carry, norm(s)) as new tensors, where s = x + scale * y. `x` is contiguous (..., width)."""
     if triton := _triton_for_norm(x, norm):
         return triton.add_norm_triton(x, y.contiguous(), norm, scale, carry)
     return add_norm_plain(x, y, norm, scale, carry)
 
 
 def linear_activation(x: torch.Tensor, linear: Any, activation: nn.Module) -> torch.Tensor:
-    """From the layer's weights, and for GELU from its form alone: on a CPU too, so that the trial sees what runs."""
-    half, form = x.is_cuda and x.dtype in (torch.float16, torch.bfloat16), gelu_form(activation)
-    if half and form == "tanh" and linear.bias is not None:  # cuBLAS applies this form inside the product
+    """Return activation(linear(x)) without calling `linear`, or a GELU: on a CPU too, so that validation covers it."""
+    half, approximate = x.is_cuda and x.dtype in (torch.float16, torch.bfloat16), gelu_approximation(activation)
+    if half and approximate == "tanh" and linear.bias is not None:  # cuBLAS applies this one inside the matmul
         flat = torch._addmm_activation(linear.bias, x.flatten(0, -2), linear.weight.t(), use_gelu=True)
         return flat.view(*x.shape[:-1], flat.shape[1])
-    product = F.linear(x, linear.weight, linear.bias)
-    if half and form == "none" and (triton := _triton(x)):
-        return triton.gelu_triton(product.contiguous())
-    return activation(product) if form is None else F.gelu(product, approximate=form)
+    hidden = F.linear(x, linear.weight, linear.bias)
+    if half and approximate == "none" and (triton := _triton(x)):
+        return triton.gelu_triton(hidden.contiguous())
+    return activation(hidden) if approximate is None else F.gelu(hidden, approximate=approximate)
 
 
 def rotate_in_place(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
-    """Rotary positions for q and k, in float32. `qkv` is contiguous (tokens, 3, heads, width); the others lack two."""
+    """Apply RoPE to q and k, in float32. `qkv`: contiguous (tokens, 3, heads, dim). `cos`, `sin`: (tokens, dim)."""
     if qkv.shape[-1] % 2 == 0 and (triton := _triton(qkv)):
         return triton.rotate_triton(qkv, cos.contiguous(), sin.contiguous())
     return rotate_plain(qkv, cos, sin)
@@ -49,8 +50,8 @@ def rotate_plain(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Non
     qkv[:, :2] = both * cos[:, None, None].float() + torch.cat([-high, low], -1) * sin[:, None, None].float()
 
 
-def gelu_form(activation: nn.Module) -> str | None:
-    return activation.approximate if type(activation) is nn.GELU else GELU_FORMS.get(type(activation).__name__)
+def gelu_approximation(activation: nn.Module) -> str | None:
+    return activation.approximate if type(activation) is nn.GELU else GELUS.get(type(activation).__name__)
 
 
 def normalize(x: torch.Tensor, norm: nn.LayerNorm) -> torch.Tensor:
@@ -59,12 +60,12 @@ def normalize(x: torch.Tensor, norm: nn.LayerNorm) -> torch.Tensor:
 
 
 def _layer_norm(x: torch.Tensor, norm: nn.LayerNorm) -> torch.Tensor:
-    """What the kernel computes, so that a trial notices a forward that differs."""
+    """Compute what the kernel does, without calling `norm`, so that validation notices a forward that differs."""
     return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
 
 
 def _triton_for_norm(x: torch.Tensor, norm: nn.LayerNorm) -> Any:
-    return _triton(x) if x.shape[-1] <= WIDEST and tuple(norm.normalized_shape) == x.shape[-1:] else None
+    return _triton(x) if x.shape[-1] <= MAX_NORM_WIDTH and tuple(norm.normalized_shape) == x.shape[-1:] else None
 
 
 def add_norm_plain(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: Vector, carry: Vector) -> Pair:
@@ -73,14 +74,14 @@ def add_norm_plain(x: torch.Tensor, y: torch.Tensor, norm: nn.LayerNorm, scale: 
 
 
 def _triton(x: torch.Tensor) -> Any:
-    """The module of Triton kernels, if they can take `x`."""
+    """Return the module of Triton kernels if they can take `x`, else None."""
     usable = x.is_cuda and x.numel() and x.dtype != torch.float64 and x.device.index == torch.cuda.current_device()
     return _load_triton(x.device) if usable else None
 
 
 @functools.cache
 def _load_triton(device: torch.device) -> Any:
-    """Triton needs a C compiler and a recent GPU, so try it once before relying on it."""
+    """Import the kernels and run one, since Triton needs a C compiler and a recent GPU. Return None if that fails."""
     try:
         from . import triton_ops
 

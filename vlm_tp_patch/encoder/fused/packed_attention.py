@@ -1,6 +1,6 @@
 """A faster forward for attention among packed patches with rotary positions, as in the Qwen towers.
 
-Stock's rotates in a dozen float32 steps, waits for the GPU to read the segments' bounds, and then attends to one
+Stock's rotates in a dozen float32 steps, waits for the GPU to read cu_seqlens, and then attends to one
 segment after another.
 """
 
@@ -22,11 +22,11 @@ from ..validate.layer_check import validate_once
 from ..validate.tolerances import check_close
 from .ops import rotate_in_place
 
-BOUNDS, POSITIONS = "cu_seqlens", "position_embeddings"
+CU_SEQLENS, POSITIONS = "cu_seqlens", "position_embeddings"
 
 
 class Layout(NamedTuple):
-    """What the trial found for one kind of layer."""
+    """The projections and heads of one kind of layer, and the calls that it was validated with."""
 
     qkv: str
     output: str
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 
 class PackedAttention:
-    """Stands in for `layer.forward`, and hands it every call that the trial does not cover."""
+    """The override of `layer.forward`. It falls back to stock for every call that the validation does not cover."""
 
     def __init__(self, layer: nn.Module, layout: Layout) -> None:
         self.layer, self.layout = layer, layout
@@ -44,47 +44,53 @@ class PackedAttention:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(self.defaults, args)), **kwargs}
-        if len(arguments) == len(args) + len(kwargs) and self.covers(arguments):
+        if len(arguments) == len(args) + len(kwargs) and self.can_fuse(arguments):
             return self.run(arguments)
-        with attend.torchs_too():
+        with attend.intercepting_sdpa():
             return type(self.layer).forward(self.layer, *args, **kwargs)
 
-    def covers(self, arguments: dict[str, Any]) -> bool:
+    def can_fuse(self, arguments: dict[str, Any]) -> bool:
         layer, layout = self.layer, self.layout
         if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled() or self.guard.has_changed():
             return False
         if getattr(vars(layer).get("config"), "_attn_implementation", None) not in (None, "sdpa", "eager"):
             return False
-        x, bounds, positions = (arguments.get(name) for name in (next(iter(self.defaults)), BOUNDS, POSITIONS))
-        if x is None or bounds is None or positions is None or layers.traits(arguments, self.defaults) - layout.traits:
+        x = arguments.get(next(iter(self.defaults)))
+        cu_seqlens, positions = arguments.get(CU_SEQLENS), arguments.get(POSITIONS)
+        if x is None or cu_seqlens is None or positions is None:
+            return False
+        if layers.traits(arguments, self.defaults) - layout.traits:
             return False
         fits = all(table.shape == (len(x), layout.head_dim) and table.device == x.device for table in positions)
-        return fits and 0 < len(x) == sum(attend.segments_of(bounds).keys)
+        return fits and 0 < len(x) == sum(attend.segments_of(cu_seqlens).keys)
 
     def run(self, arguments: dict[str, Any]) -> torch.Tensor:
+        """Attend within each segment. The input and the output are (tokens, width)."""
         x, layout = arguments[next(iter(self.defaults))], self.layout
         parts: dict[str, Any] = self.layer._modules
         qkv = parts[layout.qkv](x)
-        is_ours = type(parts[layout.qkv]) is nn.Linear and not parts[layout.qkv]._forward_hooks  # no hook keeps it
-        qkv = (qkv if is_ours else qkv.clone()).view(1, len(x), 3, layout.heads, layout.head_dim)
+        may_overwrite = (
+            type(parts[layout.qkv]) is nn.Linear and not parts[layout.qkv]._forward_hooks
+        )  # no hook keeps it
+        qkv = (qkv if may_overwrite else qkv.clone()).view(1, len(x), 3, layout.heads, layout.head_dim)
         rotate_in_place(qkv[0], *arguments[POSITIONS])
-        attended = attend.current()(*qkv.unbind(2), attend.segments_of(arguments[BOUNDS]))
+        attended = attend.current()(*qkv.unbind(2), attend.segments_of(arguments[CU_SEQLENS]))
         return parts[layout.output](attended.reshape(len(x), -1))
 
 
 def plan(model: nn.Module, taken: Collection[nn.Module]) -> list[Override]:
-    """The forwards to replace, of layers that are not `taken` by another change."""
-    changes = []
-    trials: dict[str, Layout | Unsupported] = {}
+    """Return a forward override for each layer that passes validation and is not `taken` by another override."""
+    overrides = []
+    verdicts: dict[str, Layout | Unsupported] = {}
     for layer in model.modules():
         if layer in taken or [type(child) for child in layer.children()] != [nn.Linear] * 2:
             continue
-        if not {BOUNDS, POSITIONS} <= layers.parameters_of(layer).keys():
+        if not {CU_SEQLENS, POSITIONS} <= layers.parameters_of(layer).keys():
             continue
         with suppress(Unsupported):
-            layout = validate_once(layer, _find_layout, trials)
-            changes.append(Override(layer, "forward", PackedAttention(layer, layout)))
-    return changes
+            layout = validate_once(layer, _find_layout, verdicts)
+            overrides.append(Override(layer, "forward", PackedAttention(layer, layout)))
+    return overrides
 
 
 def _find_layout(clone: nn.Module) -> Layout:

@@ -1,4 +1,4 @@
-"""Faster forms of what precedes the blocks. On a GPU the stock ones cost as much as half a tile."""
+"""Patch and position embeddings as matmuls. On a GPU, stock's cost as much as half a tile."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from ..validate.randomness import cpu_sandbox, noise
 from ..validate.tolerances import check_close
 
 
-class PatchProduct:
-    """Stands in for the forward of a convolution whose patches don't overlap: it is one matrix product.
+class PatchMatmul:
+    """The forward override of a convolution whose patches don't overlap, which makes it one matmul.
 
-    The product has its channels last. Unless `may_stay`, it is laid out anew, since the caller may take a view of it.
+    The matmul's output has its channels last. Unless `channels_last`, it is made contiguous: the caller may view it.
     """
 
-    def __init__(self, conv: nn.Conv2d, may_stay: bool = False) -> None:
-        self.conv, self.may_stay = conv, may_stay
+    def __init__(self, conv: nn.Conv2d, channels_last: bool = False) -> None:
+        self.conv, self.channels_last = conv, channels_last
         self.guard, self.weight_layout = ModuleGuard(conv, parts=()), _layout(conv.weight)
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
@@ -36,8 +36,8 @@ class PatchProduct:
         if has_changed or not holds_a_patch or not input.is_contiguous():
             return type(conv).forward(conv, input)
         patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5).flatten(3)
-        product = F.linear(patches, conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
-        return product if self.may_stay else product.contiguous()
+        output = F.linear(patches, conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
+        return output if self.channels_last else output.contiguous()
 
 
 def _layout(weight: torch.Tensor) -> tuple[Any, ...]:
@@ -47,7 +47,7 @@ def _layout(weight: torch.Tensor) -> tuple[Any, ...]:
 def _check_matmul(clone: nn.Conv2d) -> None:
     """Compare the matmul with the convolution, on images that are no multiple of the patch size."""
     x = noise((2, clone.in_channels, 2 * clone.kernel_size[0] + 1, 3 * clone.kernel_size[1] + 2))
-    got, want = PatchProduct(clone)(x), clone(x)
+    got, want = PatchMatmul(clone)(x), clone(x)
     check_close(got, want)
     if got.stride() != want.stride():
         raise Unsupported("its output has another memory layout")
@@ -60,14 +60,14 @@ def _check_channels_last(clone: nn.Module, name: str) -> None:
     sides = (size, size) if isinstance(size, int) else size or [2 * side for side in conv.kernel_size]
     x = noise((1, conv.in_channels, *sides))
     want = clone(x)
-    apply_overrides([Override(conv, "forward", PatchProduct(conv, may_stay=True))])
+    apply_overrides([Override(conv, "forward", PatchMatmul(conv, channels_last=True))])
     got = clone(x)
     check_close(got, want)
     if not got.is_contiguous():
         raise Unsupported("its tokens are not contiguous")
 
 
-def _validated_matmul(model: nn.Module, path: str, conv: nn.Conv2d) -> PatchProduct:
+def _validated_matmul(model: nn.Module, path: str, conv: nn.Conv2d) -> PatchMatmul:
     """Return the override for `conv`, with channels last if its parent allows that. Raises Unsupported."""
     validate_once(conv, _check_matmul, {})
     parent, _, name = path.rpartition(".")
@@ -76,23 +76,23 @@ def _validated_matmul(model: nn.Module, path: str, conv: nn.Conv2d) -> PatchProd
     if name and not is_tower:
         with suppress(Unsupported):
             validate_once(embedding, functools.partial(_check_channels_last, name=name), {})
-            return PatchProduct(conv, may_stay=True)
-    return PatchProduct(conv)
+            return PatchMatmul(conv, channels_last=True)
+    return PatchMatmul(conv)
 
 
 class PositionEmbedding:
-    """Stands in for timm's `_pos_embed`, which resizes the embedding on every call."""
+    """The override of timm's `_pos_embed`, which resizes the embedding on every call."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _ResizeByProducts():
+        with _ResizeByMatmuls():
             return type(self.model)._pos_embed(self.model, *args, **kwargs)
 
 
-class _ResizeByProducts(TorchFunctionMode):
-    """Resizing is linear and separable. PyTorch's antialiasing kernel goes through the channels one by one."""
+class _ResizeByMatmuls(TorchFunctionMode):
+    """Resizes by two matmuls, as it is linear and separable. PyTorch's antialiasing goes channel by channel."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = kwargs or {}
@@ -109,7 +109,7 @@ class _ResizeByProducts(TorchFunctionMode):
 def _resizers(
     old: tuple[int, ...], new: tuple[int, ...], options: Any, device: torch.device, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """The matrices for rows and for columns, if in a trial they give what resizing does."""
+    """Return the matrices that resize rows and columns, or None if they fail validation."""
 
     def matrix(before: int, after: int) -> torch.Tensor:
         identity = torch.eye(before, dtype=torch.float64)[None, None]
@@ -126,14 +126,15 @@ def _resizers(
 
 
 def plan(model: nn.Module) -> list[Override]:
-    changes = []
+    """Return overrides for the patch embedding's convolution and for timm's resizing of the position embedding."""
+    overrides = []
     for path, module in model.named_modules():
         if type(module) is nn.Conv2d and module.in_channels <= 4:
             plain = module.padding in ((0, 0), "valid") and module.dilation == (1, 1) and module.groups == 1
             if plain and module.kernel_size == module.stride and min(module.stride) >= 8:
                 with suppress(Unsupported):
-                    changes.append(Override(module, "forward", _validated_matmul(model, path, module)))
+                    overrides.append(Override(module, "forward", _validated_matmul(model, path, module)))
         elif getattr(module, "dynamic_img_size", False) and hasattr(type(module), "_pos_embed"):
             if "_pos_embed" not in vars(module):
-                changes.append(Override(module, "_pos_embed", PositionEmbedding(module)))
-    return changes
+                overrides.append(Override(module, "_pos_embed", PositionEmbedding(module)))
+    return overrides

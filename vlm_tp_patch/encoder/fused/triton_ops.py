@@ -1,4 +1,4 @@
-"""Triton code, imported only on a GPU. kernels.py has the PyTorch equivalent."""
+"""Triton kernels, imported only on a GPU. ops.py has their PyTorch equivalents."""
 
 import torch
 import triton
@@ -36,7 +36,7 @@ def _add_norm(  # type: ignore[no-untyped-def]  # Triton reads annotations as it
 
 @triton.jit
 def _gelu(x, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    # Last block first: the end of the product that wrote x is still in the cache.
+    # Last block first: the end of the matmul that wrote x is still in the cache.
     at = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(x + at, at < count).to(tl.float32)
     # The normal tail by Abramowitz and Stegun 26.2.17, within 7.5e-8: as close as float32's 1 + erf gets.
@@ -63,7 +63,7 @@ def _rotate(  # type: ignore[no-untyped-def]
 
 
 def _power_of_2(at_least: int) -> int:
-    """Triton's own helpers take 7 microseconds a call."""
+    """Round up to a power of 2. Triton's helper for that takes 7 microseconds a call."""
     return 1 << (at_least - 1).bit_length()
 
 
@@ -74,7 +74,7 @@ def rotate_triton(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> No
 
 
 def gelu_triton(x: torch.Tensor) -> torch.Tensor:
-    """The erf form, in place."""
+    """Apply the exact (erf) GELU in place."""
     _gelu[(-(-x.numel() // 2048),)](x, x.numel(), 2048)
     return x
 

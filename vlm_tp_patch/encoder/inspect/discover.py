@@ -12,7 +12,7 @@ PROJECTOR_WORDS = ("projector", "connector", "merger", "adapter", "aligner")
 
 
 def towers(model: nn.Module) -> list[str]:
-    """The outermost submodules that were built from `config.vision_config`."""
+    """Return the paths of the outermost submodules that were built from `config.vision_config`."""
     for name, module in model.named_modules():
         hints = plan_for(module)
         if hints and hints.tower:
@@ -27,12 +27,12 @@ def towers(model: nn.Module) -> list[str]:
 
 
 def projectors(model: nn.Module, tower: str) -> list[str]:
-    """The siblings of `tower` that carry its features to the language model."""
-    parent, _, own = tower.rpartition(".")
+    """Return the paths of the siblings of `tower` that carry its features to the language model."""
+    parent, _, tower_name = tower.rpartition(".")
     return [
         f"{parent}.{name}".lstrip(".")
         for name, _ in model.get_submodule(parent).named_children()
-        if name != own and "audio" not in name and any(word in name for word in PROJECTOR_WORDS)
+        if name != tower_name and "audio" not in name and any(word in name for word in PROJECTOR_WORDS)
     ]
 
 

@@ -1,6 +1,6 @@
 """Finds how an attention or MLP layer is built, by watching it run.
 
-Both have one shape: some linear layers fan out, something happens to each head or column on its own, and a last
+Both have one structure: some linear layers fan out, something happens to each head or column on its own, and a last
 linear layer sums up.
 """
 
@@ -30,6 +30,8 @@ Trait = tuple[str, Hashable]  # an argument's name, and what kind of value it ha
 
 
 class Anatomy(NamedTuple):
+    """The structure of an attention or MLP layer."""
+
     columns: tuple[str, ...]  # the linear layers that fan out
     row: str  # the one that sums up
     width: int  # between them
@@ -44,7 +46,7 @@ def heads_of(layer: nn.Module) -> int:
 
 
 def parameters_of(layer: nn.Module) -> dict[str, Any]:
-    """The names that its forward declares, with their defaults."""
+    """Return the names that the layer's forward declares, with their defaults."""
     declared = list(inspect.signature(type(layer).forward).parameters.values())[1:]
     return {p.name: None if p.default is p.empty else p.default for p in declared if p.kind == p.POSITIONAL_OR_KEYWORD}
 
@@ -57,14 +59,14 @@ class _Untouchable:
 
 
 def unread_arguments(layer: nn.Module) -> Arguments:
-    """For a trial call: those of UNREAD that its forward would accept, with values that raise if they are used."""
+    """Return those of UNREAD that the layer's forward would accept, with values that raise if they are used."""
     declared = inspect.signature(type(layer).forward).parameters
     takes_any = any(p.kind == p.VAR_KEYWORD for p in declared.values())
     return {name: _Untouchable() for name in UNREAD if takes_any or name in declared}
 
 
 def traits(arguments: Arguments, defaults: Mapping[str, Any]) -> set[Trait]:
-    """What sets a call apart from one with no options. A split serves the traits that it was tried with."""
+    """Return what sets a call apart from one with no options. An override serves the traits it was validated with."""
     return {
         (name, _trait(name, value))
         for name, value in arguments.items()
@@ -81,12 +83,12 @@ def _trait(name: str, value: Any) -> Hashable:
 
 
 def is_per_head(name: str, value: Any) -> bool:
-    """Some models add a position bias for each head to the mask."""
+    """Tell whether an argument is a mask of (items, heads, queries, keys), as a position bias makes it."""
     return name in MASKS and isinstance(value, torch.Tensor) and value.dim() == 4 and value.shape[1] > 1
 
 
 def dissect(layer: nn.Module) -> Anatomy:
-    """`layer` is a twin. Raises Unsupported."""
+    """Find a layer's structure by running it, so `layer` has to be a clone. Raises Unsupported."""
     linears = {name: m for name, m in layer.named_modules() if isinstance(m, nn.Linear)}
     if any(type(m) is not nn.Linear for m in linears.values()):
         raise Unsupported("it has a subclass of Linear")
@@ -96,11 +98,11 @@ def dissect(layer: nn.Module) -> Anatomy:
         raise Unsupported(f"its forward takes {', '.join(unknown) or 'no named input'}, which may differ by head")
     heads = max(map(heads_of, layer.modules()))
     first, *_, last = linears.values()
-    calls = trial_calls(declared, first.in_features, heads, last.in_features // max(1, heads))
+    calls = example_calls(declared, first.in_features, heads, last.in_features // max(1, heads))
     unread = {name: value for name, value in unread_arguments(layer).items() if _takes(layer, calls[0], name, value)}
     plainest, *others = ({**arguments, **unread} for arguments in calls)
 
-    order, output, returns_weights = _watch(layer, linears, plainest)
+    order, output, returns_weights = _trace(layer, linears, plainest)
     *columns, row = order
     width = linears[row].in_features
     if any(linears[name].out_features % width for name in columns) or (heads and width % heads):
@@ -115,7 +117,7 @@ def dissect(layer: nn.Module) -> Anatomy:
 
 
 def _takes(layer: nn.Module, arguments: Arguments, name: str, value: Any) -> bool:
-    """It may hand any argument on to a part that refuses it."""
+    """Tell whether the layer accepts `name`: it may hand any argument on to a part that refuses it."""
     try:
         layer(**{**arguments, name: value})
     except Exception as error:
@@ -123,8 +125,8 @@ def _takes(layer: nn.Module, arguments: Arguments, name: str, value: Any) -> boo
     return True
 
 
-def _watch(layer: nn.Module, linears: dict[str, nn.Linear], arguments: Arguments) -> tuple[list[str], Any, bool]:
-    """The order in which a call reaches the linear layers, its output, and `Anatomy.returns_weights`."""
+def _trace(layer: nn.Module, linears: dict[str, nn.Linear], arguments: Arguments) -> tuple[list[str], Any, bool]:
+    """Return the order in which a call reaches the linear layers, its output, and `Anatomy.returns_weights`."""
     besides: list[torch.Tensor] = []
     order: list[str] = []
     names = {module: name for name, module in linears.items()}
@@ -135,7 +137,7 @@ def _watch(layer: nn.Module, linears: dict[str, nn.Linear], arguments: Arguments
         with Reads() as reads:
             output = layer(**arguments)
     except Exception as error:
-        raise Unsupported(f"it does not run on a trial input ({cause(error)})") from error
+        raise Unsupported(f"it does not run on a validation input ({cause(error)})") from error
     for hook in hooks:
         hook.remove()
     if sorted(order) != sorted(linears):
@@ -143,11 +145,13 @@ def _watch(layer: nn.Module, linears: dict[str, nn.Linear], arguments: Arguments
     held = {name: value for name, value in vars(layer).items() if isinstance(value, torch.Tensor)}
     for name, tensor in (*layer.named_parameters(), *layer.named_buffers(), *held.items()):
         if id(tensor) not in reads.alive and not name.endswith("num_batches_tracked"):
-            raise Unsupported(f"the trial did not reach its {name}, which may differ by head")
+            raise Unsupported(f"validation did not reach its {name}, which may differ by head")
     return order, output, any(x.dim() > 2 for x in besides)
 
 
-def trial_calls(declared: list[str], width: int, heads: int, head_dim: int) -> list[Arguments]:
+def example_calls(declared: list[str], width: int, heads: int, head_dim: int) -> list[Arguments]:
+    """Return calls to validate a forward with the `declared` parameters. The first is the plainest."""
+
     def call(*tokens: int, rotary: tuple[int, ...] = ()) -> Arguments:
         arguments: Arguments = {declared[0]: noise((*tokens, width))}
         if "cu_seqlens" in declared:

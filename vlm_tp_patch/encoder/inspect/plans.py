@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 
 class Plan(NamedTuple):
-    tower: str | None = None
-    heads: str | None = None
-    widths: tuple[str, ...] = ()
+    tower: str | None = None  # the path of the vision tower
+    heads: str | None = None  # the attribute that holds the head count
+    widths: tuple[str, ...] = ()  # those that hold the inner width
 
 
-PLANS: dict[str, Plan] = {}
+PLANS: dict[str, Plan] = {}  # by class name
 
 
 def plan_for(module: object) -> Plan | None:

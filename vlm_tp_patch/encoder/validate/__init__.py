@@ -1,1 +1,1 @@
-"""Finds towers, layers and items, and tries each shortcut before it is taken."""
+"""Validates each optimization before it is used, and notices when the model changes afterwards."""

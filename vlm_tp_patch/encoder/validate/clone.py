@@ -1,4 +1,4 @@
-"""A whole tower with random float32 weights, for trials.
+"""Clones of a layer or of a tower with random float32 weights, to validate on.
 
 The real weights won't do. They may be dummies or zeros that hide a dependence until others are loaded, and half
 precision rounds by more than a weak dependence changes.
@@ -48,17 +48,17 @@ def clone_layer(layer: nn.Module) -> nn.Module:
     return clone
 
 
-def clone_tower(model: nn.Module, shared: Iterable[Any]) -> nn.Module:
-    """It takes about one block's memory. `shared` objects are not copied, and the user's hooks are left out."""
-    memo: dict[int, Any] = {id(value): value for value in shared}
+def clone_tower(model: nn.Module, not_copied: Iterable[Any]) -> nn.Module:
+    """Clone a tower on its device, in about one block's memory and without the user's hooks."""
+    memo: dict[int, Any] = {id(value): value for value in not_copied}
     pools: dict[Any, torch.Tensor] = {}
     for number, (name, param) in enumerate(model.named_parameters()):
         memo[id(param)] = _pooled_weight(name, param, number, pools) if param.is_floating_point() else param
     for name, buffer in model.named_buffers():
         if buffer.is_floating_point():
             value = STATISTICS.get(name.rpartition(".")[2])
-            own = buffer.to(torch.float32, copy=True)
-            memo[id(buffer)] = own if value is None else own.fill_(value)
+            copied = buffer.to(torch.float32, copy=True)
+            memo[id(buffer)] = copied if value is None else copied.fill_(value)
     for module in model.modules():
         for table in hook_tables(module):
             if any(map(is_foreign, table.values())):
@@ -75,6 +75,7 @@ def clone_tower(model: nn.Module, shared: Iterable[Any]) -> nn.Module:
 
 
 def _pooled_weight(name: str, param: torch.Tensor, number: int, pools: dict[Any, torch.Tensor]) -> nn.Parameter:
+    """Return the tower's `number`th random weight, as a window on the pool for its shape."""
     is_bias = name.endswith("bias")
     kind = param.shape, param.device, is_bias
     if kind not in pools:
@@ -106,7 +107,7 @@ class _Gain:
 
 @contextmanager
 def exact_arithmetic(device: torch.device) -> Iterator[None]:
-    """Seeded float32 without gradients, TF32 or cuDNN's approximate convolutions."""
+    """Compute in seeded float32, without gradients, TF32 or cuDNN's approximate convolutions."""
     with ExitStack() as stack:
         for context in torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
             stack.enter_context(context)

@@ -1,4 +1,4 @@
-"""Follows the pixels through a call, to find what equal outputs in one trial can't rule out."""
+"""Traces the tensors of a call, to find what equal outputs in one validation can't rule out."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ class Reads(TorchFunctionMode):
 
 
 class PixelFlow(TorchFunctionMode):
+    """Tracks which tensors are computed from `pixels`."""
+
     def __init__(self, pixels: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self._reached = WeakIdKeyDictionary()

@@ -39,7 +39,7 @@ def validate_once(layer: nn.Module, check: Callable[[Any], T], verdicts: dict[st
 
 
 def _check_known(layer: nn.Module) -> None:
-    """A trial covers a few inputs, so it only vouches for library code and for registered classes."""
+    """Refuse all but library code and registered classes, since a validation covers only a few inputs."""
     for module in layer.modules():
         if module._forward_hooks or module._forward_pre_hooks:
             raise Unsupported("it has forward hooks")
@@ -50,14 +50,14 @@ def _check_known(layer: nn.Module) -> None:
 
 
 def is_library_code(function: Any) -> bool:
-    """By where its code, and that of all it wraps, was written. A wrapper may copy the other's name and module."""
+    """Tell whether `function` and all that it wraps were written in a library. A wrapper may fake `__module__`."""
     home = function.__globals__["__name__"] if type(function) is FunctionType else ""
     wrapped = getattr(function, "__wrapped__", None)
     return home.startswith(LIBRARIES) and (wrapped is None or is_library_code(wrapped))
 
 
 def _fingerprint(layer: nn.Module) -> str:
-    """Equal for layers that differ in their weights alone, so that one trial serves them all."""
+    """Return a key that is equal for layers that differ in their weights alone."""
     return repr(
         [
             (

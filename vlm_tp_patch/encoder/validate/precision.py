@@ -17,7 +17,7 @@ HALF = (torch.float16, torch.bfloat16)
 
 
 def is_same_result(got: torch.Tensor, stock: torch.Tensor, exact: torch.Tensor) -> bool:
-    """`exact` is stock's result in float32. For a float32 model, that is `stock` itself."""
+    """Compare `got` with `stock`. `exact` is stock's result in float32: for a float32 model, `stock` itself."""
     if got.shape != stock.shape or got.dtype != stock.dtype:
         return False
     allowed = tolerances.HALF_PRECISION_RATIO * float((stock.float() - exact.float()).norm())
@@ -45,12 +45,12 @@ class _Upcast(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.is_view and op.overloadpacket is not torch.ops.aten.to:
             return op(*args, **kwargs)
-        names = [own.name for own in op._schema.arguments]
-        written = {own.name for own in op._schema.arguments if own.alias_info and own.alias_info.is_write}
+        names = [arg.name for arg in op._schema.arguments]
+        written = {arg.name for arg in op._schema.arguments if arg.alias_info and arg.alias_info.is_write}
 
         def call(cast: Callable[[Any], Any]) -> Any:
-            positional = [own if name in written else tree_map(cast, own) for name, own in zip(names, args)]
-            named = {name: own if name in written else tree_map(cast, own) for name, own in kwargs.items()}
+            positional = [value if name in written else tree_map(cast, value) for name, value in zip(names, args)]
+            named = {name: value if name in written else tree_map(cast, value) for name, value in kwargs.items()}
             return op(*positional, **named)
 
         try:
@@ -67,6 +67,6 @@ class _Upcast(TorchDispatchMode):
         return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
 
     def _down(self, value: Any) -> Any:
-        """Queries, keys and values have at least three axes, and scales have fewer."""
+        """Cast queries, keys and values back to half precision. They have at least three axes; scales have fewer."""
         is_cast = isinstance(value, torch.Tensor) and value.dtype == torch.float32 and value.dim() >= 3
         return value.to(self.half) if is_cast else value

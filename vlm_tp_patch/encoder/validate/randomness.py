@@ -33,7 +33,7 @@ def cpu_sandbox() -> Iterator[None]:
 
 
 class RandomState:
-    """Where torch's generators stand, on the CPU and on `device`."""
+    """A snapshot of torch's generators, on the CPU and on `device`."""
 
     def __init__(self, device: torch.device) -> None:
         gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
@@ -49,7 +49,7 @@ class RandomState:
 
 
 class EveryRandomState(RandomState):
-    """Python's and NumPy's too, which take too long to read on every call."""
+    """A snapshot of Python's and NumPy's generators too, which take too long to read on every call."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -74,7 +74,7 @@ def _numpy_state() -> Any:
 
 @contextmanager
 def left_as_found(device: torch.device) -> Iterator[None]:
-    """Whatever is drawn inside, the caller's next random numbers are the same."""
+    """Restore every generator after the `with` block, so that the caller's next random numbers are the same."""
     before = EveryRandomState(device)
     try:
         yield

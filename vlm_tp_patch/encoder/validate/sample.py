@@ -1,4 +1,4 @@
-"""Small made-up items in the form of a real call, which differ from each other as far as the form allows."""
+"""Small made-up items with a real call's signature, which differ from each other as far as it allows."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ SMALLEST_SIDE = 6  # in patches
 
 
 def make_sample(call: Call, items: Items, count: int, patch: int) -> tuple[Call, Items]:
-    """`count` items with random float32 pixels. `patch` is the side of a patch in pixels, if known."""
+    """Return a call on `count` items with random float32 pixels. `patch` is the side of a patch in pixels, if known."""
     sample = _with_new_extents(call, items, count, patch) if items.table else _stacked(call, items, count)
     sampled = find_items(sample)
     arguments = {name: _in_float32(value) for name, value in sample.arguments.items()}
@@ -26,7 +26,7 @@ def make_sample(call: Call, items: Items, count: int, patch: int) -> tuple[Call,
 
 
 def _stacked(call: Call, items: Items, count: int) -> Call:
-    """The call's own items, those that differ first, repeated if they are too few.
+    """Pick `count` of the call's items, those that differ first, and repeat them if they are too few.
 
     Where masks differ, the last item gets one that hides nothing: towers take another path if no item is padded.
     """
@@ -40,16 +40,17 @@ def _stacked(call: Call, items: Items, count: int) -> Call:
 
 
 def _with_new_extents(call: Call, items: Items, count: int, patch: int) -> Call:
-    """No side is longer than a real item's, since a table of positions may end there."""
+    """Make `count` items of different sizes. No side exceeds a real item's, as a table of positions may end there."""
     real = sorted(set(items.extents), key=math.prod)
     real = [real[0], *reversed(real[1:])]
     patch = 1 if items.table == GRID else patch
     common = math.gcd(*(side for extent in real for side in extent[-2:]))
-    unit = math.gcd(common, MERGES * patch) if patch else common  # whatever the tower divides sides by divides it
+    unit = math.gcd(common, MERGES * patch) if patch else common  # a multiple of the tower's strides
     step = unit * max(1, -(-SMALLEST_SIDE * patch // unit))
     steps = (math.gcd(4, *(extent[0] for extent in real)), step, step) if items.table == GRID else (step, step)
     extents = [
-        [min(side, own * (1 + item % 3)) for side, own in zip(real[item % len(real)], steps)] for item in range(count)
+        [min(side, least * (1 + item % 3)) for side, least in zip(real[item % len(real)], steps)]
+        for item in range(count)
     ]
     if items.table == GRID:
         shape = (sum(map(math.prod, extents)), *call.pixels.shape[1:])
@@ -68,6 +69,6 @@ def _random_like(pixels: torch.Tensor, rows: Any) -> torch.Tensor:
     if not pixels.is_floating_point():  # within the real values' range, which may index a table
         return torch.randint_like(pixels, 256 if pixels.dtype == torch.uint8 else int(pixels.max()) + 1)
     noise = torch.randn_like(pixels)
-    for item, own in enumerate(noise.split(list(rows))):
-        own.add_(0.3 * (-1) ** item).mul_(BRIGHTNESS[item % len(BRIGHTNESS)])
+    for item, values in enumerate(noise.split(list(rows))):
+        values.add_(0.3 * (-1) ** item).mul_(BRIGHTNESS[item % len(BRIGHTNESS)])
     return noise

@@ -1,4 +1,4 @@
-"""Keeps the user's forward hooks safe in code that only some ranks run, each on its own items."""
+"""Keeps the user's forward hooks safe in code that only some ranks run, each on its local items."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def all_hook_tables(model: nn.Module) -> list[dict[int, Hook]]:
 
 
 def is_foreign(hook: Any) -> bool:
-    """The libraries' own hooks are part of the model: they collect its outputs or compute its weights."""
+    """Tell whether a hook is the user's. The libraries' are part of the model: they collect outputs or make weights."""
     return not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(LIBRARIES)
 
 
@@ -55,7 +55,7 @@ def without_collectives(hooks: Sequence[Place], group: Group | None = None) -> A
 
 
 class _NoCollectives(TorchDispatchMode):
-    """It holds for one thread, and raises on leaving even if the code inside has hidden the error."""
+    """Forbids collectives in this thread, and raises on exit even if the code inside has hidden the error."""
 
     was_called = False
 
@@ -72,14 +72,14 @@ class _NoCollectives(TorchDispatchMode):
 
 
 @contextmanager
-def only_looking(hooks: Sequence[Place], device: torch.device) -> Iterator[None]:
-    """Raise Unsupported if a hook changes a value or draws one, which no trial has covered."""
+def read_only(hooks: Sequence[Place], device: torch.device) -> Iterator[None]:
+    """Raise Unsupported if a hook changes a value or draws one, which no validation has covered."""
     if not hooks:
         yield
         return
     random = RandomState(device)
     try:
-        with _wrapped(hooks, _only_looking):
+        with _wrapped(hooks, _read_only):
             yield
         if random.has_moved():
             raise Unsupported("a hook draws random numbers")
@@ -100,22 +100,22 @@ def _wrapped(hooks: Sequence[Place], wrap: Callable[[Hook], Hook]) -> Iterator[N
                 table[key] = hook
 
 
-def _only_looking(hook: Callable[..., Any]) -> Callable[..., None]:
-    def look(module: nn.Module, *values: Any) -> None:
+def _read_only(hook: Callable[..., Any]) -> Callable[..., None]:
+    def checked(module: nn.Module, *values: Any) -> None:
         tensors = pytree.tensors(values)
-        before, marks = [x.clone() for x in tensors], _marks(values)
+        before, versions = [x.clone() for x in tensors], _versions(values)
         result = hook(module, *values)
         replaced = result is not None and not any(result is value for value in values)
         if (
             replaced
-            or marks != _marks(values)
+            or versions != _versions(values)
             or not all(torch.allclose(x, old, 0, 0, equal_nan=True) for x, old in zip(tensors, before))
         ):
             raise Unsupported(f"a hook on a {type(module).__name__} changes values")
 
-    return look
+    return checked
 
 
-def _marks(values: Any) -> list[tuple[int, int]]:
-    """They change with a replaced entry, or with a write to rows that this rank does not have."""
+def _versions(values: Any) -> list[tuple[int, int]]:
+    """Return each tensor's id and version, which show a replaced entry or a write to rows that this rank lacks."""
     return [(id(x), 0 if x.is_inference() else x._version) for x in pytree.tensors(values)]

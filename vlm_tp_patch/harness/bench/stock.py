@@ -30,8 +30,8 @@ def split_transformers_tower(model: nn.Module, ranks: Group) -> None:
     """Its attention is sharded, q, k and v are one product, and so is the patch embedding."""
     if ranks.world_size > 1:
         found = planner.plan(model, ranks.world_size)
-        attention = found._replace(split={path: recipe for path, recipe in found.split.items() if recipe.head_dim})
-        apply_overrides(attention.changes(model, "", ranks, TowerEvents("bench", "stock")))
+        attention = found._replace(sharded={path: recipe for path, recipe in found.sharded.items() if recipe.head_dim})
+        apply_overrides(attention.overrides(model, "", ranks, TowerEvents("bench", "stock")))
     for layer in list(model.modules()):
         if set(PROJECTIONS) <= layer._modules.keys():
             fused = _Fused([getattr(layer, name) for name in PROJECTIONS])

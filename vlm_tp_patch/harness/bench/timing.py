@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ...distributed.group import Group, TorchGroup
 from ...encoder.options import GRAPHED_ITEMS, GRAPHED_TRANSFORMERS_ITEMS, Options
-from ...encoder.strategies.tensor_parallel.linear import narrow
+from ...encoder.strategies.tensor_parallel.linear import local_columns
 from ...encoder.tower import plan_towers
 from ...integration.compat.flash_attn import packed_attention
 from ...telemetry import events, records
@@ -36,7 +36,7 @@ class Rig:
         start = time.perf_counter()
         if variant == STOCK:
             (stock.split_timm_tower if subject.is_timm else stock.split_transformers_tower)(self.model, ranks)
-            self.call = narrow()(getattr(self.model, subject.method))
+            self.call = local_columns()(getattr(self.model, subject.method))
         else:
             graphed = GRAPHED_ITEMS if subject.is_timm else GRAPHED_TRANSFORMERS_ITEMS
             kernel = packed_attention if importlib.util.find_spec("vllm") else None

@@ -165,8 +165,8 @@ class FastKernels:
     def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
         fast = None
         with self.edits.or_stock():
-            if len(args) == 1 and not kwargs and _suits_tensor_cores(args[0]) and mlp.is_as_found():
-                if not (mlp.is_tried or torch.cuda.is_current_stream_capturing()):
+            if len(args) == 1 and not kwargs and _suits_tensor_cores(args[0]) and mlp.is_unchanged():
+                if not (mlp.is_validated or torch.cuda.is_current_stream_capturing()):
                     self._try_out(mlp, args[0])
                 fast = mlp.prepare(args[0])
         return fast() if fast else mlp.stock(*args, **kwargs)
@@ -175,7 +175,7 @@ class FastKernels:
         reason = "that changed its output in a trial"
         try:
             with graph_breaks.find()(lambda _, x: x, False):
-                mlp.try_out(like)
+                mlp.validate(like)
         except Exception as error:
             reason = f"its trial raised {cause(error)}"
         if mlp.is_unaligned and not mlp.pads:

@@ -39,6 +39,6 @@ class _WithVllmLinears(wrapt.ObjectProxy):
         layer = self.__wrapped__.get_submodule(name)
         if not isinstance(layer, (nn.Linear, ColumnLinear, RowLinear)):
             return layer
-        outputs, inputs = layer.weight.shape if isinstance(layer, nn.Linear) else layer.whole_shape
+        outputs, inputs = layer.weight.shape if isinstance(layer, nn.Linear) else layer.full_shape
         with torch.device("meta"):
             return ReplicatedLinear(inputs, outputs, bias=layer.bias is not None)

@@ -109,7 +109,7 @@ class Share:
                 raise Unsupported("a block's attention is not one call, with a query and a key for each token")
             return self._attend(q, k, v, options, exchanges)
 
-        with attend.replaced_by(attention), nullcontext() if block.calls_attend else attend.torchs_too():
+        with attend.replaced_by(attention), nullcontext() if block.calls_attend else attend.intercepting_sdpa():
             output = block.run(own, **self.options)
         if not calls:
             raise Unsupported("its blocks do not use torch's scaled_dot_product_attention")

@@ -1,4 +1,4 @@
-"""Attention over one rank's heads, for layers whose own forward assumes that they have all of them."""
+"""Attention over one rank's heads, for layers whose stock forward assumes that they have all of them."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from ...inspect.layers import MASKS
 
 
 class LocalAttention:
-    """Stands in for the layer's forward. `columns` names the fused projection, or those of q, k and v."""
+    """A replacement for the layer's forward. `columns` names the fused projection, or those of q, k and v."""
 
-    def __init__(self, columns: tuple[str, ...], row: str, head_dim: int, paired: bool) -> None:
-        self.columns, self.row, self.head_dim, self.paired = columns, row, head_dim, paired
+    def __init__(self, columns: tuple[str, ...], row: str, head_dim: int, returns_tuple: bool) -> None:
+        self.columns, self.row, self.head_dim, self.returns_tuple = columns, row, head_dim, returns_tuple
 
     def __call__(self, layer: nn.Module, x: torch.Tensor, **given: Any) -> Any:
+        """Attend on `x`: (items, tokens, width). Call it inside `local_columns()`."""
         heads = [layer.get_submodule(name)(x).unflatten(-1, (-1, self.head_dim)) for name in self.columns]
         if len(heads) == 1:
             heads = list(heads[0].chunk(3, -2))
@@ -30,4 +31,4 @@ class LocalAttention:
         mask = sum(masks[1:], masks[0]) if masks else None
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=bool(given.get("is_causal")))
         out = layer.get_submodule(self.row)(out.transpose(1, 2).flatten(2))
-        return (out, None) if self.paired else out
+        return (out, None) if self.returns_tuple else out

@@ -16,7 +16,7 @@ from ...inspect import layers
 from ...inspect.plans import Plan, plan_for
 from ...overrides import Override, overridden
 from ...validate.guard import ModuleGuard, tolerated
-from .linear import ColumnLinear, RowLinear, narrow, own_slices
+from .linear import ColumnLinear, RowLinear, local_columns, local_slices
 from .local_attention import LocalAttention
 
 WIDTHS = ("attn_dim", "embed_dim", "all_head_size", "dim")
@@ -25,83 +25,86 @@ WITH_WEIGHTS = (None, "eager", "flex_attention")  # the kinds of attention that 
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How one kind of layer is split."""
+class LayerSharding:
+    """How one kind of layer is sharded."""
 
-    columns: tuple[str, ...]
-    row: str
-    width: int
+    columns: tuple[str, ...]  # the column-parallel linear layers
+    row: str  # the row-parallel one
+    width: int  # between them, unsharded
     head_dim: int  # 0 for an MLP
-    attention: LocalAttention | None  # None: the layer's own forward copes with a shard
-    traits: frozenset[layers.Trait]  # of the calls for which the ranks' parts added up
+    attention: LocalAttention | None  # None: the layer's stock forward copes with a shard
+    traits: frozenset[layers.Trait]  # of the calls for which the ranks' partial outputs added up
     returns_weights: bool  # with eager attention
 
 
-def shard_width(width: int, size: int, head_dim: int) -> int:
-    """Whole heads, or columns aligned for tensor cores: to 64 unless that wastes over 8%, else to 8."""
+def shard_width(width: int, world_size: int, head_dim: int) -> int:
+    """Return a rank's columns: entire heads, or a multiple of 64 for tensor cores (of 8 if that wastes over 8%)."""
     if head_dim:
-        return -(-width // (size * head_dim)) * head_dim
-    wide = -(-width // (size * 64)) * 64
-    return wide if wide * size <= width * 1.08 else -(-width // (size * 8)) * 8
+        return -(-width // (world_size * head_dim)) * head_dim
+    wide = -(-width // (world_size * 64)) * 64
+    return wide if wide * world_size <= width * 1.08 else -(-width // (world_size * 8)) * 8
 
 
-def changes_for(layer: nn.Module, name: str, recipe: Recipe, group: Group, journal: TowerEvents) -> list[Override]:
-    count = shard_width(recipe.width, group.world_size, recipe.head_dim)
-    forward = ShardedForward(layer, name, recipe, _sizes(layer, recipe, count), group.rank, count, journal)
-    return [*_shards(layer, name, recipe, group, count), Override(layer, "forward", forward)]
+def overrides_for(
+    layer: nn.Module, name: str, sharding: LayerSharding, group: Group, events: TowerEvents
+) -> list[Override]:
+    """Return this rank's shards of the layer's projections, and its forward override."""
+    count = shard_width(sharding.width, group.world_size, sharding.head_dim)
+    forward = ShardedForward(layer, name, sharding, _sizes(layer, sharding, count), group.rank, count, events)
+    return [*_shards(layer, name, sharding, group, count), Override(layer, "forward", forward)]
 
 
-def _shards(layer: nn.Module, name: str, recipe: Recipe, group: Group, count: int) -> list[Override]:
-    changes = []
-    for path in (*recipe.columns, recipe.row):
-        whole: Any = layer.get_submodule(path)
-        if path == recipe.row:
-            shard: nn.Module = RowLinear(whole, f"{name}.{path}", group, count)
+def _shards(layer: nn.Module, name: str, sharding: LayerSharding, group: Group, count: int) -> list[Override]:
+    overrides = []
+    for path in (*sharding.columns, sharding.row):
+        full: Any = layer.get_submodule(path)
+        if path == sharding.row:
+            shard: nn.Module = RowLinear(full, f"{name}.{path}", group, count)
         else:
-            shard = ColumnLinear(whole, f"{name}.{path}", group, count, whole.out_features // recipe.width)
+            shard = ColumnLinear(full, f"{name}.{path}", group, count, full.out_features // sharding.width)
         parent, _, child = path.rpartition(".")
-        changes.append(Override(layer.get_submodule(parent), child, shard.train(layer.training)))
-    return changes
+        overrides.append(Override(layer.get_submodule(parent), child, shard.train(layer.training)))
+    return overrides
 
 
-def _sizes(layer: nn.Module, recipe: Recipe, count: int) -> list[Override]:
-    """The attributes that hold the head count and the inner width, with a shard's values."""
+def _sizes(layer: nn.Module, sharding: LayerSharding, count: int) -> list[Override]:
+    """Return overrides that give the layer's head count and inner width a shard's values."""
     hints = plan_for(layer) or Plan()
-    sizes = dict.fromkeys((*WIDTHS, *hints.widths) if recipe.head_dim else hints.widths, (recipe.width, count))
-    if recipe.head_dim:
-        heads = (recipe.width // recipe.head_dim, count // recipe.head_dim)
+    sizes = dict.fromkeys((*WIDTHS, *hints.widths) if sharding.head_dim else hints.widths, (sharding.width, count))
+    if sharding.head_dim:
+        heads = (sharding.width // sharding.head_dim, count // sharding.head_dim)
         sizes.update(dict.fromkeys((*layers.HEADS, hints.heads or layers.HEADS[0]), heads))
     return [
-        Override(module, name, own)
+        Override(module, name, local)
         for module in layer.modules()
-        for name, (whole, own) in sizes.items()
-        if vars(module).get(name) == whole
+        for name, (full, local) in sizes.items()
+        if vars(module).get(name) == full
     ]
 
 
 @tolerated
 class ShardedForward:
-    """Stands in for `layer.forward`.
+    """The override of `layer.forward`.
 
-    A call like those of the trial runs on this rank's heads or columns alone. For any other, the layer runs as
-    it always did, on projections that the ranks compute between them.
+    A call like those of the validation runs on this rank's heads or columns alone. Any other falls back to the stock
+    forward, in which only the projections are tensor parallel.
     """
 
     def __init__(
         self,
         layer: nn.Module,
         name: str,
-        recipe: Recipe,
+        sharding: LayerSharding,
         sizes: list[Override],
         rank: int,
         count: int,
-        journal: TowerEvents,
+        events: TowerEvents,
     ) -> None:
-        self.layer, self.name, self.recipe, self.sizes, self.journal = layer, name, recipe, sizes, journal
-        self.rank, self.own_heads = rank, count // recipe.head_dim if recipe.head_dim else 0
+        self.layer, self.name, self.sharding, self.sizes, self.events = layer, name, sharding, sizes, events
+        self.rank, self.local_heads = rank, count // sharding.head_dim if sharding.head_dim else 0
         self.defaults = layers.parameters_of(layer)
         self.config = next((vars(part)["config"] for part in layer.modules() if "config" in vars(part)), None)
-        parts = layer.named_modules(remove_duplicate=False)  # but for the projections, which shards replace
+        parts = layer.named_modules(remove_duplicate=False)  # except the projections, which shards replace
         self.guard = ModuleGuard(layer, [path for path, part in parts if path and not isinstance(part, nn.Linear)])
         self.returns_more = False  # than its output: attention weights, of which a shard has only some
 
@@ -112,12 +115,12 @@ class ShardedForward:
         except Unsupported as refusal:
             reason = str(refusal)
         else:
-            output = self.run_narrow(arguments)
+            output = self.run_local(arguments)
             self.returns_more = len(pytree.tensors(output)) > 1
             if not self.returns_more:
                 return output
             reason = PER_HEAD_OUTPUT
-        self.journal.fell_back(f"{any_block(self.name)} {ONLY_PROJECTIONS}", reason)
+        self.events.fell_back(f"{any_block(self.name)} {ONLY_PROJECTIONS}", reason)
         return type(self.layer).forward(self.layer, *args, **kwargs)
 
     def _check_call(self, arguments: layers.Arguments, count: int) -> None:
@@ -129,21 +132,22 @@ class ShardedForward:
             raise Unsupported("it is in training mode" if is_training else "it changed after its validation")
         if self.returns_more or self._may_return_weights():
             raise Unsupported(PER_HEAD_OUTPUT)
-        if unseen := layers.traits(arguments, self.defaults) - self.recipe.traits:
+        if unseen := layers.traits(arguments, self.defaults) - self.sharding.traits:
             raise Unsupported(f"its validation had no such {min(name for name, _ in unseen)}")
 
     def _may_return_weights(self) -> bool:
-        """A hook on a part may collect them, whatever the layer itself returns."""
-        if self.recipe.attention and getattr(self.config, "output_attentions", False):
+        """Tell whether attention weights may be wanted. A hook on a part may take them, whatever the layer returns."""
+        if self.sharding.attention and getattr(self.config, "output_attentions", False):
             return True
-        return self.recipe.returns_weights and getattr(self.config, "_attn_implementation", None) in WITH_WEIGHTS
+        return self.sharding.returns_weights and getattr(self.config, "_attn_implementation", None) in WITH_WEIGHTS
 
-    def run_narrow(self, arguments: dict[str, Any]) -> Any:
-        own = {
-            name: own_slices(value, 1, self.rank, self.own_heads) if layers.is_per_head(name, value) else value
+    def run_local(self, arguments: dict[str, Any]) -> Any:
+        """Run on this rank's heads or columns, with one all-reduce at the end."""
+        local = {
+            name: local_slices(value, 1, self.rank, self.local_heads) if layers.is_per_head(name, value) else value
             for name, value in arguments.items()
         }
-        x = own.pop(next(iter(self.defaults)))
-        forward = self.recipe.attention or type(self.layer).forward
-        with overridden(self.sizes), narrow():  # for this call only: the rest of the model goes by the whole sizes
-            return forward(self.layer, x, **own)
+        x = local.pop(next(iter(self.defaults)))
+        forward = self.sharding.attention or type(self.layer).forward
+        with overridden(self.sizes), local_columns():  # the rest of the model goes by the full sizes
+            return forward(self.layer, x, **local)
