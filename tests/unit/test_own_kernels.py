@@ -79,6 +79,7 @@ def test_layers_of_different_types_keep_them_when_padded(monkeypatch):
         lambda own: setattr(own, "up", nn.Linear(16, 32)),
         lambda own: setattr(own.act, "forward", torch.relu),
         lambda own: nn.utils.parametrize.register_parametrization(own.up, "weight", nn.Tanh()),
+        lambda own: setattr(own.act, "added", 1),
         lambda own: own.train(not own.training),
     ],
 )

@@ -43,6 +43,7 @@ class Mlp:
         self._matmuls = 1 + sum(len(up.weight) for up in ups) // down.weight.shape[1]
         self._guard = ModuleGuard(module, [name for name, _ in module.named_children()])
         self._children = dict(module._modules)  # the guard lets one nn.Linear replace another, but we hold them
+        self._gelu_attributes = set(vars(self.gelu)) if self.gelu else None
         self._hooks = [table for inner in module.modules() if inner is not module for table in hook_tables(inner)]
 
     @classmethod
@@ -60,8 +61,9 @@ class Mlp:
 
     def is_unchanged(self) -> bool:
         """Tell whether the validation still holds. Hooks inside would see the padding, or not be called."""
-        has_hooks = any(self._hooks) or any(GLOBAL_HOOKS)
-        return not (has_hooks or self._guard.has_changed()) and self.module._modules == self._children
+        if any(self._hooks) or any(GLOBAL_HOOKS) or self._guard.has_changed() or self.module._modules != self._children:
+            return False
+        return self.gelu is None or vars(self.gelu).keys() == self._gelu_attributes
 
     def validate(self, like: torch.Tensor) -> None:
         """Set `fuses` and `pads`, by runs with random float32 weights on a few tokens shaped as in `like`."""
@@ -80,10 +82,8 @@ class Mlp:
                     check_close(self._fused(LARGE * x), self.stock(LARGE * x), TF32)
                     self.fuses = True
             if self.is_unaligned:
-                with (
-                    suppress(Unsupported),
-                    overridden(self._padding(self.down.weight.shape[1] // 2)),
-                ):  # much, so it shows
+                padding = self._padding(self.down.weight.shape[1] // 2)  # much, so that any effect shows
+                with suppress(Unsupported), overridden(padding):
                     check_close(self.stock(x), wanted, TF32)
                     self.pads = True
 

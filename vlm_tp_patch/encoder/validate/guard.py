@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from torch import nn
@@ -14,7 +15,7 @@ Class = TypeVar("Class", bound=type)
 _CONTAINERS = {"_parameters", "_buffers", "_modules"}  # most are empty, and stay so
 _BOOKKEEPING = vars(nn.Module()).keys() - _CONTAINERS
 _SHARDS: dict[type, Any] = {}  # class -> its forward
-_OVERRIDES: set[type] = {type(None)}  # what `vars(module).get("forward")` may be
+_OVERRIDES: set[type] = set()  # what a part's forward may be replaced with
 
 
 def tolerated(kind: Class) -> Class:
@@ -61,8 +62,9 @@ class ModuleGuard:
     def note(self) -> None:
         """Take a snapshot of the model as it is now."""
         if self.parts is not None:
-            self._root = type(self.model), type(self.model).forward, list(self.model._modules), _settings(self.model)
-            self._parts = [_note_part(self.model, path) for path in self.parts]
+            model = self.model
+            self._root = type(model), type(model).forward, list(model._modules), *_settings(model)
+            self._parts = [_note_part(model, path) for path in self.parts]
             return
         modules = list(self.model.modules())
         configs = {id(m.config): m.config for m in modules if hasattr(vars(m).get("config"), "__dict__")}
@@ -77,7 +79,7 @@ class ModuleGuard:
     def has_changed(self) -> bool:
         try:
             return self._anything_changed() if self.parts is None else self._structure_changed()
-        except (RuntimeError, ValueError):  # a comparison met a new tensor or array, which has no truth value
+        except (KeyError, RuntimeError, ValueError):  # an entry is gone, or is now a tensor, which has no truth value
             return True
 
     def foreign_hooks(self) -> list[Place]:
@@ -88,7 +90,7 @@ class ModuleGuard:
         """Tell whether the parts of an unchanged model may go uncalled: no hook expects them, and none is quantized."""
         if any(GLOBAL_HOOKS) and foreign_hooks(GLOBAL_HOOKS):
             return False
-        for parent, name, _, _, _ in self._parts:
+        for parent, name, _, _, _, _ in self._parts:
             part = parent._modules[name]
             if part._forward_hooks or part._forward_pre_hooks:
                 return False
@@ -104,18 +106,18 @@ class ModuleGuard:
         return self._tables != self._copies or self._forwards != [kind.forward for kind in self._classes]
 
     def _structure_changed(self) -> bool:
-        model, (kind, forward, children, settings) = self.model, self._root
-        if type(model) is not kind or kind.forward is not forward or list(model._modules) != children:
+        model, (kind, forward, children, read, settings) = self.model, self._root
+        attributes = model.__dict__
+        if type(model) is not kind or kind.forward is not forward:
             return True
-        if not settings.items() <= model.__dict__.items():
+        if read(attributes) != settings or [*attributes["_modules"]] != children:
             return True
-        for parent, name, noted, forwards, settings in self._parts:
-            part = parent._modules.get(name)
-            kind = type(part)
-            if (part is not noted and noted is not None) or kind not in forwards or kind.forward is not forwards[kind]:
+        for parent, name, noted, forwards, read, settings in self._parts:
+            part = parent._modules[name]
+            if (part is not noted and noted is not None) or forwards[type(part)] is not type(part).forward:
                 return True
             attributes = part.__dict__
-            if type(attributes.get("forward")) not in _OVERRIDES or not settings.items() <= attributes.items():
+            if read(attributes) != settings or ("forward" in attributes and type(part.forward) not in _OVERRIDES):
                 return True
         return False
 
@@ -133,18 +135,20 @@ def _note_part(model: nn.Module, path: str) -> tuple[Any, ...]:
     above, _, name = path.rpartition(".")
     parent, part = model.get_submodule(above), model.get_submodule(path)
     if type(part) is nn.Linear:
-        return parent, name, None, {nn.Linear: nn.Linear.forward, **_SHARDS}, {"training": False}
-    return parent, name, part, {type(part): type(part).forward}, _settings(part)
+        return parent, name, None, {nn.Linear: nn.Linear.forward, **_SHARDS}, itemgetter("training"), False
+    return parent, name, part, {type(part): type(part).forward}, *_settings(part)
 
 
-def _settings(module: nn.Module) -> dict[str, Any]:
-    """Return the public attributes that are constants or functions, as they will be in eval mode."""
-
-    def is_setting(value: Any) -> bool:
-        return callable(value) or all(map(pytree.is_constant, value if type(value) is tuple else [value]))
-
-    public = {name: value for name, value in vars(module).items() if not name.startswith("_") and name != "forward"}
-    return {**{name: value for name, value in public.items() if is_setting(value)}, "training": False}
+def _settings(module: nn.Module) -> tuple[Any, Any]:
+    """Return a getter for the public attributes that are constants or functions, and their values in eval mode."""
+    settings = {
+        name: value
+        for name, value in vars(module).items()
+        if not name.startswith("_") and name != "forward"
+        if callable(value) or all(map(pytree.is_constant, value if type(value) is tuple else [value]))
+    }
+    read = itemgetter("training", *settings)
+    return read, read({**settings, "training": False})
 
 
 def _tables_of(owner: Any) -> list[Any]:

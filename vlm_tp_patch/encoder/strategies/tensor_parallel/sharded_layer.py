@@ -14,7 +14,7 @@ from ....telemetry.records import ONLY_PROJECTIONS, any_block
 from ... import pytree
 from ...inspect import layers
 from ...inspect.plans import Plan, plan_for
-from ...overrides import Override, overridden
+from ...overrides import Override, apply_overrides
 from ...validate.guard import ModuleGuard, tolerated
 from .linear import ColumnLinear, RowLinear, local_columns, local_slices
 from .local_attention import LocalAttention
@@ -102,6 +102,7 @@ class ShardedForward:
     ) -> None:
         self.layer, self.name, self.sharding, self.sizes, self.events = layer, name, sharding, sizes, events
         self.rank, self.local_heads = rank, count // sharding.head_dim if sharding.head_dim else 0
+        self.full_sizes = [Override(module, name, vars(module)[name]) for module, name, _ in sizes]
         self.defaults = layers.parameters_of(layer)
         self.config = next((vars(part)["config"] for part in layer.modules() if "config" in vars(part)), None)
         parts = layer.named_modules(remove_duplicate=False)  # except the projections, which shards replace
@@ -149,5 +150,9 @@ class ShardedForward:
         }
         x = local.pop(next(iter(self.defaults)))
         forward = self.sharding.attention or type(self.layer).forward
-        with overridden(self.sizes), local_columns():  # the rest of the model goes by the full sizes
-            return forward(self.layer, x, **local)
+        apply_overrides(self.sizes)  # for this call only: the rest of the model goes by the full sizes
+        try:
+            with local_columns():
+                return forward(self.layer, x, **local)
+        finally:
+            apply_overrides(self.full_sizes)
