@@ -49,7 +49,7 @@ class LocalRunner:
         finish = self.graphs.start(call)
         self._check_validated()
         hooks = self.guard.foreign_hooks()
-        with user_hooks.without_collectives(hooks, group), user_hooks.only_looking(hooks, call.pixels.device):
+        with user_hooks.without_collectives(hooks, group), user_hooks.read_only(hooks, call.pixels.device):
             return self.run_eagerly(call) if finish is None else finish()
 
     def run_sequence_parallel(self, call: Call) -> Any:

@@ -93,8 +93,8 @@ def _plan(
     name = path or type(model).__name__
     tower_events = events.TowerEvents(options.owner, name)
     is_tensor_parallel = mode == "weights" and group.world_size > 1
-    sharding = planner.plan(model, group.world_size) if is_tensor_parallel else planner.Sharding({}, {})
-    sharded, fused = sharding.changes(model, path, group, tower_events), blocks.plan(model)
+    sharding = planner.plan(model, group.world_size) if is_tensor_parallel else planner.TowerSharding({}, {})
+    sharded, fused = sharding.overrides(model, path, group, tower_events), blocks.plan(model)
 
     shards = [override for override in sharded if isinstance(override.value, nn.Module)]
     replaced = _bytes(p for shard in shards for p in getattr(shard.owner, shard.name).parameters())
@@ -106,8 +106,8 @@ def _plan(
         group.world_size,
         bytes_per_rank=total_bytes - replaced + _bytes(p for shard in shards for p in shard.value.parameters()),
         whole_bytes=total_bytes,
-        split_layers=tuple(planner.join(path, layer) for layer in sharding.split),
-        whole_layers={planner.join(path, layer): reason for layer, reason in sharding.whole.items()},
+        split_layers=tuple(planner.join(path, layer) for layer in sharding.sharded),
+        whole_layers={planner.join(path, layer): reason for layer, reason in sharding.replicated.items()},
         fused_blocks=len(fused),
     )
     tower = tower_class(model, plan, group, tower_events, options)

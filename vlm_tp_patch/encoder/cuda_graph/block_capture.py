@@ -16,15 +16,14 @@ from torch import nn
 
 from ...distributed.sync import Unsupported
 from .. import pytree
-from ..attend import noise
-from ..validate import probe, randomness
-from ..validate.probe import Reads
+from ..validate import randomness, tolerances
+from ..validate.dataflow import Reads
+from ..validate.randomness import noise
 from .block_signature import AttentionArg, BlockSignature, RowSpec
 from .common import no_waiting
 from .piecewise import AllReduce, GraphBreaks, PiecewiseGraph
 
 VALIDATION_TOKENS = 307  # a prime, so that no window's length is a factor
-TOLERANCE = 0.01  # another size gets other kernels; a read of the padding shows as NaN
 MAX_TIME_RATIO = 1.0  # of replay to eager; in a tie, graphs leave the CPU free to launch what follows
 REPEATS = 8
 ALL_REDUCE_LAUNCHES = 4  # of two copies each: about what an all-reduce over NVLink costs the CPU and the GPU
@@ -86,7 +85,8 @@ class BlockCapture:
         for buffer in self._buffers.values():
             buffer.fill_(torch.nan)
         for got, want in zip(pytree.tensors(graph(values, rows, _skip_all_reduce)), pytree.tensors(wanted)):
-            if not (want.isfinite().all() and probe.same(got.float(), want.float(), TOLERANCE)):
+            # Another size gets other kernels. A read of the padding shows as NaN.
+            if not (want.isfinite().all() and tolerances.is_close(got.float(), want.float(), tolerances.HALF_KERNELS)):
                 raise Unsupported("a block's tokens affect each other outside its attention")
         return graph
 
@@ -126,10 +126,10 @@ class BlockCapture:
         return buffer.view(-1)[: shape.numel()].view(shape)
 
     def _example_values(self, block: nn.Module, count: int) -> list[Any]:
-        def example(own: Any) -> Any:
-            if isinstance(own, RowSpec):
-                return noise(own.shape(count), own.dtype, self.device)
-            return own.example(count) if isinstance(own, AttentionArg) else own
+        def example(spec: Any) -> Any:
+            if isinstance(spec, RowSpec):
+                return noise(spec.shape(count), spec.dtype, self.device)
+            return spec.example(count) if isinstance(spec, AttentionArg) else spec
 
         return list(map(example, self.signatures[block].specs))
 

@@ -15,8 +15,8 @@ from ...distributed.sync import Unsupported
 from .. import pytree
 from ..call import Call
 from ..validate import randomness
+from ..validate.dataflow import Reads
 from ..validate.guard import ModuleGuard
-from ..validate.probe import Reads
 from .common import AddressGuard, no_waiting, weak_alias
 from .cudnn import CudnnAttention
 

@@ -1,9 +1,10 @@
-"""Follows the pixels through a call, to find what equal outputs in one trial can't rule out."""
+"""Traces the tensors of a call, to find what equal outputs in one validation can't rule out."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,7 +19,21 @@ READ_BACKS = {
 FIRST_ARGUMENT_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}  # the others lend a type or a shape
 
 
+class Reads(TorchFunctionMode):
+    """Finds the tensors that a call reads and that outlive it: weights, buffers and whatever a cache holds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.alive.update({id(x): x for x in pytree.tensors((args, kwargs))})
+        return func(*args, **(kwargs or {}))
+
+
 class PixelFlow(TorchFunctionMode):
+    """Tracks which tensors are computed from `pixels`."""
+
     def __init__(self, pixels: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self._reached = WeakIdKeyDictionary()

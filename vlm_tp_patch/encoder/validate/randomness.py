@@ -1,18 +1,39 @@
-"""Notices that a call draws random numbers."""
+"""Draws random test inputs without disturbing the caller's generators, and notices a call that draws."""
 
 from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
+CPU = torch.device("cpu")
+_generator: ContextVar[torch.Generator | None] = ContextVar("the sandbox's generator", default=None)
+
+
+def noise(shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> torch.Tensor:
+    """Return normal noise, equal on all ranks. Each call gets the same values, except inside `cpu_sandbox`."""
+    generator = _generator.get() or torch.Generator(device).manual_seed(0)
+    return torch.randn(shape, dtype=dtype, device=device, generator=generator)
+
+
+@contextmanager
+def cpu_sandbox() -> Iterator[None]:
+    """Work on the CPU, seeded and without gradients, and leave the caller's random numbers alone."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
+        token = _generator.set(torch.default_generator.manual_seed(0))
+        try:
+            yield
+        finally:
+            _generator.reset(token)
+
 
 class RandomState:
-    """Where torch's generators stand, on the CPU and on `device`."""
+    """A snapshot of torch's generators, on the CPU and on `device`."""
 
     def __init__(self, device: torch.device) -> None:
         gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
@@ -28,7 +49,7 @@ class RandomState:
 
 
 class EveryRandomState(RandomState):
-    """Python's and NumPy's too, which take too long to read on every call."""
+    """A snapshot of Python's and NumPy's generators too, which take too long to read on every call."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -53,7 +74,7 @@ def _numpy_state() -> Any:
 
 @contextmanager
 def left_as_found(device: torch.device) -> Iterator[None]:
-    """Whatever is drawn inside, the caller's next random numbers are the same."""
+    """Restore every generator after the `with` block, so that the caller's next random numbers are the same."""
     before = EveryRandomState(device)
     try:
         yield

@@ -29,7 +29,7 @@ def _warmed_up(story, args):
 
 
 def _always_data_parallel(size, *job):
-    run.share_whatever_it_costs()
+    run.always_run_data_parallel()
     return on_ranks(size, *job)
 
 

@@ -109,7 +109,7 @@ class SequenceShard:
                 raise Unsupported("a block's attention is not one call, with a query and a key for each token")
             return self._attend(q, k, v, options, gathers_kv)
 
-        with attend.replaced_by(attention), nullcontext() if block.calls_attend else attend.torchs_too():
+        with attend.replaced_by(attention), nullcontext() if block.calls_attend else attend.intercepting_sdpa():
             output = block.run(local, **self.kwargs)
         if not calls:
             raise Unsupported("its blocks do not use torch's scaled_dot_product_attention")

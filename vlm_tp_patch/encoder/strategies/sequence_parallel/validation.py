@@ -20,8 +20,9 @@ from ...call import Call
 from ...cost_model import TowerProfile
 from ...inspect.items import Items
 from ...inspect.plans import plan_for
-from ...validate import probe
-from ...validate.batch_invariance import TOLERANCE, run_on_clone
+from ...validate import tolerances
+from ...validate.batch_invariance import run_on_clone
+from ...validate.layer_check import is_library_code
 from .block import (
     CU_SEQLENS,
     BlockKwargs,
@@ -138,7 +139,7 @@ class _Tracer(TorchFunctionMode):
 def _check_known(modules: set[nn.Module]) -> None:
     """Refuse unknown code. It may depend on its number of tokens, now a shard's, and only one size is validated."""
     for module in sorted(modules, key=lambda module: type(module).__name__):
-        is_known = probe.is_library_code(type(module).forward) or plan_for(module)
+        is_known = is_library_code(type(module).forward) or plan_for(module)
         replacement = vars(module).get("forward")
         if not is_known or (replacement and not type(replacement).__module__.startswith(OUR_PACKAGE)):
             raise Unsupported(f"{type(module).__name__} has a forward of its own; see register_plan()")
@@ -165,7 +166,8 @@ def _simulate_ranks(block: SequenceParallelBlock, x: Tensor, kwargs: BlockKwargs
 
     for rank in range(RANKS):
         run(rank)
-    if not all(probe.same(run(rank), partition.cut(want, -2, rank), TOLERANCE) for rank in range(RANKS)):
+    wanted = (partition.cut(want, -2, rank) for rank in range(RANKS))
+    if not all(tolerances.is_close(run(rank), part, tolerances.TOWER) for rank, part in enumerate(wanted)):
         raise Unsupported("a block mixes its tokens outside attention, or depends on their places")
     return sent[0].shape[2:].numel()
 
