@@ -41,7 +41,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
     def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         chosen, threads, pixels, is_on_pixels = registry.settings.threads, 1, 0, False
-        with edits.or_stock():
+        with edits.fall_back_on_error():
             threads, is_on_pixels = chosen or count(), processing.has_vllms_processor(*args, *kwargs.values())
             pixels = processing.pixels(*args, *kwargs.values())
         with preparer.preparing(pixels, threads, insist=bool(chosen)):
@@ -49,7 +49,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
     def turn(original: Callable[..., Any], image: Any) -> Any:
         with ExitStack() as stack:
-            with edits.or_stock():
+            with edits.fall_back_on_error():
                 if registry.settings.threads != 1:
                     stack.enter_context(pillow.without_a_copy(image))
             return original(image)
@@ -60,5 +60,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
         edits.wrap(holder, method, prepare)
     for holder, method in processing.pixel_seams(module):
         edits.wrap(holder, method, preparer.on_pixels)
-    edits.after(need(sys.modules["vllm.config"], "VllmConfig"), "__post_init__", edits.or_stock()(count.learn))
+    edits.after(
+        need(sys.modules["vllm.config"], "VllmConfig"), "__post_init__", edits.fall_back_on_error()(count.learn)
+    )
     preparer.wrap(edits.wrap, image_transforms)

@@ -87,7 +87,7 @@ class Edits:
         self._on_error(error)
 
     @contextmanager
-    def or_stock(self, *fatal: type[Exception]) -> Iterator[None]:
+    def fall_back_on_error(self, *fatal: type[Exception]) -> Iterator[None]:
         """Enclose or decorate a wrapper's own part. After an error in it, the wrapper goes on to stock's code."""
         try:
             yield

@@ -16,23 +16,23 @@ _loading: ContextVar[Any] = ContextVar("the config of the model being built", de
 
 
 class VllmConfigView:
-    """The options that bear on a tower. `config` is a VllmConfig, or has the same attributes."""
+    """The options that bear on a tower. `vllm_config` is a VllmConfig, or has the same attributes."""
 
-    def __init__(self, config: Any = None) -> None:
-        self.config = config or _loading.get()
-        self.multimodal = lookup(self.config, "model_config.multimodal_config")
+    def __init__(self, vllm_config: Any = None) -> None:
+        self.vllm_config = vllm_config or _loading.get()
+        self.multimodal = lookup(self.vllm_config, "model_config.multimodal_config")
 
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Inside, `VllmConfigView()` has this config: old releases give their models' constructors none."""
-        token = _loading.set(self.config)
+        token = _loading.set(self.vllm_config)
         try:
             yield
         finally:
             _loading.reset(token)
 
     def get(self, *paths: str) -> Any:
-        return lookup(self.config, *paths)
+        return lookup(self.vllm_config, *paths)
 
     def has_state(self, module: Any) -> bool:
         """Whether one of its layers has a KV cache or experts: those enter themselves in the config."""
@@ -50,7 +50,7 @@ class VllmConfigView:
     @property
     def mode(self) -> str:
         """The mode that was asked for, unless the weights can only arrive in one."""
-        return weight_paths.required_mode(self.config) or self.asked_mode
+        return weight_paths.required_mode(self.vllm_config) or self.asked_mode
 
     def withdraw_data_mode(self) -> None:
         """For a tower that stays stock: vLLM must not share out images to layers that it has sharded."""
@@ -61,7 +61,7 @@ class VllmConfigView:
     def allows_graphs(self) -> bool:
         """Graphs are captured in the profiling run, so that their memory is counted."""
         eager = self.get("model_config.enforce_eager") or lookup(self.multimodal, "skip_mm_profiling")
-        return self.config is not None and not eager
+        return self.vllm_config is not None and not eager
 
     @property
     def owns_its_workers(self) -> bool:
@@ -72,7 +72,7 @@ class VllmConfigView:
     @property
     def obstacle(self) -> str | None:
         """Why towers have to stay as stock builds them. Ranks may differ in it, so it has to be agreed."""
-        return weight_paths.obstacle(self.config, self.asked_mode) or self.kernel_obstacle
+        return weight_paths.obstacle(self.vllm_config, self.asked_mode) or self.kernel_obstacle
 
     @property
     def kernel_obstacle(self) -> str | None:

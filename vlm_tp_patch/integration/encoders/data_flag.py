@@ -38,7 +38,7 @@ def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
 
     def inspect_model_cls(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         found = original(*args, **kwargs)
-        with edits.or_stock():
+        with edits.fall_back_on_error():
             return (with_data_flag(found[0]), *found[1:])
         return found
 
@@ -52,7 +52,7 @@ def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
                 with_own_towers.add(info.architecture)
         return info
 
-    @edits.or_stock()
+    @edits.fall_back_on_error()
     def keep_for_own_towers(config: Any) -> None:
         """vLLM's layers would obey the option, so they must see it as on stock, however the model comes to be built."""
         is_set = lookup(config, f"multimodal_config.{OPTION}") == "data"

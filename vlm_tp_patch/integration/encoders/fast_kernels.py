@@ -87,7 +87,7 @@ class FastKernels:
 
         def fast() -> Any:
             with ExitStack() as swaps:
-                with self.edits.or_stock():
+                with self.edits.fall_back_on_error():
                     swaps.enter_context(self.in_force())
                 return encode()
 
@@ -164,7 +164,7 @@ class FastKernels:
 
     def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
         fast = None
-        with self.edits.or_stock():
+        with self.edits.fall_back_on_error():
             if len(args) == 1 and not kwargs and _suits_tensor_cores(args[0]) and mlp.is_as_found():
                 if not (mlp.is_tried or torch.cuda.is_current_stream_capturing()):
                     self._try_out(mlp, args[0])

@@ -59,7 +59,9 @@ def _split_when_built(
         with _putting_off_stocks_split(model) as stocks_splits:
             original(model, *args, **kwargs)
         found = {name: module for name, module in model.named_modules() if is_timm_model(module)}
-        if stocks_splits and build.steps_aside(patch, engine, lambda: quantized_mlps.obstacle(engine.config, found)):
+        if stocks_splits and build.steps_aside(
+            patch, engine, lambda: quantized_mlps.obstacle(engine.vllm_config, found)
+        ):
             planned = None
         elif found:
             planned = build.plan(patch, engine, found, graphed_items)

@@ -59,7 +59,7 @@ def resolve(module: ModuleType, edits: Edits) -> None:
     def architectures(original: Callable[[Any], list[str]], config: Any) -> list[str]:
         names = original(config)
         is_ours = False
-        with edits.or_stock():
+        with edits.fall_back_on_error():
             is_ours = _needs_our_class(config, names)
         if is_ours:
             from .support import check

@@ -33,7 +33,7 @@ def apply(loader: ModuleType, edits: Edits) -> None:
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         model, refusal = original(*args, **kwargs), None
-        with edits.or_stock(PeerLost):
+        with edits.fall_back_on_error(PeerLost):
             engine = VllmConfigView(seam.config(arguments(original, *args, **kwargs)))
             if engine.get("model_config.quantization") and (group := VllmGroup(engine)).world_size > 1:
                 _, faults = run_at_startup(

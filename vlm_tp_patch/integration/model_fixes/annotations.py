@@ -24,7 +24,7 @@ def logits(module: ModuleType, edits: Edits) -> None:
             edits.set_item(function.__annotations__, "return", Optional[torch.Tensor])
         return wrong
 
-    @edits.or_stock()
+    @edits.fall_back_on_error()
     def correct_models(models: ModuleType) -> None:
         for value in list(vars(models).values()) if edits.active else ():
             if isinstance(value, type):

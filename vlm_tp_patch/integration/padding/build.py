@@ -33,7 +33,7 @@ def apply(loader: ModuleType, edits: Edits) -> None:
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         padding = refusal = None
-        with edits.or_stock():
+        with edits.fall_back_on_error():
             call = signature.bind(*args, **kwargs)
             given = call.arguments
             model_config = given.get("model_config") or seam.config(given).model_config

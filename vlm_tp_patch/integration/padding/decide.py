@@ -41,7 +41,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
     model_config = need(sys.modules.get("vllm.config.model", module), "ModelConfig")
 
     def decide(original: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
-        with edits.or_stock(Refusal):
+        with edits.fall_back_on_error(Refusal):
             _decide(config)
         return original(config, *args, **kwargs)
 

@@ -31,7 +31,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
         return call
 
     def build(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with edits.or_stock():
+        with edits.fall_back_on_error():
             call = with_padding(signature.bind(*args, **kwargs))
             args, kwargs = call.args, call.kwargs
         original(*args, **kwargs)

@@ -60,7 +60,7 @@ def checking(edits: Edits, check: Callable[..., None]) -> Callable[..., Any]:
 
 def guarding(edits: Edits) -> AbstractContextManager[None]:
     """Enclose a check on a layout. One that breaks lets the call through only if this process has split no tower."""
-    return nullcontext() if tally.has_towers else edits.or_stock(LayoutError)
+    return nullcontext() if tally.has_towers else edits.fall_back_on_error(LayoutError)
 
 
 def vision_prefixes(model: nn.Module) -> tuple[str, ...]:

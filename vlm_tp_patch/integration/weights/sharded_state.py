@@ -57,7 +57,7 @@ def _check_saving(*args: Any, **kwargs: Any) -> None:
 def _build_and_load(edits: Edits, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
     """A loader's format need not be the engine's, and some loaders build the model without the engine's config."""
     reason: str | None = "its load format could not be read"
-    with edits.or_stock():
+    with edits.fall_back_on_error():
         reason = weight_paths.format_obstacle(getattr(loader, "load_config", None))
     if reason is None:
         return original(loader, *args, **kwargs)

@@ -21,7 +21,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
     def cache_key(original: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
         stock = original(config, *args, **kwargs)
-        with edits.or_stock():
+        with edits.fall_back_on_error():
             if lookup(config, "model_config.multimodal_config") is not None:
                 return _with_our_facts(stock)
         return stock

@@ -49,7 +49,7 @@ def claim(edits: Edits, model: Any, take: Callable[[int], int], account: str) ->
         is_extensible = lookup(worker, "cache_config.enable_extensible_kv_cache")
         waiting[:] = [worker] if is_extensible else []
         for own in claims_of(worker.get_model()):
-            with own.edits.or_stock(PeerLost):
+            with own.edits.fall_back_on_error(PeerLost):
                 if is_extensible:
                     need(home, MEASURE)
                 elif _is_active_on_all(own):
@@ -59,7 +59,7 @@ def claim(edits: Edits, model: Any, take: Callable[[int], int], account: str) ->
     def measure(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
         blocks = original(*args, **kwargs)
         for own in claims_of((worker := waiting.pop()).get_model()) if waiting else ():
-            with own.edits.or_stock(PeerLost):
+            with own.edits.fall_back_on_error(PeerLost):
                 if _is_active_on_all(own):
                     blocks = _take_from_extensible(
                         worker, own, arguments(original, *args, **kwargs)["kv_cache"], blocks

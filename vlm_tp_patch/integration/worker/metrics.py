@@ -34,13 +34,13 @@ def export(module: ModuleType, edits: Edits) -> None:
         raise Absent("this vLLM's API server can't ask its engines")
     asking: WeakKeyDictionary[Any, asyncio.Task[bool]] = WeakKeyDictionary()
 
-    @edits.or_stock()
+    @edits.fall_back_on_error()
     def begin(llm: Any) -> None:
         if llm.log_stats:
             _add(tally.take())
 
     def do_log_stats(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
-        with edits.or_stock():
+        with edits.fall_back_on_error():
             _add(tally.take())
             last = asking.get(llm)
             if last is None or last.done():  # vLLM's own log does not wait for it
@@ -84,7 +84,7 @@ def _counters() -> dict[str, Any]:
 def answer(module: ModuleType, edits: Edits) -> None:
     def start(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
         with ExitStack() as stack:
-            with edits.or_stock():
+            with edits.fall_back_on_error():
                 vars(engine)[READER] = stack.enter_context(counter_file.offered())
             original(engine, *args, **kwargs)
 
@@ -96,7 +96,7 @@ def answer(module: ModuleType, edits: Edits) -> None:
 
 
 def report(loader: ModuleType, edits: Edits) -> None:
-    @edits.or_stock()
+    @edits.fall_back_on_error()
     def open_the_file() -> None:
         path = os.environ.get(counter_file.VARIABLE)
         if path and READER not in events.readers and _is_first_worker():

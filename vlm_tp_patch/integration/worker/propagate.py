@@ -26,7 +26,7 @@ ENGINE_MODULES = ("vllm.engine.llm_engine", "vllm.v1.engine.llm_engine", "vllm.v
 def apply(module: ModuleType, edits: Edits) -> None:
     def reduce(original: Callable[..., Any], config: Any, protocol: int) -> Any:
         stock = original(config, protocol)
-        with edits.or_stock():
+        with edits.fall_back_on_error():
             create, args, *rest = stock
             return (arrive, (settings.for_workers() | counter_file.for_workers(), dict(PLANS), create, args), *rest)
         return stock

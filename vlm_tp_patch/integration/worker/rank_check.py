@@ -42,7 +42,7 @@ def rank_check(module: ModuleType, edits: Edits) -> None:
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         store, mismatch, mine = None, None, dict[str, str]()
-        with edits.or_stock():
+        with edits.fall_back_on_error():
             if dist.is_initialized() and dist.get_world_size() > 1:
                 store = dist.distributed_c10d._get_default_store()
                 try:
@@ -50,7 +50,7 @@ def rank_check(module: ModuleType, edits: Edits) -> None:
                 finally:  # or the peers would take this rank for one without the shim
                     store.set(f"vlm_tp_patch/{dist.get_rank()}", json.dumps(mine))
         result = original(*args, **kwargs)  # forming the groups waits for all their members
-        with edits.or_stock():
+        with edits.fall_back_on_error():
             if mine:
                 mismatch = _first_mismatch(store, mine, sorted({rank for group in groups for rank in group().ranks}))
         if mismatch:
@@ -92,7 +92,7 @@ def load_check(module: ModuleType, edits: Edits) -> None:
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             given = arguments(original, *args, **kwargs)
-            engine, is_part_of_another = VllmConfigView(seam.config(given)), VllmConfigView().config is not None
+            engine, is_part_of_another = VllmConfigView(seam.config(given)), VllmConfigView().vllm_config is not None
             ranks = VllmGroup(engine) if dist.is_initialized() else Group()
             is_first = not is_part_of_another and not (dist.is_initialized() and dist.get_rank())
         except Exception as error:
