@@ -132,15 +132,13 @@ def _reload():
     depths = [depth()]
     importlib.reload(vlm_tp_patch)
     depths.append(depth())
-    importlib.reload(module)
     state = states()["deepseek-vl2"]
-    depths.append(depth())
     vlm_tp_patch.uninstall()
     return state, [count - depth() for count in depths]
 
 
-def test_reloading_the_package_or_a_target_patches_once():
-    assert process.call(_reload).value == ("applied", [1, 1, 1])
+def test_reloading_the_package_patches_once():
+    assert process.call(_reload).value == ("applied", [1, 1])
 
 
 def _import_from_threads():

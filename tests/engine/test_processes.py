@@ -84,8 +84,8 @@ def _import_late(args):
     return next(record.reason for record in vlm_tp_patch.status() if record.name == "processes"), bool(llm)
 
 
-def test_a_late_import_names_the_model_that_stays_unpatched():
+def test_a_late_import_warns_that_the_engine_stays_unpatched():
     args = engine_args("deepseek-vl2", 1)
     finished = call("deepseek-vl2", _import_late, args, env=OFF)
-    warning = f"{args['model']} was built before vlm_tp_patch was switched on and stays unpatched"
+    warning = "an engine was started before vlm_tp_patch was switched on and stays unpatched"
     assert warning in finished.value[0] and warning in finished.log

@@ -79,15 +79,7 @@ class Registry:
         self.lasting = Edits("start-up", self._journal)
         self.notes = Notes()
 
-    def refresh(self) -> None:
-        """Patch again whatever has been reloaded."""
-        for name, attempt in list(self._attempts.items()):
-            if attempt.is_stale:
-                self._attempts.pop(name).edits.undo()
-                self._try(self.patches[name])
-
     def status(self) -> list[Status]:
-        self.refresh()
         records = []
         for name in dict.fromkeys([*self.patches, *self.notes.names()]):
             state, reason = self._state(name)
@@ -156,7 +148,7 @@ class Registry:
         target = self._imports.imported(target_of(patch) or "")
         if target is None or (patch.waits_for and not self._imports.imported(patch.waits_for)):
             return
-        attempt = Attempt(Edits(patch.name, self._journal, partial(self.fail, patch.name)), target)
+        attempt = Attempt(Edits(patch.name, self._journal, partial(self.fail, patch.name)))
         if self._attempts.setdefault(patch.name, attempt) is not attempt:  # atomic, so only one thread goes on
             return
         try:

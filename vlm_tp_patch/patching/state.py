@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from types import ModuleType
 
 from .edits import Edits
 from .modules import NEWEST_TESTED, registered_classes, release, source_path, target_of
@@ -13,16 +12,9 @@ from .patch import NOT_NEEDED, PENDING, UNSUPPORTED, Patch
 class Attempt:
     """All that is known of a patch that has been tried or given up. A patch without one may still be applied."""
 
-    def __init__(self, edits: Edits, target: ModuleType | None = None) -> None:
+    def __init__(self, edits: Edits) -> None:
         self.edits = edits
         self.state, self.reason = PENDING, "it is being applied"
-        self._spec = target and target.__spec__
-
-    @property
-    def is_stale(self) -> bool:
-        """Whether the target has been reloaded since, which gives it a new spec."""
-        module = self._spec and sys.modules.get(self._spec.name)
-        return bool(module and module.__spec__ is not self._spec)
 
 
 def before_attempt(patch: Patch) -> tuple[str, str]:

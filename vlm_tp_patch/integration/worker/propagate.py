@@ -7,10 +7,9 @@ inherit VLM_TP_PATCH=1, which our vLLM plugin reads.
 
 from __future__ import annotations
 
-import gc
+import multiprocessing
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -20,7 +19,7 @@ from ...patching.edits import Edits, need
 from ...patching.registry import registry
 from ...telemetry import counter_file
 
-ENGINE_MODULES = ("vllm.engine.llm_engine", "vllm.v1.engine.llm_engine", "vllm.v1.engine.async_llm")
+ENGINE_PROCESSES = ("EngineCore", "VllmWorker")  # prefixes of the names that vLLM gives its child processes
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
@@ -33,8 +32,8 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
     edits.wrap(need(module, "ParallelConfig"), "__reduce_ex__", reduce)
     edits.set_item(os.environ, settings.SWITCH, "1")
-    for model in _running_models():
-        text = f"{model} was built before vlm_tp_patch was switched on and stays unpatched: import it first"
+    if any(child.name.startswith(ENGINE_PROCESSES) for child in multiprocessing.active_children()):
+        text = "an engine was started before vlm_tp_patch was switched on and stays unpatched: import it first"
         registry.note("processes", text, warn=True)
 
 
@@ -46,26 +45,3 @@ def arrive(variables: dict[str, str], plans: dict[str, Plan], create: Any, args:
         os.environ.update(missing)
         registry.install()
     return create(*args)
-
-
-def _with_subclasses(classes: Iterable[type]) -> Iterator[type]:
-    for cls in classes:
-        yield cls
-        yield from _with_subclasses(cls.__subclasses__())
-
-
-def _running_models() -> list[str]:
-    engines = tuple(
-        getattr(sys.modules[name], kind)
-        for name in ENGINE_MODULES
-        for kind in ("LLMEngine", "AsyncLLM")
-        if hasattr(sys.modules.get(name), kind)
-    )
-    if not engines:
-        return []
-    frozen = gc.get_freeze_count()  # vLLM freezes the heap after start-up, which hides it from this search
-    gc.unfreeze()
-    found = [engine for engine in gc.get_referrers(*_with_subclasses(engines)) if issubclass(type(engine), engines)]
-    if frozen:
-        gc.freeze()
-    return [engine.model_config.model for engine in found if hasattr(engine, "model_config")]

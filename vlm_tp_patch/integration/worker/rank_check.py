@@ -101,9 +101,7 @@ def load_check(module: ModuleType, edits: Edits) -> None:
                 return original(*args, **kwargs)
 
         def import_the_class() -> type:  # which applies that model's patches
-            model_class = seam.model_class(given)
-            registry.refresh()
-            return model_class
+            return seam.model_class(given)
 
         def construct() -> Any:
             model_class, broken = run_at_startup(
