@@ -8,6 +8,7 @@ from ..patching.patch import Patch
 _HERE = __package__
 _MODELS = "vllm.model_executor.models"
 _LOADER = "vllm.model_executor.model_loader"
+_MODEL_BUILD = (f"{_LOADER}.loader", f"{_LOADER}.utils")  # model_build/stages.py orders the patches with this target
 _NO_CHAMELEON = "this vLLM has no Chameleon; 0.28 is the last release that has it"
 _NO_MEDUSA = "this vLLM has no Medusa; 0.32 is the last release that has it"
 _NO_V1 = "this vLLM has no V1 engine"
@@ -66,7 +67,7 @@ PATCHES = (
     ),
     Patch(
         "own-towers",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        _MODEL_BUILD,
         f"{_HERE}.encoders.native:apply",
         fault="vLLM's own towers gain little from more GPUs, and don't start if TP does not divide their heads.",
         remedy="shares out a step's items among whole towers, where that is faster or stock's way has failed",
@@ -74,7 +75,7 @@ PATCHES = (
     ),
     Patch(
         "fast-kernels",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        _MODEL_BUILD,
         f"{_HERE}.encoders.fast_kernels:apply",
         fault="Compiling the language model takes away the encoder's fused kernels. Launches bound one image.",
         remedy="runs the encoder with fused norms and activations, padded MLPs and CUDA graphs",
@@ -138,7 +139,7 @@ PATCHES = (
     ),
     Patch(
         "head-padding-build",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        _MODEL_BUILD,
         f"{_HERE}.padding.build:apply",
         fault="As for head-padding.",
         remedy="builds the language model by that plan, and pads its weights as they load",
@@ -146,7 +147,7 @@ PATCHES = (
     ),
     Patch(
         "act-order-check",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        _MODEL_BUILD,
         f"{_HERE}.model_fixes.act_order:apply",
         fault="With activation order (GPTQ's `desc_act`), Marlin can give wrong tokens at TP>1.",
         remedy="stops start-up if a quantized kernel's result on a shard differs from its result on the whole layer",
@@ -276,15 +277,15 @@ PATCHES = (
     Patch(
         "rank-check",
         ("vllm.distributed.parallel_state",),
-        f"{_HERE}.worker.rank_check:rank_check",
+        f"{_HERE}.worker.rank_check:apply",
         fault="Ranks that are set up differently would wait for each other for ever.",
         remedy="stops start-up if a rank lacks the shim or has other versions or settings",
         needed_if="always",
     ),
     Patch(
         "load-check",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
-        f"{_HERE}.worker.rank_check:load_check",
+        _MODEL_BUILD,
+        f"{_HERE}.model_build.load_check:apply",
         fault="A patch could fail on some ranks only.",
         remedy="rolls back on all ranks a patch that failed on one, and then builds the model as stock",
         needed_if="always",
@@ -309,7 +310,7 @@ PATCHES = (
     ),
     Patch(
         "metrics-worker",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        _MODEL_BUILD,
         f"{_HERE}.worker.metrics:report",
         fault="As for metrics.",
         remedy="has an engine's first worker write its counts where the engine reads them",

@@ -16,10 +16,10 @@ import torch
 
 from ...encoder import tower as towers
 from ...encoder.strategies.sequence_parallel.block import SequenceParallelBlock
-from ...integration.compat.loading import ModelBuilding
 from ...integration.compat.vllm_group import VllmGroup
 from ...integration.encoders.native.sharing import sharer_of
 from ...integration.encoders.native.twin import keep_readable
+from ...integration.model_build import stages
 from ...patching.edits import Edits
 from ...patching.modules import target_of
 from ...patching.registry import registry
@@ -87,7 +87,7 @@ def _on_meta(config: Any) -> Any:
     edits.set(VllmGroup, "barrier", lambda *_: None)
     edits.set(towers, "device_memory", lambda _: sys.maxsize)  # the report says where `auto` would differ
     keep_readable(edits)
-    edits.wrap(loader, ModelBuilding(loader).function, build)
+    edits.wrap(loader, stages.function_name(loader), build)
     try:
         with model_level.current(config):
             return model_level.get_model(config)

@@ -30,11 +30,9 @@ from ...telemetry.records import NO_GRAPHS, NO_PADDING, RUNS_AS_STOCK
 from ..compat import graph_breaks, sample
 from ..compat.config_view import VllmConfigView
 from ..compat.fused_ops import FusedOps
-from ..compat.introspection import arguments
 from ..compat.layers import holds_quantized, is_plain_linear, language_parts
-from ..compat.loading import ModelBuilding
 from ..compat.vllm_group import VllmGroup
-from ..model_build import rebuild
+from ..model_build.stages import ModelBuild, add_stage
 from ..worker import memory
 
 PATCH, ATTRIBUTE = "fast-kernels", "_vlm_tp_kernels"
@@ -44,12 +42,11 @@ FEWEST_BYTES = 2**28  # to spare for a sample: the libraries keep about 100 MB o
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
-    seam = ModelBuilding(loader)
     if source_path(memory.WORKER) is None:
         raise Absent("this vLLM has no V1 engine, and does not compile")
 
-    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        engine, model = VllmConfigView(seam.config(arguments(original, *args, **kwargs))), original(*args, **kwargs)
+    def stage(build: ModelBuild, proceed: Callable[[], nn.Module]) -> nn.Module:
+        engine, model = build.config, proceed()
         method = next((name for name in ENCODE if hasattr(model, name)), None)
         if engine.multimodal is None or method is None or any(map(tower_of, model.modules())):
             return model
@@ -67,7 +64,7 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         memory.claim(edits, model, kernels.capture, memory.HELD)
         return model
 
-    edits.wrap(loader, seam.function, rebuild.optional(edits, initialize))
+    add_stage(loader, edits, stage, optional=True)
 
 
 def fast_kernels_of(model: Any) -> FastKernels | None:

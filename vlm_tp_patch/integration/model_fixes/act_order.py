@@ -6,7 +6,6 @@ every group. Some releases' Marlin then takes wrong scales. It is right on the w
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -18,10 +17,9 @@ from ...distributed.sync import run_at_startup
 from ...encoder.validate import probe
 from ...patching.edits import Edits
 from ..compat.collectives import single_rank_group
-from ..compat.config_view import VllmConfigView
-from ..compat.introspection import arguments, lookup
-from ..compat.loading import ModelBuilding
+from ..compat.introspection import lookup
 from ..compat.vllm_group import VllmGroup
+from ..model_build.stages import ModelBuild, Proceed, add_stage
 
 TOKEN_COUNTS = (1, 16, 256)  # kernels tile decoding and prefill differently
 TOLERANCE = 0.02  # rounding to bfloat16 twice gives 0.004
@@ -29,22 +27,19 @@ HAS_ACT_ORDER = ("quant_method.quant_config.desc_act", "scheme.has_g_idx")  # GP
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
-    seam = ModelBuilding(loader)
-
-    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        model, refusal = original(*args, **kwargs), None
+    def stage(build: ModelBuild, proceed: Proceed) -> nn.Module:
+        model, refusal = proceed(), None
         with edits.fall_back_on_error(PeerLost):
-            engine = VllmConfigView(seam.config(arguments(original, *args, **kwargs)))
-            if engine.get("model_config.quantization") and (group := VllmGroup(engine)).world_size > 1:
+            if build.config.get("model_config.quantization") and (group := VllmGroup(build.config)).world_size > 1:
                 _, faults = run_at_startup(
-                    group, lambda: _first_fault(model), lambda own: own, "checking activation order"
+                    group, lambda: _first_fault(model), lambda fault: fault, "checking activation order"
                 )
                 refusal = next(filter(None, faults), None)
         if refusal:
             raise ValueError(refusal)
         return model
 
-    edits.wrap(loader, seam.function, initialize)
+    add_stage(loader, edits, stage)
 
 
 def _first_fault(model: nn.Module) -> str | None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -17,46 +15,43 @@ from torch import nn
 
 from ...encoder import pytree
 from ...encoder.overrides import Override, overridden
-from ...patching.edits import Edits, need
+from ...patching.edits import Edits
 from ...patching.modules import MODELS
 from ...telemetry.records import summary_of
 from ..compat import marks
 from ..compat.layers import cuts_a_group
-from ..compat.loading import ModelBuilding, set_weight_loader
+from ..compat.loading import set_weight_loader
+from ..model_build.stages import ModelBuild, Proceed, add_stage
 from .decide import REFUSAL, padded, padding_of
 from .plan import COUNTS, PROJECTIONS, Counts, Padding
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
-    seam = ModelBuilding(loader)
-    signature = inspect.signature(need(loader, seam.function))
-
-    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def stage(build: ModelBuild, proceed: Proceed) -> nn.Module:
         padding = refusal = None
         with edits.fall_back_on_error():
-            call = signature.bind(*args, **kwargs)
-            given = call.arguments
-            model_config = given.get("model_config") or seam.config(given).model_config
-            padding, refusal = padding_of(model_config), getattr(model_config, REFUSAL, None)
-        if padding is None or Counts.of(model_config.hf_text_config) == padding.after:  # or a part of the model
-            model = original(*args, **kwargs)
-            if refusal and any(map(cuts_a_group, model.modules())):
-                raise ValueError(refusal)
-            return model
-        model_config = padded(model_config)
-        if "model_config" in given:
-            given["model_config"] = model_config
-        if "vllm_config" in given:
-            given["vllm_config"] = copy.copy(given["vllm_config"])
-            given["vllm_config"].model_config = model_config
-        with _towers_unpadded(padding, model_config.hf_text_config):
-            model = original(*call.args, **call.kwargs)
-        _pad_on_loading(model, padding)
-        _load_by_the_checkpoints_counts(model, padding)
-        getattr(loader, "record_metadata_for_reloading", lambda _: None)(model)  # a reload restores the loaders
+            padding, refusal = padding_of(build.model_config), getattr(build.model_config, REFUSAL, None)
+        # A config that has the padded counts is a submodel's: the build of the outer model pads its weights.
+        if padding and Counts.of(build.model_config.hf_text_config) != padding.after:
+            return _build_padded(build, proceed, padding)
+        model = proceed()
+        if refusal and any(map(cuts_a_group, model.modules())):
+            raise ValueError(refusal)
         return model
 
-    edits.wrap(loader, seam.function, initialize)
+    add_stage(loader, edits, stage)
+
+
+def _build_padded(build: ModelBuild, proceed: Proceed, padding: Padding) -> nn.Module:
+    """Build the model from a padded copy of its config, and make its weight loaders pad the checkpoint's tensors."""
+    model_config = padded(build.model_config)
+    with _towers_unpadded(padding, model_config.hf_text_config):
+        model = proceed(build.with_model_config(model_config))
+    _pad_on_loading(model, padding)
+    _load_by_the_checkpoints_counts(model, padding)
+    if hasattr(build.loader, "record_metadata_for_reloading"):  # a reload restores the recorded weight loaders
+        build.loader.record_metadata_for_reloading(model)
+    return model
 
 
 def _unpadded(padding: Padding, configs: Iterable[Any]) -> AbstractContextManager[None]:

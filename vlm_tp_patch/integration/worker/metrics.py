@@ -22,7 +22,7 @@ from ...patching.registry import registry
 from ...telemetry import counter_file, events
 from ...telemetry.counters import METRICS, Count, tally
 from ...telemetry.log import log
-from ..compat.loading import ModelBuilding
+from ..model_build.stages import ModelBuild, Proceed, add_stage
 
 PREFIX, QUESTION = "vlm_tp_patch_", "vlm_tp_patch_counts"
 READER = "workers' metrics"
@@ -106,11 +106,11 @@ def report(loader: ModuleType, edits: Edits) -> None:
                 return log().info("the metrics leave out the encoder's calls: its engine is on another machine")
             writer()
 
-    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def stage(build: ModelBuild, proceed: Proceed) -> Any:
         open_the_file()
-        return original(*args, **kwargs)
+        return proceed()
 
-    edits.wrap(loader, ModelBuilding(loader).function, initialize)
+    add_stage(loader, edits, stage)
 
 
 def _is_first_worker() -> bool:

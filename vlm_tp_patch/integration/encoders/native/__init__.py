@@ -21,12 +21,10 @@ from ....patching.patch import UNSUPPORTED, Absent
 from ....patching.registry import registry
 from ...compat import encoder_runner, unmarked
 from ...compat.config_view import VllmConfigView
-from ...compat.introspection import arguments
 from ...compat.layers import has_parallel_layers, is_skipped
-from ...compat.loading import ModelBuilding
 from ...compat.marks import MARK
 from ...compat.vllm_group import VllmGroup
-from ...model_build import rebuild
+from ...model_build.stages import ModelBuild, add_stage
 from ...weights import layout
 from ...worker import memory
 from .. import data_flag
@@ -40,31 +38,28 @@ _is_building: ContextVar[bool] = ContextVar("a model may build its parts by the 
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
-    """It waits for no other module, so that it comes to lie inside load-check, which reports on the model."""
-    seam = ModelBuilding(loader)
     has_marks = source_path(encoder_runner.ON_GPU) is not None  # they came with the encoder runner
     if not has_marks and source_path(encoder_runner.EARLIER_RUNNER) is None:
         raise Absent("this vLLM has no V1 engine, so its own towers run as stock")
 
-    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = arguments(original, *args, **kwargs)
-        engine = VllmConfigView(seam.config(given))
+    def stage(build: ModelBuild, proceed: Callable[[], nn.Module]) -> nn.Module:
+        engine = build.config
         if engine.multimodal is None or engine.get("parallel_config.tensor_parallel_size") == 1 or _is_building.get():
-            return original(*args, **kwargs)
-        is_asked = data_flag.asks_for_own_towers(engine) and not data_flag.tower_patch(seam.model_class(given).__name__)
+            return proceed()
+        is_asked = data_flag.asks_for_own_towers(engine) and not data_flag.tower_patch(build.model_class.__name__)
         interface = getattr(import_module(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
         if has_marks and not hasattr(interface, MARK):
             registry.give_up(PATCH, UNSUPPORTED, f"SupportsMultiModal has no {MARK}")
-            return original(*args, **kwargs)
+            return proceed()
         token = _is_building.set(True)
         try:
             if not has_marks:
-                return _build_unmarked(lambda: original(*args, **kwargs), engine, edits)
-            return _build(lambda: original(*args, **kwargs), interface, engine, is_asked, edits)
+                return _build_unmarked(proceed, engine, edits)
+            return _build(proceed, interface, engine, is_asked, edits)
         finally:
             _is_building.reset(token)
 
-    edits.wrap(loader, seam.function, rebuild.optional(edits, initialize))
+    add_stage(loader, edits, stage, optional=True)
 
 
 def _build(
