@@ -56,13 +56,12 @@ def _build_padded(build: ModelBuild, proceed: Proceed, padding: Padding) -> nn.M
 
 def _unpadded(padding: Padding, configs: Iterable[Any]) -> AbstractContextManager[None]:
     """Inside, these padded text configs have the checkpoint's counts."""
-    counts = [(name, old) for name, old, new in zip(COUNTS, padding.before, padding.after) if old != new]
-    places = [
-        (config, getattr(config, "attribute_map", {}).get(name, name), old)
-        for config in configs
-        for name, old in counts
-    ]
-    return overridden([Override(config, name, old) for config, name, old in places])
+    changed = {name: old for name, old, new in zip(COUNTS, padding.before, padding.after) if old != new}
+    overrides = []
+    for config in configs:
+        aliases = getattr(config, "attribute_map", {})  # a config may store a count under a name of its own
+        overrides += [Override(config, aliases.get(name, name), old) for name, old in changed.items()]
+    return overridden(overrides)
 
 
 def _towers_unpadded(padding: Padding, text_config: Any) -> AbstractContextManager[Any]:
@@ -119,12 +118,23 @@ def _has_padded_size(layer: Any, padding: Padding, parts: str, axis: int) -> boo
 def _padding_loader(
     load: Callable[..., Any], padding: Padding, tensor: str, parts: str, axis: int
 ) -> Callable[..., Any]:
-    """A tower's layer may have the same name and size by chance. Its weights fit as they come."""
+    """Wrap the weight loader `load` so that it gets the checkpoint's tensor padded.
+
+    A tower's layer may have the same name and size by chance. Its weights already fit, and pass unchanged.
+    """
 
     @functools.wraps(load)
     def load_padded(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        (shard,) = (*args, *kwargs.values()) or (None,)
-        own = parts if shard is None else shard if isinstance(shard, str) else "m" * len(pytree.leaves(shard))
-        return load(param, padding.pad_stored(tensor, loaded_weight, own, axis), *args, **kwargs)
+        stored_parts = _parts_in_shard(parts, *args, *kwargs.values())  # the shard id, by position or by any name
+        return load(param, padding.pad_stored(tensor, loaded_weight, stored_parts, axis), *args, **kwargs)
 
     return load_padded
+
+
+def _parts_in_shard(layer_parts: str, shard_id: str | int | tuple[int, ...] | None = None) -> str:
+    """Return which of a fused layer's parts a stored tensor holds, from the shard id that vLLM gives its loader."""
+    if shard_id is None:  # the checkpoint has them fused too
+        return layer_parts
+    if isinstance(shard_id, str):  # "q", "k" or "v"
+        return shard_id
+    return "m" * len(pytree.leaves(shard_id))  # the indices of the gate and up projections that it holds

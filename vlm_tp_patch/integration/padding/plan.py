@@ -142,8 +142,10 @@ class Padding(NamedTuple):
         """`config` is a copy of the text config."""
         config.intermediate_size = self.after.mlp_width
         if self.pads_heads:
+            heads = _PaddedHeadCount(self.after.heads)
+            heads.hidden_size, heads.head_dim = config.hidden_size, self.head_dim
             config.head_dim, config.num_key_value_heads = self.head_dim, self.after.kv_heads
-            config.num_attention_heads = _HeadCount(self.after.heads, config.hidden_size, self.head_dim)
+            config.num_attention_heads = heads
 
     def changes(self) -> str:
         counts = zip(("query heads", "KV heads", "MLP width"), self.before, self.after)
@@ -157,20 +159,18 @@ class Padding(NamedTuple):
         )
 
 
-class _HeadCount(int):
-    """Many models take a head's width for `hidden_size // heads`, and padding must not change that."""
+class _PaddedHeadCount(int):
+    """A number of heads for which `hidden_size // heads` is still the checkpoint's head width.
 
-    def __new__(cls, count: int, hidden_size: int, head_dim: int) -> _HeadCount:
-        return super().__new__(cls, count)
+    Many models ignore `config.head_dim` and work it out by that division. With a hidden size of 48 and 6 heads padded
+    to 8, they would build heads of width 6 for weights of width 8. In all other arithmetic this is a plain int.
+    """
 
-    def __init__(self, count: int, hidden_size: int, head_dim: int) -> None:
-        self.hidden_size, self.head_dim = hidden_size, head_dim
+    hidden_size: int
+    head_dim: int
 
-    def __rfloordiv__(self, other: int) -> int:
-        return self.head_dim if other == self.hidden_size else other // int(self)
-
-    def __reduce__(self) -> Any:
-        return _HeadCount, (int(self), self.hidden_size, self.head_dim)
+    def __rfloordiv__(self, dividend: int) -> int:
+        return self.head_dim if dividend == self.hidden_size else dividend // int(self)
 
 
 # A projection's name -> its parts, and the axis of its weight that they lie along.
