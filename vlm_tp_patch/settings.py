@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 SWITCH, MODE, SKIP, STRICT = "VLM_TP_PATCH", "VLM_TP_PATCH_MODE", "VLM_TP_PATCH_SKIP", "VLM_TP_PATCH_STRICT"
@@ -30,10 +31,6 @@ def _flag(text: str) -> bool:
     return _one_of(_TRUE + _FALSE, text) in _TRUE
 
 
-def _mode(text: str) -> str:
-    return _one_of(MODES, text)
-
-
 def _count(text: str) -> int | None:
     if text != "auto" and not (text.isdecimal() and 1 <= int(text) <= 256):
         raise ValueError("Use auto, or a number of threads from 1 to 256")
@@ -52,7 +49,7 @@ def _setting(variable: str, parse: Callable[[str], Any], default: Any, **traits:
 @dataclass(frozen=True)
 class Settings:
     enabled: bool = _setting(SWITCH, _flag, default=True)
-    mode: str = _setting(MODE, _mode, default="auto", shapes_model=True)
+    mode: str = _setting(MODE, partial(_one_of, MODES), default="auto", shapes_model=True)
     skip: tuple[str, ...] = _setting(SKIP, _names, default=(), shapes_model=True)
     strict: bool = _setting(STRICT, _flag, default=False)
     threads: int | None = _setting(THREADS, _count, default=None, per_machine=True)

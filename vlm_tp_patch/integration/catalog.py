@@ -3,16 +3,25 @@
 The code of a patch is imported only when its target is.
 """
 
+from functools import partial
+
 from ..patching.patch import Patch
 
 _HERE = __package__
 _MODELS = "vllm.model_executor.models"
 _LOADER = "vllm.model_executor.model_loader"
 _MODEL_BUILD = (f"{_LOADER}.loader", f"{_LOADER}.utils")  # model_build/stages.py orders the patches with this target
-_NO_CHAMELEON = "this vLLM has no Chameleon; 0.28 is the last release that has it"
-_NO_MEDUSA = "this vLLM has no Medusa; 0.32 is the last release that has it"
 _NO_V1 = "this vLLM has no V1 engine"
 _NO_BACKEND = "this vLLM has no Transformers backend"
+_chameleon_patch = partial(
+    Patch,
+    absent="this vLLM has no Chameleon; 0.28 is the last release that has it",
+    moved_if="ChameleonForConditionalGeneration",
+    removed=True,
+)
+_medusa_patch = partial(
+    Patch, absent="this vLLM has no Medusa; 0.32 is the last release that has it", moved_if="Medusa", removed=True
+)
 
 PATCHES = (
     Patch(
@@ -179,82 +188,61 @@ PATCHES = (
         remedy="annotates CompletionOutput.token_ids as a sequence of ints",
         needed_if="the annotation is a tuple",
     ),
-    Patch(
+    _chameleon_patch(
         "chameleon-norm-loader",
         (f"{_MODELS}.chameleon",),
         f"{_HERE}.model_fixes.chameleon:norm_loader",
         fault="The q/k norms don't load at TP>1 up to 0.5.4, nor later with fewer KV heads than ranks.",
         remedy="loads each rank's heads of Chameleon's q/k norms",
         needed_if="the norms have no loader, or vLLM's plain row-parallel one",
-        absent=_NO_CHAMELEON,
-        moved_if="ChameleonForConditionalGeneration",
-        removed=True,
     ),
-    Patch(
+    _chameleon_patch(
         "chameleon-logits",
         (f"{_MODELS}.chameleon",),
         f"{_HERE}.model_fixes.chameleon:logits",
         fault="Masking image tokens crashes the ranks that have no logits, and the engine hangs.",
         remedy="lets Chameleon's compute_logits return None",
         needed_if="a trial call without logits raises",
-        absent=_NO_CHAMELEON,
-        moved_if="ChameleonForConditionalGeneration",
-        removed=True,
     ),
-    Patch(
+    _chameleon_patch(
         "chameleon-swin-norm",
         (f"{_MODELS}.chameleon",),
         f"{_HERE}.model_fixes.chameleon:swin_norm",
         fault="With `swin_norm` (the 30B model) the last residual is added twice: wrong tokens, even at TP=1.",
         remedy="adds the residual once; this changes the outputs of swin_norm models, to Hugging Face's",
         needed_if="a trial call of the layer returns a residual that it has already added",
-        absent=_NO_CHAMELEON,
-        moved_if="ChameleonForConditionalGeneration",
-        removed=True,
     ),
-    Patch(
+    _chameleon_patch(
         "chameleon-image-dtype",
         (f"{_MODELS}.chameleon",),
         f"{_HERE}.model_fixes.chameleon:image_dtype",
         fault="Pixels are cast to the checkpoint's dtype, which fails or rounds them if the model runs in another.",
         remedy="casts Chameleon's pixels to the dtype that the model runs in",
         needed_if="a trial's pixels are cast to the config's dtype",
-        absent=_NO_CHAMELEON,
-        moved_if="ChameleonForConditionalGeneration",
-        removed=True,
     ),
-    Patch(
+    _medusa_patch(
         "medusa-logits",
         (f"{_MODELS}.medusa",),
         f"{_HERE}.model_fixes.medusa:logits",
         fault="`compute_logits` and `sample` crash on the ranks that have no logits.",
         remedy="lets Medusa's compute_logits and sample return an empty list",
         needed_if="a trial call without logits raises",
-        absent=_NO_MEDUSA,
-        moved_if="Medusa",
-        removed=True,
     ),
-    Patch(
+    _medusa_patch(
         "medusa-token-map",
         (f"{_MODELS}.medusa",),
         f"{_HERE}.model_fixes.medusa:token_map",
         fault="The loader moves `token_map` to the device but drops the result, and never reports it as loaded.",
         remedy="keeps Medusa's token_map on the rank's device, and reports it as loaded",
         needed_if="a trial load leaves it behind, or does not report it",
-        absent=_NO_MEDUSA,
-        moved_if="Medusa",
-        removed=True,
     ),
-    Patch(
+    _medusa_patch(
         "medusa-head-size",
         (f"{_MODELS}.medusa",),
         f"{_HERE}.model_fixes.medusa:head_size",
         fault="With a `token_map` the heads don't load, at any TP size: they are built for the whole vocabulary.",
         remedy="builds Medusa's heads for the tokens in its token_map",
         needed_if="a trial model's heads are as large as the whole vocabulary",
-        absent=_NO_MEDUSA,
-        moved_if="Medusa",
-        removed=True,
     ),
     Patch(
         "medusa-draft-tp",

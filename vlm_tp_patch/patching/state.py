@@ -23,10 +23,8 @@ def before_attempt(patch: Patch) -> tuple[str, str]:
         return PENDING, "vLLM is not installed"
     target = target_of(patch)
     if target is not None:
-        return (
-            PENDING,
-            f"{patch.waits_for if patch.waits_for and target in sys.modules else target} is not imported yet",
-        )
+        awaited = patch.waits_for if patch.waits_for and target in sys.modules else target
+        return PENDING, f"{awaited} is not imported yet"
     if not patch.absent:
         return UNSUPPORTED, f"vLLM has no {patch.targets[0]}"
     if patch.moved_if in registered_classes():

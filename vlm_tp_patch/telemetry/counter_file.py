@@ -39,10 +39,8 @@ class Reader:
             line = os.pread(self._file.fileno(), 1 << 16, 0).partition(b"\n")[0]
         finally:
             fcntl.flock(self._file, fcntl.LOCK_UN)
-        before, self._taken = (
-            self._taken,
-            {(name, tuple(labels)): total for name, labels, total in json.loads(line or "[]")},
-        )
+        totals = {(name, tuple(labels)): total for name, labels, total in json.loads(line or "[]")}
+        before, self._taken = self._taken, totals
         return [(*key, total - before.get(key, 0)) for key, total in self._taken.items()]
 
 

@@ -39,11 +39,9 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
         self.vision_side, self.text_name = _vision_side(config, self.dtype)
 
         engine, names = VllmConfigView(vllm_config), discover.towers(self.vision_side)
-        planned = (
-            None
-            if build.steps_aside(PATCH, engine)
-            else transformers_backend.plan(PATCH, engine, self.vision_side, names)
-        )
+        planned = None
+        if not build.steps_aside(PATCH, engine):
+            planned = transformers_backend.plan(PATCH, engine, self.vision_side, names)
         self.towers = planned.apply() if planned else []
         transformers_backend.materialize(self.vision_side)
 

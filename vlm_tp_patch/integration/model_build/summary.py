@@ -8,7 +8,7 @@ from torch import nn
 
 from ...encoder.tower import tower_of
 from ...patching.modules import target_of
-from ...patching.patch import APPLIED, PENDING
+from ...patching.patch import APPLIED, PENDING, Patch
 from ...patching.registry import registry
 from ...telemetry.records import ModelBuilt
 from ..compat.config_view import VllmConfigView
@@ -40,10 +40,9 @@ def of(model: nn.Module, engine: VllmConfigView, world_size: int, notes: Mapping
         deeds[OWN_TOWERS] = [f"shares out the items of {', '.join(plan.name for plan in sharer.plans)} {when}"]
     if fast_kernels.fast_kernels_of(model):
         deeds[fast_kernels.PATCH] = ["gives the encoder faster kernels on a GPU"]
-    homes = {kind.__module__ for kind in type(model).__mro__}
-    for name, patch in registry.patches.items():
-        if ".model_fixes." in patch.fix and registry.state(name) == APPLIED and target_of(patch) in homes:
-            deeds[name] = [patch.remedy]
+    for patch in _patches_of(model, "model_fixes"):
+        if registry.state(patch.name) == APPLIED:
+            deeds[patch.name] = [patch.remedy]
     if _sees(model) and _prepares_images():
         deeds[PREPARATION] = ["prepares images on spare cores"]
 
@@ -58,6 +57,12 @@ def of(model: nn.Module, engine: VllmConfigView, world_size: int, notes: Mapping
     )
 
 
+def _patches_of(model: nn.Module, folder: str) -> list[Patch]:
+    """Return the patches in `folder` whose target defines the model's class or one of its bases."""
+    modules = {cls.__module__ for cls in type(model).__mro__}
+    return [patch for patch in registry.patches.values() if f".{folder}." in patch.fix and target_of(patch) in modules]
+
+
 def _sees(model: nn.Module) -> bool:
     return bool(lookup(model, "supports_multimodal", "supports_vision"))
 
@@ -69,11 +74,9 @@ def _prepares_images() -> bool:
 def _why_no_split(model: nn.Module, engine: VllmConfigView, world_size: int) -> str:
     if not _sees(model):
         return "the model takes no images"
-    homes = {kind.__module__ for kind in type(model).__mro__}
-    for name, patch in registry.patches.items():
-        if ".encoders." in patch.fix and target_of(patch) in homes:
-            state = registry.state(name)
-            return f"the patch {name} is {state}" if state != APPLIED else f"{name} has nothing to split here"
+    if patches := _patches_of(model, "encoders"):
+        name, state = patches[0].name, registry.state(patches[0].name)
+        return f"the patch {name} is {state}" if state != APPLIED else f"{name} has nothing to split here"
     towers = [lookup(model, name) for name in getattr(model, "_tower_model_names", ())]
     if towers and all(map(is_skipped, towers)):
         return "vLLM does not run this model's tower here"

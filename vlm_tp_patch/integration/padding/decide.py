@@ -50,10 +50,9 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
     def count_for_a_rank(kind: str) -> Callable[..., int]:
         def count(original: Callable[..., int], config: Any, *args: Any, **kwargs: Any) -> int:
-            padding = padding_of(config)
-            return (
-                max(1, getattr(padding.after, kind) // padding.size) if padding else original(config, *args, **kwargs)
-            )
+            if padding := padding_of(config):
+                return max(1, getattr(padding.after, kind) // padding.size)
+            return original(config, *args, **kwargs)
 
         return count
 
@@ -147,9 +146,8 @@ def _check_engine(config: Any, counts: Counts) -> None:
             raise Unsupported(reason)
     if obstacle := weight_paths.format_obstacle(config.load_config):
         raise Unsupported(obstacle)
-    if any(
-        (lookup(config.parallel_config, f"{step}_context_parallel_size") or 1) > 1 for step in ("decode", "prefill")
-    ):
+    sizes = (lookup(config.parallel_config, f"{step}_context_parallel_size") or 1 for step in ("decode", "prefill"))
+    if max(sizes) > 1:
         raise Unsupported("context parallelism goes by the KV heads")
     if registry.state(BUILDING) not in (PENDING, APPLIED):
         raise Unsupported(f"the patch {BUILDING} is {registry.state(BUILDING)}")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
+from inspect import signature
 from types import ModuleType
 from typing import Any
 
@@ -19,15 +19,13 @@ Weight = tuple[str, torch.Tensor]
 def apply(module: ModuleType, edits: Edits) -> None:
     runner = getattr(module, "GPUModelRunner", None)
     owner, name = (runner, "reload_weights") if runner else (module, "reload_weights_from_iterator")
-    if runner and not (
-        hasattr(runner, name) and "weights_iterator" in inspect.signature(need(runner, name)).parameters
-    ):
+    if runner and not (hasattr(runner, name) and "weights_iterator" in signature(need(runner, name)).parameters):
         raise Absent("this vLLM reloads only from checkpoints")
-    signature = inspect.signature(need(owner, name))
+    reload_signature = signature(need(owner, name))
 
     def reload(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with layout.guarding(edits):
-            call = signature.bind(*args, **kwargs)
+            call = reload_signature.bind(*args, **kwargs)
             given = call.arguments
             if not given.get("is_checkpoint_format", True) and given.get("weights_iterator") is not None:
                 model = given["self"].get_model() if runner else given["model"]
