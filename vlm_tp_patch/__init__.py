@@ -9,7 +9,7 @@ from . import settings as _settings
 from .integration.catalog import PATCHES as _PATCHES
 from .patching.patch import Status
 from .patching.registry import registry as _registry
-from .telemetry import events as _journal
+from .telemetry import events as _events
 from .telemetry import records as _records
 from .telemetry.counters import tally as _tally
 from .telemetry.log import log as _log
@@ -24,12 +24,12 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Put every patched attribute back. Models that are already built stay as they are."""
+    """Restore every patched attribute. Built models keep their layouts; native towers lose their fast paths."""
     _registry.uninstall()
 
 
 def status() -> list[Status]:
-    """A record for each patch, as it stands in this process."""
+    """Return the state of each patch in this process."""
     return _registry.status()
 
 
@@ -53,7 +53,7 @@ def register_plan(
     """Describe a module class that is not part of timm or transformers. Call it before the model is built.
 
     For a model, `tower` is the path of its vision tower. For an attention or MLP layer, registering
-    lets weights mode try it; `heads` and `widths` name the attributes that hold its head count and
+    lets weights mode validate and shard it; `heads` and `widths` name the attributes that hold its head count and
     its inner width.
     """
     from .encoder.inspect.plans import PLANS, Plan
@@ -63,15 +63,15 @@ def register_plan(
     PLANS[class_name] = Plan(tower, heads, tuple(widths))
 
 
-def _note(record: _records.Record) -> None:
+def _log_record(record: _records.Record) -> None:
     if isinstance(record, (_records.TowerPlan, _records.Fallback)):
         _registry.note(record.owner, record.describe())
     elif isinstance(record, _records.ModelBuilt):
         _log().info("%s", record.describe())
 
 
-_journal.readers["log and status"] = _note
-_journal.readers["metrics"] = _tally.add
+_events.readers["log and status"] = _log_record
+_events.readers["metrics"] = _tally.add
 _registry.declare(_PATCHES)
 try:
     install()

@@ -18,7 +18,7 @@ _TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
 
 class SettingError(ValueError):
-    """A variable has a value that means nothing."""
+    """An environment variable has an invalid value."""
 
 
 def _one_of(valid: tuple[str, ...], text: str) -> str:
@@ -42,7 +42,7 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def _setting(variable: str, parse: Callable[[str], Any], default: Any, **traits: bool) -> Any:
-    """`parse` gets the value stripped and in lower case, and raises ValueError with advice."""
+    """Declare a field. `parse` gets the value stripped and in lower case, and raises ValueError with advice."""
     return field(default=default, metadata={"variable": variable, "parse": parse, **traits})
 
 
@@ -55,23 +55,30 @@ class Settings:
     threads: int | None = _setting(THREADS, _count, default=None, per_machine=True)
 
     def facts(self) -> dict[str, str]:
-        """Each variable's value, spelled the same however it was given."""
-        return {setting.metadata["variable"]: _spell(getattr(self, setting.name)) for setting in fields(self)}
+        """Return each variable's value in its canonical spelling."""
+        return {setting.metadata["variable"]: _format(getattr(self, setting.name)) for setting in fields(self)}
 
     def model_facts(self) -> dict[str, str]:
-        """The facts that bear on what a model computes, and so on what may be cached of it."""
-        return {variable: value for variable, value in self.facts().items() if variable in _with("shapes_model")}
+        """Return the values that change what a model computes, and so belong in cache keys."""
+        return {
+            variable: value for variable, value in self.facts().items() if variable in _variables_with("shapes_model")
+        }
 
     def rank_facts(self) -> dict[str, str]:
-        """The facts in which no two ranks may differ."""
-        return {variable: value for variable, value in self.facts().items() if variable not in _with("per_machine")}
+        """Return the values on which all ranks must agree."""
+        return {
+            variable: value
+            for variable, value in self.facts().items()
+            if variable not in _variables_with("per_machine")
+        }
 
 
-def _with(trait: str) -> set[str]:
+def _variables_with(trait: str) -> set[str]:
     return {setting.metadata["variable"] for setting in fields(Settings) if setting.metadata.get(trait)}
 
 
 def read(patch_names: Iterable[str]) -> Settings:
+    """Parse the environment. Raise SettingError for an invalid value or an unknown patch name."""
     values = {}
     for setting in fields(Settings):
         variable = setting.metadata["variable"]
@@ -96,19 +103,19 @@ def unknown_variables() -> set[str]:
 
 
 def nearest(name: str, known: Iterable[str] = ()) -> str:
-    """Of the `known` names, or else of the variables."""
+    """Return the closest match to `name` among the `known` names, which default to the variables."""
     import difflib
 
-    by_lower_case = {own.lower(): own for own in known or Settings().facts()}
+    by_lower_case = {candidate.lower(): candidate for candidate in known or Settings().facts()}
     return by_lower_case[difflib.get_close_matches(name.lower(), by_lower_case, 1, 0)[0]]
 
 
 def for_workers() -> dict[str, str]:
-    """The variables that are set here. Not the switch: unpickling these is what switches a worker on."""
+    """Return the variables that are set here, without the switch: unpickling them is what switches a worker on."""
     return {name: os.environ[name] for name in Settings().facts() if name != SWITCH and is_set(name)}
 
 
-def _spell(value: Any) -> str:
+def _format(value: Any) -> str:
     if value is None:
         return "auto"
     if isinstance(value, tuple):

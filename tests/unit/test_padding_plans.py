@@ -12,7 +12,7 @@ import transformers as hf
 from quantized import FORMATS, GPTQ, dequantize, quantize
 
 from vlm_tp_patch.distributed.sync import Unsupported
-from vlm_tp_patch.integration.padding import trial
+from vlm_tp_patch.integration.padding import validation
 from vlm_tp_patch.integration.padding.groups import INPUTS, OUTPUTS, Groups
 from vlm_tp_patch.integration.padding.plan import Counts, Padding
 
@@ -32,7 +32,7 @@ def test_any_counts_fit_any_size_and_give_the_same_output():
         before = Counts(kv_heads * group, kv_heads, chance.randint(1, 40))
         padding = Padding.of(before, 2, size)
         after = padding.after
-        assert after.misfit(size) is None and (after == before) == (before.misfit(size) is None)
+        assert after.indivisible(size) is None and (after == before) == (before.indivisible(size) is None)
         assert max(1, after.kv_heads // size) == -(-kv_heads // size)  # no rank's cache could be smaller
 
         x, qkv = torch.randn(5, 3).double(), torch.randn(padding.length(before, "qkv"), 3).double()
@@ -57,7 +57,7 @@ def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
         padding = Padding.of(before, 128, size, groups)
         after, padded_heads = padding.after, padded_heads + padding.pads_heads
         assert not padding.obstacle()
-        assert not (after.misfit(size) or after.cut_heads(size, 128, groups) or after.cut_mlp(size, groups))
+        assert not (after.indivisible(size) or after.cut_heads(size, 128, groups) or after.cut_mlp(size, groups))
         assert (after.mlp_width == before.mlp_width) == (count * group % (size * groups.step) == 0)
 
         for parts, axis in ("mm", OUTPUTS), ("m", INPUTS), ("qkv", OUTPUTS), ("q", INPUTS):
@@ -72,8 +72,8 @@ def test_any_number_of_groups_fits_any_size_and_adds_only_zeros(name):
 @pytest.mark.parametrize(
     "name, before, head_dim, size, reason",
     [
-        ("awq", Counts(9, 3, 1536), 64, 2, "a head is not a whole number"),
-        ("fp8-block", Counts(2, 2, 400), 128, 2, "MLP is not a whole number"),
+        ("awq", Counts(9, 3, 1536), 64, 2, "a head is not a multiple"),
+        ("fp8-block", Counts(2, 2, 400), 128, 2, "MLP is not a multiple"),
         ("gptq-act-order", Counts(64, 8, 29568), 128, 4, "activation order"),
         ("gptq", Counts(64, 8, 29568), 128, 8, None),
     ],
@@ -101,14 +101,14 @@ def test_other_formats_are_not_taken_for_known_ones(changes):
 
 def check(config, size=4):
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    trial.check(config, Padding.of(Counts.of(config), head_dim, size))
+    validation.check(config, Padding.of(Counts.of(config), head_dim, size))
 
 
 @pytest.mark.parametrize(
     "name", ["Llama", "Qwen2", "Qwen3", "Mistral", "Gemma2", "Gemma3Text", "Phi3", "Granite", "Olmo"]
 )
 @pytest.mark.parametrize("size", [4, 7])
-def test_plain_decoders_pass_the_trial(name, size):
+def test_plain_decoders_pass_validation(name, size):
     config = getattr(hf, f"{name}Config")(**SMALL)
     before = config.to_dict()
     check(config, size)
@@ -123,7 +123,7 @@ def test_plain_decoders_pass_the_trial(name, size):
         ("Mixtral", {}, "not each one plain attention and one plain MLP"),
         ("GptOss", {}, "not each one plain attention and one plain MLP"),
         ("Bloom", {}, "not each one plain attention and one plain MLP"),
-        ("DeepseekV3", {}, "changed its output|no trial|padded too|not each"),
+        ("DeepseekV3", {}, "changed its output|could not run|padded too|not each"),
     ],
 )
 def test_other_decoders_are_refused(name, options, reason):

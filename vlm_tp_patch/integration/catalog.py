@@ -1,4 +1,4 @@
-"""Every patch, declared. `status`, docs/patches.md and the harness read this table.
+"""The declaration of every patch. `status`, docs/patches.md and the harness read this table.
 
 The code of a patch is imported only when its target is.
 """
@@ -50,7 +50,7 @@ PATCHES = (
         f"{_HERE}.model_fixes.minicpm:lora_tables",
         fault="MiniCPM-V 2.0 can't be built at any TP size: vLLM reads LoRA tables that its class lacks.",
         remedy="gives MiniCPM-V 2.0 empty LoRA tables",
-        needed_if="a trial of the dispatching class misses an attribute of version 2.0",
+        needed_if="a probe of the dispatching class misses an attribute of version 2.0",
         absent="this vLLM has no MiniCPM-V",
         moved_if="MiniCPMV",
     ),
@@ -78,15 +78,15 @@ PATCHES = (
         "own-towers",
         _MODEL_BUILD,
         f"{_HERE}.encoders.native:apply",
-        fault="vLLM's own towers gain little from more GPUs, and don't start if TP does not divide their heads.",
-        remedy="shares out a step's items among whole towers, where that is faster or stock's way has failed",
+        fault="vLLM's native towers gain little from more GPUs, and don't start if TP does not divide their heads.",
+        remedy="runs a step's items data-parallel on replicas, where that is faster or stock's sharding fails",
         needed_if="vLLM has the V1 engine",
     ),
     Patch(
         "fast-kernels",
         _MODEL_BUILD,
         f"{_HERE}.encoders.fast_kernels:apply",
-        fault="Compiling the language model takes away the encoder's fused kernels. Launches bound one image.",
+        fault="Compiling the language model takes away the encoder's fused kernels. One image is bound by kernel launches.",
         remedy="runs the encoder with fused norms and activations, padded MLPs and CUDA graphs",
         needed_if="vLLM has the V1 engine",
     ),
@@ -125,7 +125,7 @@ PATCHES = (
         ("vllm.multimodal.processing",),
         f"{_HERE}.frontend:apply",
         fault="Images are resized and normalized on one thread, however many cores and GPUs there are.",
-        remedy="prepares images on spare cores and with fewer page faults, bit for bit as stock does",
+        remedy="preprocesses images on spare cores and with fewer page faults, bit for bit as stock does",
         needed_if="vLLM has one class for all multimodal processors",
         absent="this vLLM has no common multimodal processor",
         waits_for="vllm.config",
@@ -159,8 +159,8 @@ PATCHES = (
         _MODEL_BUILD,
         f"{_HERE}.model_fixes.act_order:apply",
         fault="With activation order (GPTQ's `desc_act`), Marlin can give wrong tokens at TP>1.",
-        remedy="stops start-up if a quantized kernel's result on a shard differs from its result on the whole layer",
-        needed_if="always; it tries the kernel that vLLM has picked",
+        remedy="stops start-up if a quantized kernel's result on a shard differs from that on the unsharded layer",
+        needed_if="always; it validates the kernel that vLLM has picked",
     ),
     Patch(
         "granite-speech",
@@ -168,7 +168,7 @@ PATCHES = (
         f"{_HERE}.model_fixes.granite_speech:softmax",
         fault="The audio encoder takes a softmax over each rank's columns: wrong features at TP>1.",
         remedy="gathers the columns before Granite Speech's softmax; this changes outputs at TP>1, to those of TP=1",
-        needed_if="a trial call hands a column-parallel layer's output to the softmax",
+        needed_if="a probe call hands a column-parallel layer's output to the softmax",
         absent="this vLLM has no Granite Speech",
         moved_if="GraniteSpeechForConditionalGeneration",
     ),
@@ -202,7 +202,7 @@ PATCHES = (
         f"{_HERE}.model_fixes.chameleon:logits",
         fault="Masking image tokens crashes the ranks that have no logits, and the engine hangs.",
         remedy="lets Chameleon's compute_logits return None",
-        needed_if="a trial call without logits raises",
+        needed_if="a probe call without logits raises",
     ),
     _chameleon_patch(
         "chameleon-swin-norm",
@@ -210,7 +210,7 @@ PATCHES = (
         f"{_HERE}.model_fixes.chameleon:swin_norm",
         fault="With `swin_norm` (the 30B model) the last residual is added twice: wrong tokens, even at TP=1.",
         remedy="adds the residual once; this changes the outputs of swin_norm models, to Hugging Face's",
-        needed_if="a trial call of the layer returns a residual that it has already added",
+        needed_if="a probe call of the layer returns a residual that it has already added",
     ),
     _chameleon_patch(
         "chameleon-image-dtype",
@@ -218,7 +218,7 @@ PATCHES = (
         f"{_HERE}.model_fixes.chameleon:image_dtype",
         fault="Pixels are cast to the checkpoint's dtype, which fails or rounds them if the model runs in another.",
         remedy="casts Chameleon's pixels to the dtype that the model runs in",
-        needed_if="a trial's pixels are cast to the config's dtype",
+        needed_if="a probe's pixels are cast to the config's dtype",
     ),
     _medusa_patch(
         "medusa-logits",
@@ -226,7 +226,7 @@ PATCHES = (
         f"{_HERE}.model_fixes.medusa:logits",
         fault="`compute_logits` and `sample` crash on the ranks that have no logits.",
         remedy="lets Medusa's compute_logits and sample return an empty list",
-        needed_if="a trial call without logits raises",
+        needed_if="a probe call without logits raises",
     ),
     _medusa_patch(
         "medusa-token-map",
@@ -234,15 +234,15 @@ PATCHES = (
         f"{_HERE}.model_fixes.medusa:token_map",
         fault="The loader moves `token_map` to the device but drops the result, and never reports it as loaded.",
         remedy="keeps Medusa's token_map on the rank's device, and reports it as loaded",
-        needed_if="a trial load leaves it behind, or does not report it",
+        needed_if="a probe load leaves it behind, or does not report it",
     ),
     _medusa_patch(
         "medusa-head-size",
         (f"{_MODELS}.medusa",),
         f"{_HERE}.model_fixes.medusa:head_size",
-        fault="With a `token_map` the heads don't load, at any TP size: they are built for the whole vocabulary.",
+        fault="With a `token_map` the heads don't load, at any TP size: they are built for the full vocabulary.",
         remedy="builds Medusa's heads for the tokens in its token_map",
-        needed_if="a trial model's heads are as large as the whole vocabulary",
+        needed_if="a probe model's heads are as large as the full vocabulary",
     ),
     Patch(
         "medusa-draft-tp",

@@ -1,4 +1,4 @@
-"""Runs vLLM's multimodal processors with the shortcuts of `prepare`."""
+"""Runs vLLM's multimodal processors with the fast paths of `preprocess`."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ from .compat import processing
 
 
 class ThreadCount:
-    """The default: what the engine that was configured last leaves over, and no more than OMP_NUM_THREADS."""
+    """The default number of threads: the cores that the last configured engine leaves, up to OMP_NUM_THREADS."""
 
     def __init__(self) -> None:
         # Read now, because vLLM sets the variable itself as it starts its workers.
         given = "" if processing.OMP_IS_VLLMS in os.environ else os.environ.get("OMP_NUM_THREADS", "")
-        self._most = int(given) if given.isdecimal() and int(given) else sys.maxsize
+        self._limit = int(given) if given.isdecimal() and int(given) else sys.maxsize
         self._spare = cores.spare(engine_processes=1, front_ends=1)
 
     def learn(self, config: Any) -> None:
         self._spare = cores.spare(*processing.processes(config))
 
     def __call__(self) -> int:
-        return min(self._most, self._spare)
+        return min(self._limit, self._spare)
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
@@ -47,18 +47,18 @@ def apply(module: ModuleType, edits: Edits) -> None:
         with preparer.preparing(pixels, threads, insist=bool(chosen)):
             return preparer.on_pixels(original, *args, **kwargs) if is_on_pixels else original(*args, **kwargs)
 
-    def turn(original: Callable[..., Any], image: Any) -> Any:
+    def apply_orientation(original: Callable[..., Any], image: Any) -> Any:
         with ExitStack() as stack:
             with edits.fall_back_on_error():
                 if registry.settings.threads != 1:
                     stack.enter_context(pillow.without_a_copy(image))
             return original(image)
 
-    for holder, method in processing.decoding_seams():
-        edits.wrap(holder, method, turn)
-    for holder, method in processing.seams(module):
+    for holder, method in processing.decoding_functions():
+        edits.wrap(holder, method, apply_orientation)
+    for holder, method in processing.processor_methods(module):
         edits.wrap(holder, method, prepare)
-    for holder, method in processing.pixel_seams(module):
+    for holder, method in processing.pixel_methods(module):
         edits.wrap(holder, method, preparer.on_pixels)
     edits.after(
         need(sys.modules["vllm.config"], "VllmConfig"), "__post_init__", edits.fall_back_on_error()(count.learn)

@@ -13,11 +13,11 @@ from . import wrappers
 from .patch import StrictError, UnsupportedTarget
 
 _MISSING: Any = object()
-Swap = Callable[[Any, str, Any, Any], None]  # (holder, name, old, new): puts `new` only where `old` still is
+Replace = Callable[[Any, str, Any, Any], None]  # (holder, name, old, new): puts `new` only where `old` still is
 
 
 def need(owner: Any, *names: str) -> Any:
-    """The first of the attributes `names` that `owner` has."""
+    """Return the first of the attributes `names` that `owner` has, or raise UnsupportedTarget."""
     for name in names:
         if hasattr(owner, name):
             return getattr(owner, name)
@@ -25,11 +25,11 @@ def need(owner: Any, *names: str) -> Any:
 
 
 class Edit:
-    """The patch `owner` has changed the attribute or key `name` of `holder` from `before` to `after`."""
+    """One change: the patch `owner` has set the attribute or key `name` of `holder` from `before` to `after`."""
 
-    def __init__(self, owner: str, holder: Any, name: str, before: Any, after: Any, swap: Swap) -> None:
+    def __init__(self, owner: str, holder: Any, name: str, before: Any, after: Any, replace: Replace) -> None:
         self.owner, self.holder, self.name = owner, holder, name
-        self.before, self.after, self.swap = before, after, swap
+        self.before, self.after, self.replace = before, after, replace
 
     @property
     def target(self) -> str:
@@ -44,20 +44,20 @@ class Edit:
 
 
 class Edits:
-    """One patch's edits. Patches that may edit the same thing share a `journal`: the edits in force, oldest first."""
+    """One patch's edits. Patches that may edit the same thing use one `undo_log`: all live edits, oldest first."""
 
     def __init__(
-        self, owner: str = "", journal: list[Edit] | None = None, on_error: Callable[[Exception], None] | None = None
+        self, owner: str = "", undo_log: list[Edit] | None = None, on_error: Callable[[Exception], None] | None = None
     ) -> None:
         self.owner, self.active, self._on_error = owner, True, on_error
-        self._journal = [] if journal is None else journal
-        self._own: list[Edit] = []
+        self._undo_log = [] if undo_log is None else undo_log
+        self._edits: list[Edit] = []
 
     def set(self, holder: Any, name: str, value: Any) -> None:
-        self._make(holder, name, _own_attribute(holder, name), value, _swap_attribute)
+        self._make(holder, name, _uninherited_attribute(holder, name), value, _replace_attribute)
 
     def set_item(self, mapping: MutableMapping[str, Any], key: str, value: Any) -> None:
-        self._make(mapping, key, mapping.get(key, _MISSING), value, _swap_item)
+        self._make(mapping, key, mapping.get(key, _MISSING), value, _replace_item)
 
     def wrap(self, holder: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls of a function, method or property through `wrapper(original, *args, **kwargs)`."""
@@ -66,7 +66,9 @@ class Edits:
             member = inspect.getattr_static(holder, name)
             self.set(holder, name, wrappers.around_member(holder, member, wrapper, lambda: self.active))
         elif isinstance(holder, ModuleType):
-            self._make(holder, name, found, wrappers.around_function(found, wrapper, lambda: self.active), _swap_global)
+            self._make(
+                holder, name, found, wrappers.around_function(found, wrapper, lambda: self.active), _replace_global
+            )
         else:
             self.set(holder, name, wrappers.around_function(found, wrapper, lambda: self.active))
 
@@ -88,7 +90,7 @@ class Edits:
 
     @contextmanager
     def fall_back_on_error(self, *fatal: type[Exception]) -> Iterator[None]:
-        """Enclose or decorate a wrapper's own part. After an error in it, the wrapper goes on to stock's code."""
+        """Report an error in the block, unless it is `fatal`, and go on after it to stock's code. Also a decorator."""
         try:
             yield
         except fatal:
@@ -99,41 +101,41 @@ class Edits:
     def undo(self) -> None:
         """Restore what is still ours. A wrapper that someone has built on stays, and passes its calls through."""
         self.active = False
-        while self._own:
-            edit = self._own.pop()
-            later = self._journal[self._journal.index(edit) + 1 :]
-            self._journal.remove(edit)
+        while self._edits:
+            edit = self._edits.pop()
+            later = self._undo_log[self._undo_log.index(edit) + 1 :]
+            self._undo_log.remove(edit)
             above = next((other for other in later if other.holder is edit.holder and other.name == edit.name), None)
             if above is None:
-                edit.swap(edit.holder, edit.name, edit.after, edit.before)
+                edit.replace(edit.holder, edit.name, edit.after, edit.before)
             elif _same(above.before, edit.after):  # another of our patches: its undo now goes back past this edit
                 above.before = edit.before
 
     def __enter__(self) -> Edits:
-        """For edits that last as long as a `with` block."""
+        """Keep the edits only for a `with` block."""
         return self
 
     def __exit__(self, *_: Any) -> None:
         self.undo()
 
-    def _make(self, holder: Any, name: str, before: Any, after: Any, swap: Swap) -> None:
-        swap(holder, name, before, after)
-        edit = Edit(self.owner, holder, name, before, after, swap)
-        self._journal.append(edit)
-        self._own.append(edit)
+    def _make(self, holder: Any, name: str, before: Any, after: Any, replace: Replace) -> None:
+        replace(holder, name, before, after)
+        edit = Edit(self.owner, holder, name, before, after, replace)
+        self._undo_log.append(edit)
+        self._edits.append(edit)
 
 
 def _same(a: Any, b: Any) -> bool:
-    """Not `==`, by which a proxy equals what it wraps. But os.environ makes a new string for each look."""
+    """Compare by identity, since a proxy equals what it wraps. Strings go by value: os.environ makes new ones."""
     return a is b or (type(a) is type(b) is str and a == b)
 
 
-def _own_attribute(holder: Any, name: str) -> Any:
+def _uninherited_attribute(holder: Any, name: str) -> Any:
     return vars(holder).get(name, _MISSING) if hasattr(holder, "__dict__") else getattr(holder, name)
 
 
-def _swap_attribute(holder: Any, name: str, old: Any, new: Any) -> None:
-    if not _same(_own_attribute(holder, name), old):
+def _replace_attribute(holder: Any, name: str, old: Any, new: Any) -> None:
+    if not _same(_uninherited_attribute(holder, name), old):
         return
     if new is _MISSING:
         delattr(holder, name)
@@ -141,7 +143,7 @@ def _swap_attribute(holder: Any, name: str, old: Any, new: Any) -> None:
         setattr(holder, name, new)
 
 
-def _swap_item(mapping: Any, key: str, old: Any, new: Any) -> None:
+def _replace_item(mapping: Any, key: str, old: Any, new: Any) -> None:
     if not _same(mapping.get(key, _MISSING), old):
         return
     if new is _MISSING:
@@ -150,8 +152,8 @@ def _swap_item(mapping: Any, key: str, old: Any, new: Any) -> None:
         mapping[key] = new
 
 
-def _swap_global(home: ModuleType, name: str, old: Any, new: Any) -> None:
-    """In the whole package, since its other modules may hold the function from `from home import name`."""
+def _replace_global(home: ModuleType, name: str, old: Any, new: Any) -> None:
+    """Replace a function throughout its package, whose other modules may hold it by `from home import name`."""
     package = home.__name__.partition(".")[0]
     for module_name, module in list(sys.modules.items()):
         if module_name.partition(".")[0] == package and getattr(module, "__dict__", {}).get(name) is old:

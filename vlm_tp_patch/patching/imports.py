@@ -1,4 +1,4 @@
-"""Tells when modules have been imported."""
+"""Calls back when watched modules have been imported."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class ImportWatcher:
             wrapt.register_post_import_hook(lambda _: self._arrived(name), name)
 
     def imported(self, name: str) -> ModuleType | None:
-        """A watched module that has run to its end. `sys.modules` also holds those that are halfway."""
+        """Return a watched module if its import has finished. `sys.modules` also holds those that are halfway."""
         return sys.modules.get(name) if name in self._imported else None
 
     def _arrived(self, name: str) -> None:

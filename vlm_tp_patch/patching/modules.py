@@ -14,7 +14,7 @@ NEWEST_TESTED = (0, 36)
 
 
 def source_path(module: str) -> str | None:
-    """Where a module's source is. Given a dotted name, `find_spec` would import the parents, and so torch."""
+    """Return the path of a module's source. Given a dotted name, `find_spec` would import the parents, and so torch."""
     package, *rest = module.split(".")
     spec = importlib.util.find_spec(package)
     for root in (spec and spec.submodule_search_locations) or ():
@@ -35,7 +35,7 @@ def version(package: str) -> str | None:
 
 
 def release(package: str = "vllm") -> tuple[int, ...]:
-    """Return the numbers of the installed version, if any. Not by `packaging`, since only wrapt is sure to be there."""
+    """Return the numbers of the installed version, if any. Only wrapt is sure to be installed, not `packaging`."""
     return tuple(int(part) for part in re.findall(r"\d+", version(package) or "")[:3])
 
 
@@ -48,7 +48,7 @@ def target_of(patch: Patch) -> str | None:
 
 
 def registered_classes() -> dict[str, str]:
-    """The module of each model class that vLLM itself registers. Empty until its registry is imported, and on 0.5."""
+    """Map each model class that vLLM registers to its module. Empty until its registry is imported, and on 0.5."""
     homes = (sys.modules.get(f"{MODELS}.registry"), sys.modules.get(MODELS))
     model_registry = next((home.ModelRegistry for home in homes if home and hasattr(home, "ModelRegistry")), None)
     entries = list(getattr(model_registry, "models", {}).values())

@@ -1,4 +1,4 @@
-"""What patches say that they did to a model."""
+"""Collects what patches report about a model, for the log and `status`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Notes:
 
     @contextmanager
     def listening(self) -> Iterator[dict[str, list[str]]]:
-        """Yields the notes that are added inside, by patch."""
+        """Yield the notes that are added inside the block, by patch."""
         self._listeners.append({})
         try:
             yield self._listeners[-1]

@@ -1,4 +1,4 @@
-"""A patch's declaration, and what can become of it."""
+"""A patch's declaration, its states, and the exceptions that lead to them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ SKIPPED, UNSUPPORTED, FAILED = "skipped", "unsupported", "failed"
 class Patch(NamedTuple):
     name: str
     targets: tuple[str, ...]  # where releases keep the code; the first module that exists is patched
-    fix: str  # "module:function", called with the target and an Edits; may raise NotNeeded or Unsupported
+    fix: str  # "module:function", called with the target and an Edits; may raise NotNeeded or UnsupportedTarget
     fault: str
     remedy: str
     needed_if: str

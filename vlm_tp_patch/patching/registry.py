@@ -1,4 +1,4 @@
-"""Applies the declared patches as their targets are imported, and answers for their states."""
+"""Applies the declared patches as their targets are imported, and tracks their states."""
 
 from __future__ import annotations
 
@@ -35,18 +35,18 @@ _LANDMARKS = ("vllm", MODELS)
 
 
 class Registry:
-    """It takes no lock, so threads that hold Python's import locks can't deadlock here."""
+    """This process's patches. It takes no lock, so threads that hold Python's import locks can't deadlock here."""
 
     def __init__(self) -> None:
         self.patches: dict[str, Patch] = {}
         self.settings = settings.Settings(enabled=False)
         self.installed = False
         self._attempts: dict[str, Attempt] = {}
-        self._journal: list[Edit] = []
-        self.lasting = Edits("start-up", self._journal)  # those that no rollback on one rank alone may take away
+        self._undo_log: list[Edit] = []
+        self.lasting = Edits("start-up", self._undo_log)  # edits that only `uninstall` undoes, and no rollback
         self.notes = Notes()
         self._warned_of: set[str] = set()
-        self._imports = ImportWatcher(self._imported)
+        self._imports = ImportWatcher(self._on_import)
 
     def declare(self, patches: Iterable[Patch]) -> None:
         self.patches = {patch.name: patch for patch in patches}
@@ -76,7 +76,7 @@ class Registry:
         while self._attempts:
             self._attempts.popitem()[1].edits.undo()
         self.lasting.undo()
-        self.lasting = Edits("start-up", self._journal)
+        self.lasting = Edits("start-up", self._undo_log)
         self.notes = Notes()
 
     def status(self) -> list[Status]:
@@ -90,15 +90,15 @@ class Registry:
         return self._state(name)[0]
 
     def edits(self) -> list[Edit]:
-        """Every edit that is in force, oldest first."""
-        return list(self._journal)
+        """Return every live edit, oldest first."""
+        return list(self._undo_log)
 
     def note(self, name: str, text: str, warn: bool = False) -> None:
         """Log what a patch did to a model, and keep it for `status`."""
         self.notes.add(name, text, warn)
 
     def give_up(self, name: str, state: str, reason: str) -> None:
-        """Roll a patch back. Warns, or raises if the user asked for strictness."""
+        """Roll a patch back and warn, or raise in strict mode."""
         attempt = self._attempts.setdefault(name, Attempt(Edits(name)))  # a pending patch now never applies
         attempt.edits.undo()
         attempt.state, attempt.reason = state, reason
@@ -115,6 +115,7 @@ class Registry:
         self.enforce()
 
     def enforce(self) -> None:
+        """Raise StrictError in strict mode if any patch is failed or unsupported."""
         for name in dict.fromkeys([*self._attempts, *self.patches]) if self.settings.strict else ():
             state, reason = self._state(name)
             if state in (FAILED, UNSUPPORTED):
@@ -130,25 +131,25 @@ class Registry:
             return SKIPPED, f"named in {settings.SKIP}"
         return (attempt.state, attempt.reason) if attempt else before_attempt(patch)
 
-    def _imported(self, module: str) -> None:
+    def _on_import(self, module: str) -> None:
         for name, patch in self.patches.items():
             if not self.installed or name in self.settings.skip or name in self._attempts:
                 continue
             if module in (*patch.targets, patch.waits_for):
-                self._try(patch)
+                self._apply_if_ready(patch)
             if module in _LANDMARKS and name not in self._attempts:
                 state, reason = before_attempt(patch)
                 if state == UNSUPPORTED:
                     self.give_up(name, state, reason)
 
-    def _try(self, patch: Patch) -> None:
+    def _apply_if_ready(self, patch: Patch) -> None:
         """Apply the patch, if the modules that it needs have been imported."""
         from pkgutil import resolve_name  # here, to keep `import vlm_tp_patch` quick
 
         target = self._imports.imported(target_of(patch) or "")
         if target is None or (patch.waits_for and not self._imports.imported(patch.waits_for)):
             return
-        attempt = Attempt(Edits(patch.name, self._journal, partial(self.fail, patch.name)))
+        attempt = Attempt(Edits(patch.name, self._undo_log, partial(self.fail, patch.name)))
         if self._attempts.setdefault(patch.name, attempt) is not attempt:  # atomic, so only one thread goes on
             return
         try:

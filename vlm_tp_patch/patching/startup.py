@@ -17,7 +17,7 @@ PTH_LINE = 'import importlib.util; importlib.util.find_spec("vlm_tp_patch") and 
 
 
 def run(command: Sequence[str]) -> NoReturn:
-    """Become `command`, so that its signals and exit code are its own."""
+    """Replace this process by `command` with the shim on, so that signals and the exit code are the command's."""
     path = os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")]))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -29,7 +29,7 @@ def pth_file() -> Path:
 
 
 def enable() -> bool:
-    """Return whether uninstalling the package will switch it off again."""
+    """Write the .pth file. Return whether uninstalling the package will remove it again."""
     is_listed = _list_as_installed(True)
     pth_file().write_text(PTH_LINE)
     return is_listed

@@ -1,4 +1,4 @@
-"""Where a patch stands in this process."""
+"""Works out a patch's state in this process."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .patch import NOT_NEEDED, PENDING, UNSUPPORTED, Patch
 
 
 class Attempt:
-    """All that is known of a patch that has been tried or given up. A patch without one may still be applied."""
+    """The edits and state of a patch that has been applied or given up. A patch without one may still be applied."""
 
     def __init__(self, edits: Edits) -> None:
         self.edits = edits
@@ -18,7 +18,7 @@ class Attempt:
 
 
 def before_attempt(patch: Patch) -> tuple[str, str]:
-    """The state of a patch that has not been tried, and the reason."""
+    """Return the state of a patch that has not been applied yet, and the reason."""
     if source_path("vllm") is None:
         return PENDING, "vLLM is not installed"
     target = target_of(patch)

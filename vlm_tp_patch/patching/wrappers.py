@@ -23,7 +23,7 @@ def around_function(original: Function, wrapper: Function, is_active: Callable[[
 
 
 def around_member(cls: type, member: Any, wrapper: Function, is_active: Callable[[], bool]) -> Any:
-    """`member` is as it stands in the `__dict__` of `cls` or of a base.
+    """Wrap `member`, a raw entry in the `__dict__` of `cls` or of a base.
 
     It may be another plugin's proxy, which learns its instance or class only by being bound to it. So it is called
     through `__get__`, as Python would call it, and never taken apart.

@@ -30,7 +30,7 @@ class Reader:
         self._taken: dict[tuple[str, tuple[str, ...]], float] = {}
 
     def take(self) -> list[Count]:
-        """Return what has come since the last time, or nothing while the worker writes."""
+        """Return the counts since the last call, or nothing while the worker writes."""
         try:
             fcntl.flock(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -46,7 +46,7 @@ class Reader:
 
 @contextmanager
 def offered() -> Iterator[Reader]:
-    """Let the workers that start inside open a new file. It has no name afterwards, so nothing is left behind."""
+    """Create a file for the workers that start in the block. It is then unlinked, so nothing is left behind."""
     with tempfile.NamedTemporaryFile(prefix="vlm_tp_patch-") as named:
         os.environ[VARIABLE] = named.name
         try:
@@ -56,7 +56,7 @@ def offered() -> Iterator[Reader]:
 
 
 class Writer:
-    """Writes this process's totals, whenever it is called."""
+    """An event reader that writes this process's totals after each record."""
 
     def __init__(self, path: str) -> None:
         self._file = open(path, "r+b", buffering=0)

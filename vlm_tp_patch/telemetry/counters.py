@@ -16,18 +16,18 @@ METRICS = {
     "encoder_calls": (("split",), "Calls of the towers that the shim has split"),
     "encoder_items": (("split",), "Images or tiles in those calls"),
     "encoder_seconds": ((), "Time that those calls took on the first rank's device"),
-    "undivided_calls": (("reason",), "Those calls that the shim did not divide"),
-    "fallbacks": (("reason",), "Shortcuts and patches that were given up, each counted once in a process"),
+    "undivided_calls": (("reason",), "Those calls that the shim did not parallelize"),
+    "fallbacks": (("reason",), "Fast paths and patches that were given up, each counted once in a process"),
     "preparations": (("threads",), "Requests whose images or videos went through vLLM's processor"),
     "preparation_seconds": (("threads",), "Time that they took there"),
 }
-_UNDIVIDED = {
+_NOT_PARALLEL_LABELS = {
     records.ONE_RANK: "one_rank",
     records.ONE_ITEM: "one_item",
     records.NO_ITEM: "no_item",
     records.TOO_SLOW: "not_faster",
 }
-_FALLBACKS = {
+_FALLBACK_LABELS = {
     records.RUNS_WHOLE: "runs_whole",
     records.NO_SINGLE_ITEM: "no_single_item",
     records.RUNS_AS_STOCK: "runs_as_stock",
@@ -43,11 +43,15 @@ def counts_of(record: Record) -> Iterator[Count]:
         yield "encoder_calls", (record.split,), 1
         yield "encoder_items", (record.split,), record.items
         if record.split in (records.NONE, records.STOCK):
-            yield "undivided_calls", (_UNDIVIDED.get(record.reason, "fallback"),), 1
+            yield "undivided_calls", (_NOT_PARALLEL_LABELS.get(record.reason, "fallback"),), 1
     elif isinstance(record, EncoderTime):
         yield "encoder_seconds", (), record.seconds
     elif isinstance(record, Fallback):
-        yield "fallbacks", (next((v for k, v in _FALLBACKS.items() if record.consequence.endswith(k)), "other"),), 1
+        yield (
+            "fallbacks",
+            (next((v for k, v in _FALLBACK_LABELS.items() if record.consequence.endswith(k)), "other"),),
+            1,
+        )
     elif isinstance(record, GaveUp):
         yield "fallbacks", (f"patch_{record.state}",), 1
     elif isinstance(record, Prepared):
@@ -69,13 +73,13 @@ class Counters:
                 self._sums[name, labels] += amount
 
     def take(self) -> list[Count]:
-        """What has come since the last time."""
+        """Return the counts since the last call, and reset them."""
         with self._lock:
             sums, self._sums = self._sums, defaultdict(float)
         return [(name, labels, amount) for (name, labels), amount in sums.items()]
 
     def forget(self) -> None:
-        """For a forked child, which must not report its parent's counts or wait for its lock."""
+        """Reset a forked child, which must not report its parent's counts or wait for its lock."""
         self._sums, self._lock = defaultdict(float), threading.Lock()
 
 

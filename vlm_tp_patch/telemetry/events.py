@@ -22,14 +22,14 @@ def publish(record: Record) -> None:
 
 
 class TowerEvents:
-    """One tower's records."""
+    """Publishes one tower's calls, and each of its fallbacks once."""
 
     def __init__(self, owner: str, tower: str) -> None:
         self.owner, self.tower = owner, tower
         self._fallbacks: set[Fallback] = set()
 
-    def ran(self, method: str, split: str, items: int, own_items: int, reason: str = "") -> None:
-        publish(CallRecord(self.tower, method, split, items, own_items, reason))
+    def ran(self, method: str, split: str, items: int, local_items: int, reason: str = "") -> None:
+        publish(CallRecord(self.tower, method, split, items, local_items, reason))
 
     def fell_back(self, consequence: str, reason: str) -> None:
         record = Fallback(self.owner, self.tower, consequence, reason)

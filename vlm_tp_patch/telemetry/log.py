@@ -11,12 +11,12 @@ if TYPE_CHECKING:
 def log() -> logging.Logger:
     import logging
 
-    from .log_handler import RELAY
+    from .log_handler import HANDLER
 
     logger = logging.getLogger("vlm_tp_patch")
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
-    logger.addHandler(RELAY)  # each time, because configuring a logger removes its handlers
+    logger.addHandler(HANDLER)  # each time, because configuring a logger removes its handlers
     logger.propagate = False
     logger.disabled = False  # old vLLM releases disable every logger that exists when they are imported
     return logger

@@ -1,1 +1,1 @@
-"""What the patches need from vLLM, in the same form on every release."""
+"""What the patches need from vLLM, behind one interface for every release."""

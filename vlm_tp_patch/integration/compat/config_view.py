@@ -1,4 +1,4 @@
-"""vLLM's options, as far as they bear on a tower."""
+"""Reads the options of a VllmConfig that matter to a tower."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _loading: ContextVar[Any] = ContextVar("the config of the model being built", de
 
 
 class VllmConfigView:
-    """The options that bear on a tower. `vllm_config` is a VllmConfig, or has the same attributes."""
+    """A view of a VllmConfig, or of an object with the same attributes. By default, of the model being built."""
 
     def __init__(self, vllm_config: Any = None) -> None:
         self.vllm_config = vllm_config or _loading.get()
@@ -24,7 +24,7 @@ class VllmConfigView:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Inside, `VllmConfigView()` has this config: old releases give their models' constructors none."""
+        """Make this the default config inside the block: old releases pass none to their models' constructors."""
         token = _loading.set(self.vllm_config)
         try:
             yield
@@ -32,10 +32,11 @@ class VllmConfigView:
             _loading.reset(token)
 
     def get(self, *paths: str) -> Any:
+        """Return the value at the first dotted path that has one, or None."""
         return lookup(self.vllm_config, *paths)
 
     def has_state(self, module: Any) -> bool:
-        """Whether one of its layers has a KV cache or experts: those enter themselves in the config."""
+        """Return whether a layer of `module` has a KV cache or experts: those register themselves in the config."""
         entered = self.get("compilation_config.static_forward_context") or {}
         return not set(map(id, entered.values())).isdisjoint(map(id, module.modules()))
 
@@ -53,30 +54,30 @@ class VllmConfigView:
         return weight_paths.required_mode(self.vllm_config) or self.asked_mode
 
     def withdraw_data_mode(self) -> None:
-        """For a tower that stays stock: vLLM must not share out images to layers that it has sharded."""
+        """Turn off vLLM's data mode for a tower that stays stock: its sharded layers can't run data-parallel."""
         if self.asks_for_data:
             self.multimodal.mm_encoder_tp_mode = "weights"
 
     @property
     def allows_graphs(self) -> bool:
-        """Graphs are captured in the profiling run, so that their memory is counted."""
+        """Whether CUDA graphs are allowed. They need the profiling run, in which their memory is counted."""
         eager = self.get("model_config.enforce_eager") or lookup(self.multimodal, "skip_mm_profiling")
         return self.vllm_config is not None and not eager
 
     @property
     def owns_its_workers(self) -> bool:
-        """False if a worker is the user's own process, or one that vLLM would recover after an error."""
+        """Whether a worker may be ended: not if it is the user's process, or one that vLLM would recover."""
         launched = self.get("parallel_config.distributed_executor_backend") == "external_launcher"
         return not (launched or self.get("parallel_config.enable_fault_tolerance"))
 
     @property
     def obstacle(self) -> str | None:
-        """Why towers have to stay as stock builds them. Ranks may differ in it, so it has to be agreed."""
+        """The reason that towers must keep stock's layout, if any. Ranks may differ in it, so they have to agree."""
         return weight_paths.obstacle(self.vllm_config, self.asked_mode) or self.kernel_obstacle
 
     @property
     def kernel_obstacle(self) -> str | None:
-        """Why they also have to run as stock runs them."""
+        """The reason that towers must also keep stock's kernels, if any."""
         if self.get("compilation_config.cudagraph_mm_encoder"):
             return "vLLM captures the encoder in its own CUDA graphs (cudagraph_mm_encoder)"
         if self.get("compilation_config.compile_mm_encoder"):
@@ -86,7 +87,7 @@ class VllmConfigView:
         if self.get("lora_config.enable_tower_connector_lora"):
             return "LoRA adapters may change the tower"
         if lookup(self.multimodal, "mm_encoder_attn_dtype"):
-            return "FP8 attention takes its scales from every call, and a trial's would spoil them"
+            return "FP8 attention takes its scales from every call, and validation would spoil them"
         if self.get("offload_config.uva.cpu_offload_gb") or self.get("offload_config.prefetch.offload_group_size"):
             return "weights are offloaded to the CPU"
         return None

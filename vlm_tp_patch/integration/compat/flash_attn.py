@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-FLASH_ATTENTION = 3  # a third faster than torch's on Hopper; elsewhere it fails its trial, and torch's is used
+FLASH_ATTENTION = 3  # a third faster than torch's on Hopper; elsewhere it fails validation, and torch's is used
 
 
 def packed_attention(
-    q: Tensor, k: Tensor, v: Tensor, q_bounds: Tensor, k_bounds: Tensor, most_q: int, most_k: int, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: int, max_k: int, scale: float | None
 ) -> Tensor:
-    lengths = {"max_seqlen_q": most_q, "cu_seqlens_q": q_bounds, "max_seqlen_k": most_k, "cu_seqlens_k": k_bounds}
+    """Attend within each sequence. `q`, `k`, `v`: [tokens, heads, head_dim]; `cu_q`, `cu_k`: their cu_seqlens."""
+    lengths = {"max_seqlen_q": max_q, "cu_seqlens_q": cu_q, "max_seqlen_k": max_k, "cu_seqlens_k": cu_k}
     return _flash_attention()(q, k, v, **lengths, softmax_scale=scale, fa_version=FLASH_ATTENTION)
 
 

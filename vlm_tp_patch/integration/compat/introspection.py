@@ -9,7 +9,7 @@ from typing import Any
 
 
 def lookup(root: Any, *paths: str) -> Any:
-    """The value at the first dotted path that has one."""
+    """Return the value at the first dotted path that has one, or None."""
     for path in paths:
         value = functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), root)
         if value is not None:

@@ -10,12 +10,12 @@ from .introspection import lookup
 
 
 def is_skipped(module: torch.nn.Module) -> bool:
-    """Whether vLLM has put a placeholder here: no images are allowed, or another pipeline stage encodes them."""
+    """Return whether this is vLLM's placeholder: no images are allowed, or another pipeline stage encodes them."""
     return type(module).__name__ in ("StageMissingLayer", "PPMissingLayer")
 
 
 def language_parts(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Those that the model has marked as its language model."""
+    """Return the submodules that the model has marked as its language model."""
     parts = (lookup(model, name) for name in getattr(model, "_language_model_names", ()))
     return [part for part in parts if part is not None]
 
@@ -42,23 +42,23 @@ def holds_quantized(layer: torch.nn.Module) -> bool:
 
 
 def is_linear(layer: torch.nn.Module) -> bool:
-    """torch's or vLLM's."""
+    """Return whether `layer` is a linear layer of torch or of vLLM."""
     return isinstance(layer, torch.nn.Linear) or any(kind.__name__ == "LinearBase" for kind in type(layer).__mro__)
 
 
 def is_plain_linear(layer: torch.nn.Module) -> bool:
-    """Whether its `weight` and `bias` are all there is to it."""
+    """Return whether `layer` is linear, unquantized, and has no parameters but `weight` and `bias`."""
     return is_linear(layer) and not holds_quantized(layer) and layer._parameters.keys() <= {"weight", "bias"}
 
 
 def is_plain_parallel_embedding(layer: torch.nn.Module) -> bool:
-    """Whether the ranks' rows, one after another, are its table and then padding."""
+    """Return whether `layer` is an embedding whose shards, concatenated, are its table and then padding."""
     is_sharded = type(layer).__name__ == "VocabParallelEmbedding" and lookup(layer, "tp_size") > 1
     return is_sharded and lookup(layer, "num_added_embeddings") == 0 and not holds_quantized(layer)
 
 
 def cuts_a_group(layer: torch.nn.Module) -> bool:
-    """Some of GPTQ's kernels let such a layer be built, and then fail or take the wrong scales."""
+    """Return whether a shard cuts a quantization group. Some GPTQ kernels then fail late or take wrong scales."""
     group, inputs = lookup(layer, "quant_method.quant_config.group_size"), lookup(layer, "input_size_per_partition")
     return bool(group and group > 0 and inputs and inputs != lookup(layer, "input_size") and inputs % group)
 

@@ -1,4 +1,4 @@
-"""Where a release builds a model, how it says which, and how it reaches the weights."""
+"""Reaches weight loaders and checkpoints on every release."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from ...patching.edits import Edits
 
 
 def set_weight_loader(param: Any, loader: Callable[..., Any]) -> None:
-    """vLLM's own parameter classes keep it behind a property, which in older releases can't be set."""
+    """Set a parameter's loader. vLLM's parameter classes keep it behind a property, read-only in older releases."""
     setattr(param, "_weight_loader" if hasattr(param, "_weight_loader") else "weight_loader", loader)
 
 
 def stored_names(model_config: Any) -> list[str]:
-    """Of a checkpoint's tensors, from the files' headers, here or on the hub. Empty if they can't be read."""
+    """Return a checkpoint's tensor names from its files' headers, here or on the hub. Empty if unreadable."""
     from safetensors import safe_open
     from vllm.transformers_utils import config as files
 
@@ -33,7 +33,7 @@ def stored_names(model_config: Any) -> list[str]:
 
 
 def count_as_compiled(edits: Edits) -> None:
-    """After building a model, vLLM warns unless this count has grown."""
+    """Count one more compiled model: after building a model, vLLM warns unless that count has grown."""
     from vllm.compilation.counter import compilation_counter
 
     edits.set(compilation_counter, "num_models_seen", compilation_counter.num_models_seen + 1)

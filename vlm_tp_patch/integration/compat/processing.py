@@ -1,4 +1,4 @@
-"""Where vLLM prepares a request's images, and how many processes run beside that."""
+"""Finds where vLLM preprocesses a request's images, and how many processes run beside that."""
 
 from __future__ import annotations
 
@@ -18,40 +18,42 @@ KINDS = ("image", "images", "video", "videos")
 OMP_IS_VLLMS = "VLLM_OMP_NUM_THREADS_SET_BY_VLLM"
 
 
-def seams(module: ModuleType) -> list[tuple[type, str]]:
-    """`apply` also hashes and batches, but some models replace it. Those still come to the context."""
+def processor_methods(module: ModuleType) -> list[tuple[type, str]]:
+    """Return the methods to wrap. `apply` also hashes and batches; models that replace it still call the context."""
     return [
         (need(module, "BaseMultiModalProcessor"), "apply"),
         (need(module, "InputProcessingContext"), "call_hf_processor"),
     ]
 
 
-def pixel_seams(module: ModuleType) -> list[tuple[Any, str]]:
-    """Hugging Face's image and video processors, and vLLM's cast of their results, as far as the releases have them."""
+def pixel_methods(module: ModuleType) -> list[tuple[Any, str]]:
+    """Return Hugging Face's image and video processors and vLLM's cast of their results, where they exist."""
     video = getattr(sys.modules.get("transformers.video_processing_utils"), "BaseVideoProcessor", None)
-    seams = [
+    methods = [
         (BaseImageProcessor, "__call__"),
         (video, "__call__"),
         (module.InputProcessingContext, "_postprocess_output"),
     ]
-    return [(holder, method) for holder, method in seams if holder and method in vars(holder)]
+    return [(holder, method) for holder, method in methods if holder and method in vars(holder)]
 
 
 def has_vllms_processor(*arguments: Any) -> bool:
-    """Among those of a seam. Such a processor joins its tiles outside any of the pixel seams."""
+    """Return whether an argument is one of vLLM's processors, which join tiles outside the `pixel_methods`."""
     return any(type(argument).__module__.startswith("vllm.transformers_utils.processors.") for argument in arguments)
 
 
-def decoding_seams() -> list[tuple[Any, str]]:
-    """Where the server's loader turns the file that it has just opened upright, and then drops it."""
+def decoding_functions() -> list[tuple[Any, str]]:
+    """Return the function in which the server applies a new image's EXIF orientation, and drops the original."""
     home, name = sys.modules.get("vllm.multimodal.media.image"), "normalize_image"
     return [(home, name)] if hasattr(home, name) else []
 
 
 def pixels(*arguments: Any) -> int:
-    """Of the images and videos among the arguments of a seam."""
+    """Count the pixels of the images and videos among the arguments of one of the `processor_methods`."""
     by_kind = (getattr(argument, "mm_data_items", argument) for argument in arguments)
-    return sum(_pixels(own[kind]) for own in by_kind if isinstance(own, Mapping) for kind in KINDS if kind in own)
+    return sum(
+        _pixels(items[kind]) for items in by_kind if isinstance(items, Mapping) for kind in KINDS if kind in items
+    )
 
 
 def _pixels(value: Any) -> int:
@@ -66,7 +68,7 @@ def _pixels(value: Any) -> int:
 
 
 def processes(config: Any) -> tuple[int, int]:
-    """Those of this machine's engines, and its API servers. With one worker, the engine's core is that worker."""
+    """Count this node's engine processes and its API servers. With one worker, the engine core is that worker."""
     workers = lookup(config, "parallel_config.world_size") or 1
     engines = lookup(config, "parallel_config.data_parallel_size_local") or 1
     return engines * (workers + (workers > 1)), lookup(config, "parallel_config._api_process_count") or 1

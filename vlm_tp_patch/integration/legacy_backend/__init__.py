@@ -17,7 +17,7 @@ OLD_PROCESSOR_API = "vllm.multimodal.profiling"  # our processor is built on it
 
 
 def is_needed() -> bool:
-    """Whether the backend is one of the old ones that serve text only. Ask once vLLM's registry is imported."""
+    """Return whether the backend is an old one that serves text only. Ask once vLLM's registry is imported."""
     classes = _backend_classes()
     return bool(classes) and classes <= TEXT_ONLY_CLASSES and source_path(OLD_PROCESSOR_API) is not None
 
@@ -53,7 +53,7 @@ def _needs_our_class(config: Any, names: list[str]) -> bool:
 
 
 def resolve(module: ModuleType, edits: Edits) -> None:
-    """The one place that decides which configs get our class. vLLM asks for `architectures` before all else."""
+    """Decide which configs get our model class. vLLM asks for `architectures` before all else."""
     _check()
 
     def architectures(original: Callable[[Any], list[str]], config: Any) -> list[str]:

@@ -27,7 +27,7 @@ TOKEN_COUNT = "image_token_count"
 # call, it makes that model's processor, which leaves the answer here.
 IMAGE_TOKEN: ContextVar[str | None] = ContextVar("image_token", default=None)
 # Tiling processors give the most tokens at one of these aspect ratios.
-TRIAL_SIZES = [
+CANDIDATE_SIZES = [
     (4096, 4096),
     *(s for k in (2, 3, 4, 6, 12) for s in ((4096, 4096 // k), (4096 // k, 4096))),
     (4096, 3072),
@@ -42,7 +42,7 @@ class Expansion(NamedTuple):
 
 class Placeholder(PlaceholderRange):
     def get_num_embeds(self) -> int:
-        """vLLM sizes its encoder budget by this, but charges an image its length: a larger one would wait for ever."""
+        """Count every token: vLLM budgets by this but charges the length, so a larger image would wait for ever."""
         return int(self.length)
 
 
@@ -66,7 +66,7 @@ class Info(BaseProcessingInfo):
         return Expansion(ids, embedded, {**tensors, TOKEN_COUNT: torch.tensor(sum(embedded))})
 
     def splice(self, prompt: list[int], expansions: list[Expansion]) -> tuple[list[int], list[int]]:
-        """The prompt with its placeholders expanded, and where each expansion starts."""
+        """Return the prompt with its placeholders expanded, and where each expansion starts."""
         if prompt.count(self.token_id) != len(expansions):
             raise ValueError(
                 f"the prompt has {prompt.count(self.token_id)} {self.token} placeholders for {len(expansions)} images"
@@ -91,9 +91,9 @@ class Info(BaseProcessingInfo):
             raise refusal(self.get_hf_config(), "its processor changes the prompt beyond the image placeholders")
 
     @cached_property
-    def costliest_size(self) -> tuple[int, int]:
+    def size_with_most_tokens(self) -> tuple[int, int]:
         self._check_splicing()  # vLLM asks for dummy inputs at start-up
-        return max(TRIAL_SIZES, key=lambda size: len(self.expand(Image.new("RGB", size), {}).ids))
+        return max(CANDIDATE_SIZES, key=lambda size: len(self.expand(Image.new("RGB", size), {}).ids))
 
     def _process(self, text: str, images: list[Any], options: Mapping[str, Any]) -> Any:
         return self.ctx.call_hf_processor(self.get_hf_processor(), {"text": text, "images": images}, options)
@@ -104,7 +104,7 @@ class DummyInputs(BaseDummyInputsBuilder):
         return str(self.info.token * mm_counts.get("image", 0))
 
     def get_dummy_mm_data(self, seq_len: int, mm_counts: Mapping[str, int]) -> dict[str, Any]:
-        return {"image": [Image.new("RGB", self.info.costliest_size)] * mm_counts.get("image", 0)}
+        return {"image": [Image.new("RGB", self.info.size_with_most_tokens)] * mm_counts.get("image", 0)}
 
 
 class Processor(BaseMultiModalProcessor):

@@ -29,23 +29,23 @@ Weights = Iterable[tuple[str, torch.Tensor]]
 class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
     @classmethod
     def get_placeholder_str(cls, modality: str, i: int) -> str | None:
-        """For chat templates that take plain strings. The front end has made the processor by then."""
+        """Return the image token, for chat templates that take plain strings. The processor exists by then."""
         return inputs.IMAGE_TOKEN.get()
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
-        self.config = config = vllm_config.model_config.hf_config
-        self.dtype, self.token_id = vllm_config.model_config.dtype, support.image_token_id(config)
-        self.vision_side, self.text_name = _vision_side(config, self.dtype)
+        self.config = hf_config = vllm_config.model_config.hf_config
+        self.dtype, self.token_id = vllm_config.model_config.dtype, support.image_token_id(hf_config)
+        self.vision_side, self.text_name = _vision_side(hf_config, self.dtype)
 
-        engine, names = VllmConfigView(vllm_config), discover.towers(self.vision_side)
+        config, names = VllmConfigView(vllm_config), discover.towers(self.vision_side)
         planned = None
-        if not build.steps_aside(PATCH, engine):
-            planned = transformers_backend.plan(PATCH, engine, self.vision_side, names)
+        if not build.steps_aside(PATCH, config):
+            planned = transformers_backend.plan(PATCH, config, self.vision_side, names)
         self.towers = planned.apply() if planned else []
         transformers_backend.materialize(self.vision_side)
 
-        text = copy.deepcopy(config.get_text_config())
+        text = copy.deepcopy(hf_config.get_text_config())
         self.language_model = TransformersForCausalLM(
             vllm_config=vllm_config.with_hf_config(text, ["TransformersForCausalLM"])
         )
@@ -63,10 +63,10 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
         def encode(items: Iterable[int]) -> list[torch.Tensor]:
             return [self._encode(images[i], costs[i]) for i in items]
 
-        shared = (
+        features = (
             transformers_backend.share_images(self.towers[0], costs, encode, self.vision_side) if self.towers else None
         )
-        return encode(range(len(images))) if shared is None else shared
+        return encode(range(len(images))) if features is None else features
 
     def _encode(self, tensors: dict[str, torch.Tensor], tokens: int) -> torch.Tensor:
         method = self.vision_side.get_image_features
@@ -104,7 +104,7 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
 
     def load_weights(self, weights: Weights) -> set[str]:
         renames = getattr(support.generator_class(self.config), "_checkpoint_conversion_mapping", {})
-        own, loaded = self.vision_side.state_dict(keep_vars=True), set()
+        params, loaded = self.vision_side.state_dict(keep_vars=True), set()
 
         def text_weights() -> Iterator[tuple[str, torch.Tensor]]:
             for stored, tensor in weights:
@@ -114,8 +114,8 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
                     yield "model" + name.removeprefix(self.text_name), tensor
                 elif name.startswith("lm_head."):
                     yield name, tensor
-                elif name in own:
-                    getattr(own[name], "weight_loader", default_weight_loader)(own[name], tensor)
+                elif name in params:
+                    getattr(params[name], "weight_loader", default_weight_loader)(params[name], tensor)
                     loaded.add(f"vision_side.{name}")
                 elif not name.endswith("position_ids"):  # a buffer that old checkpoints hold
                     raise ValueError(f"the checkpoint has {stored}, which {self.config.model_type} has no place for")
@@ -125,7 +125,7 @@ class TransformersVisionLanguageModel(nn.Module, SupportsMultiModal):
 
 
 def _vision_side(config: Any, dtype: torch.dtype) -> tuple[Any, str]:
-    """The Hugging Face model with meta parameters and without its language model, and that one's name."""
+    """Build the Hugging Face model on meta parameters. Return it without its language model, and that one's name."""
 
     def to_meta(_: nn.Module, name: str, param: nn.Parameter) -> Any:
         return param if param.is_meta else nn.Parameter(param.to("meta", dtype), requires_grad=False)

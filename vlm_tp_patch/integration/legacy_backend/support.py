@@ -1,4 +1,4 @@
-"""Which Hugging Face models the added support can serve. The rest are refused at start-up."""
+"""Checks at start-up that the added backend can serve a Hugging Face model."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def image_token_id(config: Any) -> Any:
 
 
 def generator_class(config: Any) -> Any:
-    """The class whose checkpoints these are."""
+    """Return the Transformers class that saved this config's checkpoints."""
     return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
 
 

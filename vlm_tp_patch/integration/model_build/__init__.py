@@ -1,1 +1,1 @@
-"""Building a vLLM model."""
+"""What runs around vLLM's building of a model. Start at `stages.py`."""

@@ -1,4 +1,4 @@
-"""Builds a model again as stock, on all ranks, if the building has failed under a patch that only saves time."""
+"""Builds a model again as stock, on all ranks, if the build has failed under a patch that only saves time."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from ...telemetry.records import summary_of
 
 T = TypeVar("T")
 SUSPECT = "vlm_tp_patch_suspect"  # an attribute of an error: the innermost optional patch that it or its cause passed
-LAYER_LISTS = ("static_forward_context", "static_all_moe_layers")  # in which layers enter themselves when built
+LAYER_LISTS = ("static_forward_context", "static_all_moe_layers")  # in which layers register themselves when built
 _is_stock: ContextVar[bool] = ContextVar("building as stock", default=False)
 
 
 def optional(edits: Edits, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark a wrapper of model building as one that stock can do without."""
+    """Mark a wrapper of model building as optional: it is left out of a stock build, and suspected of its errors."""
 
     def marked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if _is_stock.get():
@@ -53,9 +53,8 @@ def is_stock() -> bool:
 
 def checkpoint(compilation_config: Any) -> Callable[[], None]:
     """Return a function that frees what has been built since, so that the same layers can be built again."""
-    before = {
-        name: copy.copy(own) for name in LAYER_LISTS if (own := getattr(compilation_config, name, None)) is not None
-    }
+    lists = {name: getattr(compilation_config, name, None) for name in LAYER_LISTS}
+    before = {name: copy.copy(layers) for name, layers in lists.items() if layers is not None}
 
     def restore() -> None:
         for name, layers in before.items():
@@ -66,16 +65,16 @@ def checkpoint(compilation_config: Any) -> Callable[[], None]:
 
 
 def build_or_stock(group: Group, build: Callable[[], T], compilation_config: Any) -> T:
-    """Return `build()`, which has to raise on all ranks or none. A patch is blamed only if stock's building works."""
+    """Return `build()`, which has to raise on all ranks or none. A patch is blamed only if the stock build works."""
     restore = checkpoint(compilation_config)
     try:
         return build()
     except (PeerLost, StrictError):
         raise
     except Exception as error:
-        is_own = SUSPECT in vars(error) and not isinstance(error, PeerError)
-        own = (isinstance(error, OutOfStep), vars(error)[SUSPECT], summary_of(error)) if is_own else None
-        _, reports = run_at_startup(group, lambda: own, lambda told: told, "finding why the building failed")
+        is_local = SUSPECT in vars(error) and not isinstance(error, PeerError)
+        report = (isinstance(error, OutOfStep), vars(error)[SUSPECT], summary_of(error)) if is_local else None
+        _, reports = run_at_startup(group, lambda: report, lambda sent: sent, "finding why the build failed")
         if not any(reports):
             raise
     _, patch, reason = min(filter(None, reports))  # a cause, before the ranks that it has put out of step
@@ -85,7 +84,7 @@ def build_or_stock(group: Group, build: Callable[[], T], compilation_config: Any
             model = build()
     except Exception as error:
         if reason not in summary_of(error):
-            log().warning("the model can't be built as stock, and with %s its building raised %s", patch, reason)
+            log().warning("the model can't be built as stock, and with %s the build raised %s", patch, reason)
         raise
     registry.give_up(patch, FAILED, reason)
     return model

@@ -1,4 +1,4 @@
-"""What the shim does for a model that vLLM has just built."""
+"""Summarizes what the shim does for a model that vLLM has just built."""
 
 from __future__ import annotations
 
@@ -23,15 +23,15 @@ VOCABULARY = "vocab-padding"  # it leaves a note exactly when it acts
 PREPARATION = "image-preparation"
 
 
-def of(model: nn.Module, engine: VllmConfigView, world_size: int, notes: Mapping[str, list[str]]) -> ModelBuilt:
-    """`notes` are those that patches left while it was built."""
+def of(model: nn.Module, config: VllmConfigView, world_size: int, notes: Mapping[str, list[str]]) -> ModelBuilt:
+    """Describe what each patch does for `model`. `notes` are those that patches left while it was built."""
     deeds: dict[str, list[str]] = {}
     if type(model).__module__.startswith(__name__.partition(".")[0]):
         deeds["transformers-vlm"] = ["adds images to the Transformers backend"]
     for tower in filter(None, map(tower_of, model.modules())):
         verb = "splits" if tower.plan.ranks > 1 else "speeds up"
         deeds.setdefault(tower.plan.owner, []).append(f"{verb} {tower.plan.name} ({tower.plan.mode} mode)")
-    if padding := decide.padding_of(engine.get("model_config")):
+    if padding := decide.padding_of(config.get("model_config")):
         deeds[decide.PATCH] = [f"pads the language model ({padding.changes()})"]
     if VOCABULARY in notes:
         deeds[VOCABULARY] = notes[VOCABULARY]
@@ -43,7 +43,7 @@ def of(model: nn.Module, engine: VllmConfigView, world_size: int, notes: Mapping
     for patch in _patches_of(model, "model_fixes"):
         if registry.state(patch.name) == APPLIED:
             deeds[patch.name] = [patch.remedy]
-    if _sees(model) and _prepares_images():
+    if _is_multimodal(model) and _preprocesses_images():
         deeds[PREPARATION] = ["prepares images on spare cores"]
 
     remarks = [text for name, texts in notes.items() if name not in deeds for text in texts]
@@ -53,7 +53,7 @@ def of(model: nn.Module, engine: VllmConfigView, world_size: int, notes: Mapping
         {name: " and ".join(texts) for name, texts in deeds.items()},
         ""
         if sharer or any(map(tower_of, model.modules()))
-        else "; ".join(remarks) or _why_no_split(model, engine, world_size),
+        else "; ".join(remarks) or _why_no_split(model, config, world_size),
     )
 
 
@@ -63,16 +63,16 @@ def _patches_of(model: nn.Module, folder: str) -> list[Patch]:
     return [patch for patch in registry.patches.values() if f".{folder}." in patch.fix and target_of(patch) in modules]
 
 
-def _sees(model: nn.Module) -> bool:
+def _is_multimodal(model: nn.Module) -> bool:
     return bool(lookup(model, "supports_multimodal", "supports_vision"))
 
 
-def _prepares_images() -> bool:
+def _preprocesses_images() -> bool:
     return registry.state(PREPARATION) in (APPLIED, PENDING) and registry.settings.threads != 1
 
 
-def _why_no_split(model: nn.Module, engine: VllmConfigView, world_size: int) -> str:
-    if not _sees(model):
+def _why_no_split(model: nn.Module, config: VllmConfigView, world_size: int) -> str:
+    if not _is_multimodal(model):
         return "the model takes no images"
     if patches := _patches_of(model, "encoders"):
         name, state = patches[0].name, registry.state(patches[0].name)
@@ -82,6 +82,6 @@ def _why_no_split(model: nn.Module, engine: VllmConfigView, world_size: int) -> 
         return "vLLM does not run this model's tower here"
     if (state := registry.state(OWN_TOWERS)) != APPLIED:
         return f"vLLM implements this model's tower itself, and the patch {OWN_TOWERS} is {state}"
-    if engine.asked_mode != "auto":
-        return f"vLLM implements this model's tower itself, and runs it in its own {engine.asked_mode} mode"
+    if config.asked_mode != "auto":
+        return f"vLLM implements this model's tower itself, and runs it in its own {config.asked_mode} mode"
     return "there is one rank" if world_size == 1 else "vLLM names no part of this model as its tower"

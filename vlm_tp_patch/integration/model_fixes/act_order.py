@@ -1,7 +1,7 @@
-"""Stops the start where a quantized kernel is wrong on a shard of a layer with activation order.
+"""Stops start-up where a quantized kernel is wrong on a shard of a layer with activation order.
 
 With activation order, `g_idx` scatters each group over a layer's inputs, so a row-parallel shard has an odd part of
-every group. Some releases' Marlin then takes wrong scales. It is right on the whole layer, which is the reference here.
+every group. Some releases' Marlin then takes wrong scales. It is right on the unsharded layer, our reference.
 """
 
 from __future__ import annotations
@@ -43,8 +43,9 @@ def apply(loader: ModuleType, edits: Edits) -> None:
 
 
 def _first_fault(model: nn.Module) -> str | None:
-    """Try one layer of each shape, since the kernel goes by that."""
-    layers = {(own.input_size, own.output_size): (name, own) for name, own in model.named_modules() if _is_at_risk(own)}
+    """Validate one layer of each shape, since that picks the kernel. Describe the first that is wrong."""
+    at_risk = ((name, layer) for name, layer in model.named_modules() if _is_at_risk(layer))
+    layers = {(layer.input_size, layer.output_size): (name, layer) for name, layer in at_risk}
     for name, layer in layers.values():
         error = _error_of_a_shard(layer, lookup(layer, "prefix") or name)
         if not error <= TOLERANCE:
@@ -67,30 +68,30 @@ def _error_of_a_shard(layer: Any, prefix: str) -> float:
     options = {"bias": False, "params_dtype": layer.params_dtype, "quant_config": quant_config, "prefix": prefix}
     shard = type(layer)(layer.input_size, layer.output_size, **options)
     with single_rank_group():
-        whole = type(layer)(layer.input_size, layer.output_size, **options)
+        unsharded = type(layer)(layer.input_size, layer.output_size, **options)
     device = next(layer.parameters()).device
     group_size = lookup(layer, "quant_method.quant_config.group_size", "scheme.group_size")
     with probe.sandbox():
-        stored = {name: _random(name, param, group_size) for name, param in whole.named_parameters()}
+        stored = {name: _random(name, param, group_size) for name, param in unsharded.named_parameters()}
         inputs = [probe.noise(count, layer.input_size).to(device, layer.params_dtype) for count in TOKEN_COUNTS]
-    for own in whole, shard:
-        for name, param in own.named_parameters():
-            param.weight_loader(param, stored[name]) if own is shard else param.data.copy_(stored[name])
-        own.quant_method.process_weights_after_loading(own)
+    for clone in unsharded, shard:
+        for name, param in clone.named_parameters():
+            param.weight_loader(param, stored[name]) if clone is shard else param.data.copy_(stored[name])
+        clone.quant_method.process_weights_after_loading(clone)
 
     first, errors = VllmGroup().rank * layer.input_size_per_partition, []
     columns = slice(first, first + layer.input_size_per_partition)
     for x in inputs:
         masked = torch.zeros_like(x)
         masked[:, columns] = x[:, columns]
-        wanted = whole.quant_method.apply(whole, masked).float()
+        wanted = unsharded.quant_method.apply(unsharded, masked).float()
         got = shard.quant_method.apply(shard, x[:, columns].contiguous()).float()
         errors.append((got - wanted).norm() / wanted.norm())
     return float(torch.stack(errors).max())
 
 
 def _random(name: str, like: torch.Tensor, group_size: int) -> torch.Tensor:
-    """Scales differ much from group to group, so that a wrong one shows."""
+    """Return random values for a quantized tensor. Scales differ much among groups, so that a wrong one shows."""
     if name.endswith("g_idx"):
         return (torch.randperm(len(like)) // group_size).to(like.dtype)
     if like.is_floating_point():

@@ -1,4 +1,4 @@
-"""Type annotations that say something untrue."""
+"""Corrects type annotations that are wrong in stock."""
 
 from __future__ import annotations
 

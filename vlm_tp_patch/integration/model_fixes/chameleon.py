@@ -1,4 +1,4 @@
-"""Chameleon's loading, logits, residual and image dtype."""
+"""Fixes Chameleon's loading, logits, residual and image dtype."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ MODEL = "ChameleonForConditionalGeneration"
 
 
 def head_loader(name: str, heads: int, head_dim: int, rank: int, size: int) -> ShardLoader:
-    """A row-parallel loader for a weight with one row per head. With fewer heads than ranks, ranks share one."""
+    """Return a row-parallel loader for a [heads, head_dim] weight. With fewer heads than ranks, heads repeat."""
     return ShardLoader(name, (heads, head_dim), 0, rank * heads // size, max(1, heads // size))
 
 
@@ -57,7 +57,7 @@ def swin_norm(module: ModuleType, edits: Edits) -> None:
         self_attn=lambda hidden_states, **_: hidden_states,
         **dict.fromkeys(("input_layernorm", "mlp", "post_attention_layernorm"), lambda x: x),
     )
-    with probes.of("the swin_norm layer"):  # with sublayers that change nothing, a whole layer turns 1 into 4
+    with probes.of("the swin_norm layer"):  # with sublayers that change nothing, a correct layer turns 1 into 4
         hidden, residual = probes.call(layer.forward, bare, hidden_states=torch.ones(1, device="cpu"))
     if (hidden if residual is None else hidden + residual) == 4:
         raise NotNeeded("the residual is added once")
@@ -81,23 +81,23 @@ def image_dtype(module: ModuleType, edits: Edits) -> None:
     model_class = need(module, MODEL)
     encode = need(model_class, "embed_multimodal", "get_multimodal_embeddings", "forward")
     config_dtypes = {"dtype": torch.float16, "torch_dtype": torch.bfloat16}  # they differ, to show which one is read
-    with probes.of("the way of Chameleon's pixels"):
+    with probes.of("Chameleon's pixel path"):
         arrived = _dtype_at_the_tokenizer(encode, SimpleNamespace(**config_dtypes), torch.float64)
     if arrived == torch.float64:
         raise NotNeeded("pixels are not cast to the config's dtype")
     read = next((name for name, dtype in config_dtypes.items() if dtype == arrived), None)
     if read is None:
-        raise UnsupportedTarget(f"the way of Chameleon's pixels has changed: a trial's arrive as {arrived}")
+        raise UnsupportedTarget(f"Chameleon's pixel path has changed: a probe's pixels arrive as {arrived}")
 
-    def use_own_dtype(model: Any) -> None:
+    def use_runtime_dtype(model: Any) -> None:
         model.config = copy.copy(model.config)
         setattr(model.config, read, torch.get_default_dtype())
 
-    edits.after(model_class, "__init__", use_own_dtype)
+    edits.after(model_class, "__init__", use_runtime_dtype)
 
 
 def _dtype_at_the_tokenizer(encode: Callable[..., Any], config: Any, given: torch.dtype) -> torch.dtype:
-    """What has become of pixels of dtype `given` when `encode` hands them to the image tokenizer."""
+    """Return the dtype in which `encode` hands pixels of dtype `given` to the image tokenizer."""
     seen = []
 
     class Arrived(Exception):

@@ -1,4 +1,4 @@
-"""Granite Speech's encoder takes a softmax over the output of a column-parallel layer, of which a rank has a slice."""
+"""Fixes Granite Speech's encoder, which takes a softmax over one rank's shard of a column-parallel output."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def softmax(module: ModuleType, edits: Edits) -> None:
         raise NotNeeded("the softmax does not get the layer's output as it is")
 
     def gather(encoder: Any) -> None:
-        """Both layers keep their shards, so weights load and save as on stock."""
+        """Gather the output. Both layers keep their shards, so weights load and save as on stock."""
         if getattr(encoder.out, "gather_output", None) is False:
             encoder.out.gather_output, encoder.out_mid.input_is_parallel = True, False
 
@@ -38,4 +38,4 @@ def _normalizes_what_the_layer_returns(encoder_class: Any) -> bool:
     )
     with probes.of("Granite Speech's encoder"):
         encoder_class.forward(encoder, x)
-    return any(own is columns for own in normalized)
+    return any(tensor is columns for tensor in normalized)

@@ -1,4 +1,4 @@
-"""Medusa's logits, token map and draft ranks."""
+"""Fixes Medusa's logits, token map and draft ranks."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from ..compat.introspection import lookup
 from . import missing_logits, probes
 
 DRIVER_ONLY_DRAFTS = ("medusa", "mlp_speculator")
-TRIAL_VOCABULARY, TRIAL_KEPT = 8, 4
+PROBE_VOCABULARY, PROBE_KEPT = 8, 4
 
 
-class _TrialHead(torch.nn.Module):
-    """In place of ParallelLMHead, which needs a rank group."""
+class _ProbeHead(torch.nn.Module):
+    """A replacement for ParallelLMHead, which needs a process group."""
 
     def __init__(self, num_embeddings: int, embedding_dim: int, **options: Any) -> None:
         super().__init__()
@@ -28,13 +28,13 @@ class _TrialHead(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.empty(num_embeddings, embedding_dim))
 
 
-def _trial_model(module: ModuleType) -> Any:
-    """A tiny Medusa for a truncated vocabulary, on the meta device."""
+def _probe_model(module: ModuleType) -> Any:
+    """Build a tiny Medusa with a truncated vocabulary, on the meta device."""
     config = SimpleNamespace(hidden_size=2, num_hidden_layers=1, num_heads=1)
-    config.vocab_size, config.truncated_vocab_size = TRIAL_VOCABULARY, TRIAL_KEPT
-    with Edits() as for_the_trial, torch.device("meta"):
-        for_the_trial.set(module, "ParallelLMHead", _TrialHead)
-        for_the_trial.set(module, "LogitsProcessor", torch.nn.Identity)
+    config.vocab_size, config.truncated_vocab_size = PROBE_VOCABULARY, PROBE_KEPT
+    with Edits() as temporary, torch.device("meta"):
+        temporary.set(module, "ParallelLMHead", _ProbeHead)
+        temporary.set(module, "LogitsProcessor", torch.nn.Identity)
         return module.Medusa(**probes.config_argument(module.Medusa.__init__, config))
 
 
@@ -58,9 +58,9 @@ def logits(module: ModuleType, edits: Edits) -> None:
 def token_map(module: ModuleType, edits: Edits) -> None:
     medusa = need(module, "Medusa")
     with probes.of("Medusa's loader"):
-        tried = _trial_model(module)
-        reported = tried.load_weights([("token_map", torch.arange(TRIAL_KEPT, device="cpu"))])  # None in old releases
-        is_right = tried.token_map.is_meta and (reported is None or "token_map" in reported)
+        probe = _probe_model(module)
+        reported = probe.load_weights([("token_map", torch.arange(PROBE_KEPT, device="cpu"))])  # None in old releases
+        is_right = probe.token_map.is_meta and (reported is None or "token_map" in reported)
     if is_right:
         raise NotNeeded("the loader moves token_map to the model's device, and reports it")
 
@@ -78,11 +78,11 @@ def token_map(module: ModuleType, edits: Edits) -> None:
 def head_size(module: ModuleType, edits: Edits) -> None:
     medusa = need(module, "Medusa")
     with probes.of("Medusa's constructor"):
-        sizes = {head.org_vocab_size for head in _trial_model(module).lm_heads}
-    if sizes == {TRIAL_KEPT}:
+        sizes = {head.org_vocab_size for head in _probe_model(module).lm_heads}
+    if sizes == {PROBE_KEPT}:
         raise NotNeeded("the heads allow for a truncated vocabulary")
-    if sizes != {TRIAL_VOCABULARY}:
-        raise UnsupportedTarget("Medusa's heads are built neither for the whole vocabulary nor for the truncated one")
+    if sizes != {PROBE_VOCABULARY}:
+        raise UnsupportedTarget("Medusa's heads are built neither for the full vocabulary nor for the truncated one")
 
     def shrink(model: Any) -> None:
         for number, head in enumerate(model.lm_heads):
@@ -106,7 +106,7 @@ def draft_tp(module: ModuleType, edits: Edits) -> None:
         return original(*args, **kwargs)
 
     def join_once(original: Callable[..., None], worker: Any) -> None:
-        """A CPU worker ends its set-up with an all-reduce, which the draft's would do alone."""
+        """Skip the draft's set-up: a CPU worker ends it with an all-reduce, which the draft would do alone."""
         if not torch.distributed.is_initialized():
             original(worker)
 

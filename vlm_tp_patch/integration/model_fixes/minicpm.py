@@ -12,7 +12,7 @@ from . import probes
 
 
 def lora_tables(module: ModuleType, edits: Edits) -> None:
-    """The dispatching class merges the chosen version's tables into its own."""
+    """Give version 2.0 the empty tables that the dispatching class merges into its own."""
     dispatcher = need(module, "MiniCPMV")
     if dispatcher.__new__ is object.__new__:
         raise NotNeeded("one class serves every version")
@@ -25,9 +25,9 @@ def lora_tables(module: ModuleType, edits: Edits) -> None:
             to.set(model_class, name, tables[name]())
 
     def starts_with(names: Iterable[str]) -> bool:
-        with Edits() as for_the_trial:
-            add_tables(for_the_trial, names)
-            for_the_trial.set(model_class, "__init__", lambda *_, **__: None)
+        with Edits() as temporary:
+            add_tables(temporary, names)
+            temporary.set(model_class, "__init__", lambda *_, **__: None)
             bare_dispatcher = SimpleNamespace(**{name: kind() for name, kind in tables.items()})
             return isinstance(_dispatch_version_2(dispatcher, bare_dispatcher), model_class)
 
@@ -35,12 +35,12 @@ def lora_tables(module: ModuleType, edits: Edits) -> None:
         raise NotNeeded("no attribute is missing")
     lacking = {name for name in tables if not hasattr(model_class, name)}
     if not starts_with(lacking):
-        raise UnsupportedTarget("the choice of MiniCPM-V's version has changed: a trial does not reach version 2.0")
+        raise UnsupportedTarget("the choice of MiniCPM-V's version has changed: a probe does not reach version 2.0")
     add_tables(edits, sorted(name for name in lacking if not starts_with(lacking - {name})))
 
 
 def _dispatch_version_2(dispatcher: Any, bare_dispatcher: Any) -> Any:
-    """The model that comes of it, or None if an attribute is missing."""
+    """Return the model that the dispatcher picks for version 2.0, or None if an attribute is missing."""
     with probes.of("the choice of MiniCPM-V's version"):
         config = probes.config_argument(dispatcher.__new__, SimpleNamespace(version=2.0))
         try:

@@ -1,4 +1,4 @@
-"""For `compute_logits` methods that use the logits without checking that this rank has them."""
+"""Fixes `compute_logits` methods that use the logits without checking that this rank has them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ...patching.edits import Edits
 
 
 def tolerate(edits: Edits, model_class: type, nothing: Callable[[], Any]) -> None:
-    """Stock code runs on logits with no rows, so each gather still happens, and `nothing()` is returned."""
+    """Return `nothing()` on a rank without logits. Stock's code runs on zero rows, so each gather still happens."""
 
     def compute_logits(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         missing = False

@@ -1,4 +1,4 @@
-"""Runs one of vLLM's methods without its model, to see whether it has a fault. No rank group exists yet."""
+"""Probes one of vLLM's methods for a fault, without its model. No process group exists yet."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...patching.patch import UnsupportedTarget
 
 
 def call(method: Callable[..., Any], model: Any, **given: Any) -> Any:
-    """Call an unbound `method` on a bare stand-in for its model, with None for the arguments not given."""
+    """Call an unbound `method` on a stub of its model, with None for the arguments not given."""
     parameters = list(inspect.signature(method).parameters.values())[1:]
     required = [p.name for p in parameters if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD]
     return method(model, **{**dict.fromkeys(required), **given})
@@ -27,7 +27,7 @@ def crashes(method: Callable[..., Any], model: Any, **given: Any) -> bool:
 
 
 def config_argument(constructor: Callable[..., Any], hf_config: Any) -> dict[str, Any]:
-    """How `constructor` is given a Hugging Face config: as it is in 0.5, and later inside a VllmConfig."""
+    """Return the argument that gives `constructor` a Hugging Face config: bare in 0.5, later in a VllmConfig."""
     if "vllm_config" not in inspect.signature(constructor).parameters:
         return {"config": hf_config}
     model_config = SimpleNamespace(hf_config=hf_config)
@@ -37,7 +37,7 @@ def config_argument(constructor: Callable[..., Any], hf_config: Any) -> dict[str
 
 @contextmanager
 def of(subject: str) -> Iterator[None]:
-    """A trial that can't be run shows nothing either way."""
+    """Enclose a probe. One that can't run shows nothing either way, so the patch becomes unsupported."""
     try:
         yield
     except Exception as error:

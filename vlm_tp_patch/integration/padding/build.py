@@ -48,14 +48,14 @@ def _build_padded(build: ModelBuild, proceed: Proceed, padding: Padding) -> nn.M
     with _towers_unpadded(padding, model_config.hf_text_config):
         model = proceed(build.with_model_config(model_config))
     _pad_on_loading(model, padding)
-    _load_by_the_checkpoints_counts(model, padding)
+    _unpad_configs_while_loading(model, padding)
     if hasattr(build.loader, "record_metadata_for_reloading"):  # a reload restores the recorded weight loaders
         build.loader.record_metadata_for_reloading(model)
     return model
 
 
 def _unpadded(padding: Padding, configs: Iterable[Any]) -> AbstractContextManager[None]:
-    """Inside, these padded text configs have the checkpoint's counts."""
+    """Give these padded text configs the checkpoint's counts for a `with` block."""
     changed = {name: old for name, old, new in zip(COUNTS, padding.before, padding.after) if old != new}
     overrides = []
     for config in configs:
@@ -65,17 +65,18 @@ def _unpadded(padding: Padding, configs: Iterable[Any]) -> AbstractContextManage
 
 
 def _towers_unpadded(padding: Padding, text_config: Any) -> AbstractContextManager[Any]:
-    """A projector may take its width from the language model's MLP, as NVLM's does."""
+    """Build towers with the checkpoint's counts: a projector may take its width from the MLP, as NVLM's does."""
     interface = getattr(sys.modules.get(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
     if not hasattr(interface, marks.MARK):
         return nullcontext()
     return marks.following(interface, lambda *_: _unpadded(padding, [text_config]))
 
 
-def _load_by_the_checkpoints_counts(model: Any, padding: Padding) -> None:
-    """A model may reshape a stored tensor by its config before the layer's loader pads it, as Mistral's does."""
+def _unpad_configs_while_loading(model: Any, padding: Padding) -> None:
+    """Show `load_weights` the checkpoint's counts: Mistral's reshapes a tensor by them before it is padded."""
     stock = model.load_weights
-    configs = [own for m in model.modules() if (own := vars(m).get("config")) and Counts.of(own) == padding.after]
+    candidates = (vars(module).get("config") for module in model.modules())
+    configs = [config for config in candidates if config and Counts.of(config) == padding.after]
 
     @functools.wraps(stock)
     def load_weights(*args: Any, **kwargs: Any) -> Any:
@@ -86,8 +87,8 @@ def _load_by_the_checkpoints_counts(model: Any, padding: Padding) -> None:
             if not re.search("shape|size", str(error)) and str(error):
                 raise
             raise ValueError(
-                f"vlm_tp_patch can't pad this model for TP={padding.size}: with {padding.changes()}, a weight does not "
-                f"fit ({summary_of(error)}). Use a TP size that divides these counts."
+                f"vlm_tp_patch can't pad this model for TP={padding.tp_size}: with {padding.changes()}, a weight "
+                f"does not fit ({summary_of(error)}). Use a TP size that divides these counts."
             ) from error
 
     model.load_weights = load_weights
@@ -100,15 +101,15 @@ def _pad_on_loading(model: nn.Module, padding: Padding) -> None:
             params: dict[str, Any] = dict(layer.named_parameters(recurse=False))
             for tensor, param in params.items():
                 try:
-                    run = padding.groups.run(tensor, axis)
+                    feature_axis = padding.groups.feature_axis(tensor, axis)
                 except KeyError:
-                    raise ValueError(f"vlm_tp_patch can't pad {name}.{tensor} for TP={padding.size}") from None
-                if run:
+                    raise ValueError(f"vlm_tp_patch can't pad {name}.{tensor} for TP={padding.tp_size}") from None
+                if feature_axis:
                     set_weight_loader(param, _padding_loader(param.weight_loader, padding, tensor, parts, axis))
 
 
 def _has_padded_size(layer: Any, padding: Padding, parts: str, axis: int) -> bool:
-    """For one of vLLM's linear layers, over all ranks, and without the KV heads that vLLM repeats itself."""
+    """Return whether a vLLM linear layer has the padded size, over all ranks and before vLLM repeats KV heads."""
     if hasattr(layer, "total_num_kv_heads"):
         lengths = [heads * layer.head_size for heads in (layer.total_num_heads, layer.total_num_kv_heads)]
         return lengths == [padding.length(padding.after, part) for part in "qk"]

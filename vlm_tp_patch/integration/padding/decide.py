@@ -16,7 +16,7 @@ from ...patching.registry import registry
 from ..compat import weight_paths
 from ..compat.introspection import lookup
 from ..compat.loading import stored_names
-from . import trial
+from . import validation
 from .groups import QUANTIZED_TENSORS, Groups
 from .plan import PLAIN, Counts, Padding
 
@@ -51,7 +51,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
     def count_for_a_rank(kind: str) -> Callable[..., int]:
         def count(original: Callable[..., int], config: Any, *args: Any, **kwargs: Any) -> int:
             if padding := padding_of(config):
-                return max(1, getattr(padding.after, kind) // padding.size)
+                return max(1, getattr(padding.after, kind) // padding.tp_size)
             return original(config, *args, **kwargs)
 
         return count
@@ -67,7 +67,7 @@ def padding_of(model_config: Any) -> Padding | None:
 
 
 def padded(model_config: Any) -> Any:
-    """A copy that has the padded counts."""
+    """Return a copy of a ModelConfig with the padded counts."""
     config = copy.copy(model_config)
     config.hf_config, config.hf_text_config = copy.deepcopy((config.hf_config, config.hf_text_config))
     getattr(config, PLAN).write_into(config.hf_text_config)
@@ -78,7 +78,7 @@ def padded(model_config: Any) -> Any:
 
 def _decide(config: Any) -> None:
     model, size = config.model_config, config.parallel_config.tensor_parallel_size
-    if model is None or lookup(padding_of(model), "size") == size:  # vLLM checks a configuration more than once
+    if model is None or lookup(padding_of(model), "tp_size") == size:  # vLLM checks a configuration more than once
         return
     vars(model).pop(PLAN, None)
     vars(model).pop(REFUSAL, None)
@@ -86,8 +86,8 @@ def _decide(config: Any) -> None:
     if counts is None:
         return
     groups = _groups(model)
-    misfit = _misfit(model, counts, groups or PLAIN)
-    if not misfit(size):
+    stock_obstacle = _stock_obstacle_finder(model, counts, groups or PLAIN)
+    if not stock_obstacle(size):
         return
     padding = Padding.of(counts, model.get_head_size(), size, groups or PLAIN)
     try:
@@ -95,15 +95,15 @@ def _decide(config: Any) -> None:
             raise Unsupported("it is quantized, and not in groups of one size by AWQ, GPTQ or block FP8")
         if obstacle := padding.obstacle():
             raise Unsupported(obstacle)
-        if misfit(size, padding.after):
+        if stock_obstacle(size, padding.after):
             raise Unsupported("its quantization's groups lie across the ranks' heads")
         _check_engine(config, counts)
-        trial.check(model.hf_text_config, padding)
+        validation.check(model.hf_text_config, padding)
     except Unsupported as reason:
-        sizes = ", ".join(str(n) for n in LISTED_SIZES if not misfit(n))
+        sizes = ", ".join(str(n) for n in LISTED_SIZES if not stock_obstacle(n))
         text = (
-            f"TP={size} does not divide the language model's {misfit(size)}, and vlm_tp_patch can't pad it, because "
-            f"{reason}. These TP sizes fit its counts: {sizes}."
+            f"TP={size} does not divide the language model's {stock_obstacle(size)}, and vlm_tp_patch can't pad it, "
+            f"because {reason}. These TP sizes fit its counts: {sizes}."
         )
         if counts.heads % size:
             raise Refusal(text) from None
@@ -120,24 +120,24 @@ def _groups(model: Any) -> Groups | None:
     return Groups.of(stored, model.quantization) if isinstance(stored, dict) else None
 
 
-def _misfit(model: Any, before: Counts, groups: Groups) -> Callable[..., str | None]:
-    """What stops stock at a TP size. The checkpoint is only looked at if that would cut a group."""
+def _stock_obstacle_finder(model: Any, before: Counts, groups: Groups) -> Callable[..., str | None]:
+    """Return a function that names what stops stock at a TP size. It reads the checkpoint only if a group is cut."""
     names = functools.cache(lambda: stored_names(model))
 
     def is_quantized(layer: str) -> bool:
         endings = tuple(f".{layer}.{tensor}" for tensor in QUANTIZED_TENSORS)
         return not names() or any(name.endswith(endings) for name in names())
 
-    def misfit(size: int, counts: Counts = before) -> str | None:
-        if counts.misfit(size) or groups == PLAIN:
-            return counts.misfit(size)
+    def stock_obstacle(size: int, counts: Counts = before) -> str | None:
+        if counts.indivisible(size) or groups == PLAIN:
+            return counts.indivisible(size)
         cuts = {
             "o_proj": counts.cut_heads(size, model.get_head_size(), groups),
             "down_proj": counts.cut_mlp(size, groups),
         }
         return next((cut for layer, cut in cuts.items() if cut and is_quantized(layer)), None)
 
-    return misfit
+    return stock_obstacle
 
 
 def _check_engine(config: Any, counts: Counts) -> None:

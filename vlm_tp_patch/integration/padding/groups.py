@@ -14,18 +14,18 @@ TILE = 128  # Marlin needs a rank's inputs to be a multiple of it: with activati
 QUANTIZED_TENSORS = ("qweight", "weight_scale_inv")
 
 
-class Run(NamedTuple):
-    """Where features lie in a stored tensor: `features` of them to each entry along `dim`."""
+class FeatureAxis(NamedTuple):
+    """The dimension of a stored tensor along which features lie, and how many of them each entry covers."""
 
     dim: int
     features: int = 1
 
 
 class Groups(NamedTuple):
-    """The default is an unquantized layer's."""
+    """A layer's quantization groups. The defaults describe an unquantized layer."""
 
     method: str = ""
-    inputs: int = 1  # that share a scale
+    inputs: int = 1  # with one scale
     outputs: int = 1
     packed: int = 1  # values in an int32
     is_reordered: bool = False  # GPTQ's activation order: `g_idx` gives each input's group
@@ -33,7 +33,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, stored: Mapping[str, Any], loader: str) -> Groups | None:
-        """From a checkpoint's `quantization_config` and vLLM's name for its method. None for any other format."""
+        """Parse a checkpoint's `quantization_config`, given vLLM's name for its method. None for other formats."""
         method, block = str(stored.get("quant_method")).lower(), stored.get("weight_block_size")
         if method == "fp8" and block:
             return cls(method, block[1], block[0], step=block[1])
@@ -49,19 +49,20 @@ class Groups(NamedTuple):
 
     @property
     def unit(self) -> int:
-        """The fewest features that are whole groups, as one layer's outputs and as the next one's inputs."""
+        """The fewest features that fill complete groups, as one layer's outputs and as the next one's inputs."""
         return math.lcm(self.inputs, self.outputs, self.packed)
 
-    def run(self, tensor: str, axis: int) -> Run | None:
-        """For the layer's OUTPUTS or INPUTS. None if the tensor has no such axis, and KeyError if it is unknown."""
-        scales = Run(1), Run(0, self.inputs)
-        packed_outputs, packed_inputs = (Run(1, self.packed), Run(0)), (Run(1), Run(0, self.packed))
+    def feature_axis(self, tensor: str, axis: int) -> FeatureAxis | None:
+        """Locate the layer's OUTPUTS or INPUTS in `tensor`. None if it has no such axis; KeyError if it is unknown."""
+        dim0, dim1 = FeatureAxis(0), FeatureAxis(1)
+        scales = dim1, FeatureAxis(0, self.inputs)
+        packed_outputs, packed_inputs = (FeatureAxis(1, self.packed), dim0), (dim1, FeatureAxis(0, self.packed))
         return {
-            "weight": (Run(0), Run(1)),
-            "bias": (Run(0), None),
-            "weight_scale_inv": (Run(0, self.outputs), Run(1, self.inputs)),
+            "weight": (dim0, dim1),
+            "bias": (dim0, None),
+            "weight_scale_inv": (FeatureAxis(0, self.outputs), FeatureAxis(1, self.inputs)),
             "qweight": packed_outputs if self.method == "awq" else packed_inputs,
             "scales": scales,
             "qzeros": (packed_outputs[OUTPUTS], scales[INPUTS]),
-            "g_idx": (None, Run(0)),
+            "g_idx": (None, dim0),
         }[tensor][axis]

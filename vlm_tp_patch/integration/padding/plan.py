@@ -1,4 +1,4 @@
-"""Where each head and MLP column of a decoder goes, so that every rank has equally many."""
+"""Plans where each head and MLP column of a decoder goes, so that every rank has equally many."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, config: Any) -> Counts | None:
-        """Of a Hugging Face text config, if it has these plain numbers, and the same in every layer."""
+        """Read a Hugging Face text config. Return None unless it has plain counts, the same in every layer."""
         if set(getattr(config, "per_layer_attributes", None) or ()) & {*COUNTS, "head_dim"}:
             return None
         heads, width = (getattr(config, name, None) for name in ("num_attention_heads", "intermediate_size"))
         counts: Any = heads, getattr(config, "num_key_value_heads", None) or heads, width
         return cls(*counts) if all(isinstance(count, int) and count > 0 for count in counts) else None
 
-    def misfit(self, size: int) -> str | None:
-        """What stops stock on `size` ranks. It repeats KV heads itself, if they divide the ranks."""
+    def indivisible(self, size: int) -> str | None:
+        """Name the count that stops stock on `size` ranks, if any. Stock repeats KV heads that divide the ranks."""
         if self.heads % size:
             return f"{self.heads} query heads"
         if self.kv_heads % size and size % self.kv_heads:
@@ -38,7 +38,7 @@ class Counts(NamedTuple):
         return f"MLP width of {self.mlp_width}" if self.mlp_width % size else None
 
     def cut_heads(self, size: int, head_dim: int, groups: Groups) -> str | None:
-        """What stops stock if attention is quantized, though the counts fit."""
+        """Name the heads that stop stock if attention is quantized, because a shard would cut a group."""
         queries, keys = self.heads // size * head_dim, max(1, self.kv_heads // size) * head_dim
         if size > 1 and (queries % groups.step or queries % groups.outputs):
             return f"{self.heads} query heads of width {head_dim} into multiples of {groups.step}"
@@ -53,9 +53,9 @@ class Counts(NamedTuple):
 
 
 class Padding(NamedTuple):
-    """Each KV head appears `repeats` times, and each copy serves a part of its query heads. The rest is zeros."""
+    """A padding plan. Each KV head appears `repeats` times, each copy with part of its queries. The rest is zeros."""
 
-    size: int
+    tp_size: int
     head_dim: int
     before: Counts
     after: Counts
@@ -64,10 +64,10 @@ class Padding(NamedTuple):
 
     @classmethod
     def of(cls, before: Counts, head_dim: int, size: int, groups: Groups = PLAIN) -> Padding:
-        """With the smallest KV cache, and then the fewest query heads."""
+        """Choose the padding with the smallest KV cache, and then the fewest query heads."""
         step = math.lcm(groups.unit, TILE) if groups.method else ALIGNMENT
         width = _round_up(before.mlp_width, size * step) if before.cut_mlp(size, groups) else before.mlp_width
-        if not before._replace(mlp_width=size).misfit(size):
+        if not before._replace(mlp_width=size).indivisible(size):
             return cls(size, head_dim, before, before._replace(mlp_width=width), 1, groups)
         group, options = before.heads // before.kv_heads, []
         for repeats in range(1, group + 1):
@@ -81,14 +81,14 @@ class Padding(NamedTuple):
         return self.after[:2] != self.before[:2]
 
     def obstacle(self) -> str | None:
-        """Why the quantization's groups do not allow it."""
+        """Return why the quantization's groups forbid this padding, if they do."""
         groups, old, new = self.groups, self.before.mlp_width, self.after.mlp_width
         if groups.is_reordered:  # a shard then has odd parts of every group, and Marlin gives some the wrong scale
             return "its quantization has activation order (desc_act), which Marlin gets wrong on a shard"
         if self.pads_heads and self.head_dim % groups.unit:
-            return f"a head is not a whole number of its quantization's groups of {groups.unit}"
+            return f"a head is not a multiple of its quantization's group size, {groups.unit}"
         if new != old and old % groups.unit:
-            return f"its MLP is not a whole number of its quantization's groups of {groups.unit}"
+            return f"its MLP is not a multiple of its quantization's group size, {groups.unit}"
         return None
 
     @property
@@ -108,38 +108,38 @@ class Padding(NamedTuple):
         return sources
 
     def length(self, counts: Counts, parts: str) -> int:
-        """`parts` follow each other in one weight: q, k and v for heads, and m for the MLP's columns."""
+        """Count the features of `parts`, which follow each other in one weight: q, k, v for heads, m for the MLP."""
         keys = counts.kv_heads * self.head_dim
         return sum({"q": counts.heads * self.head_dim, "k": keys, "v": keys, "m": counts.mlp_width}[p] for p in parts)
 
     def pad(self, weight: torch.Tensor, parts: str, axis: int, features: int = 1) -> torch.Tensor:
-        """An entry along `axis` stands for that many `features`: they are packed in it, or share it as their scale."""
+        """Pad `weight` along `axis`, where each entry covers `features` features: packed in it, or scaled by it."""
         lengths = [self.length(self.before, part) // features for part in parts]
         if weight.shape[axis] != sum(lengths):
             raise ValueError(f"a weight of shape {tuple(weight.shape)} should be {sum(lengths)} long, by the config")
         bits = weight.view(torch.uint8) if weight.element_size() == 1 else weight  # torch can't index every FP8 type
         padded = []
-        for part, own in zip(parts, bits.movedim(axis, 0).split(lengths)):
+        for part, rows in zip(parts, bits.movedim(axis, 0).split(lengths)):
             if part == "m":
-                padded += [own, own.new_zeros(self.after.mlp_width // features - len(own), *own.shape[1:])]
+                padded += [rows, rows.new_zeros(self.after.mlp_width // features - len(rows), *rows.shape[1:])]
             else:
-                heads = own.unflatten(0, (-1, self.head_dim // features))
+                heads = rows.unflatten(0, (-1, self.head_dim // features))
                 with_zeros = torch.cat([heads, torch.zeros_like(heads[:1])])
                 sources = self.query_sources if part == "q" else self.kv_sources
                 padded.append(with_zeros[[-1 if source is None else source for source in sources]].flatten(0, 1))
         return torch.cat(padded).view(weight.dtype).movedim(0, axis)
 
     def pad_stored(self, name: str, tensor: torch.Tensor, parts: str, axis: int) -> torch.Tensor:
-        """One of a layer's tensors, by its name in the checkpoint. One that has the padded size stays as it is."""
-        run, length = self.groups.run(name, axis), self.length(self.after, parts)
-        if run is None or tensor.shape[run.dim] == -(-length // run.features):
+        """Pad a layer's tensor, known by its name in the checkpoint. One that has the padded size is unchanged."""
+        where, length = self.groups.feature_axis(name, axis), self.length(self.after, parts)
+        if where is None or tensor.shape[where.dim] == -(-length // where.features):
             return tensor
         if name != "g_idx":
-            return self.pad(tensor, parts, *run)
+            return self.pad(tensor, parts, *where)
         return torch.arange(length, dtype=tensor.dtype, device=tensor.device) // self.groups.inputs
 
     def write_into(self, config: Any) -> None:
-        """`config` is a copy of the text config."""
+        """Write the padded counts into `config`, a copy of the text config."""
         config.intermediate_size = self.after.mlp_width
         if self.pads_heads:
             heads = _PaddedHeadCount(self.after.heads)
@@ -154,7 +154,7 @@ class Padding(NamedTuple):
     def describe(self) -> str:
         queries, keys, mlp = (new / old - 1 for old, new in zip(self.before, self.after))
         return (
-            f"the language model is padded for TP={self.size}: {self.changes()}. Over all ranks that adds "
+            f"the language model is padded for TP={self.tp_size}: {self.changes()}. Over all ranks that adds "
             f"{queries:.0%} to attention's arithmetic, {mlp:.0%} to the MLPs' and {keys:.0%} to a token's KV cache"
         )
 

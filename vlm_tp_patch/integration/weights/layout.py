@@ -23,11 +23,11 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 class LayoutError(ValueError):
-    """Weights in one layout would have been taken for another."""
+    """Weights in one layout would have been read as another."""
 
 
 class _Mark(nn.Module):
-    """A tensor that stock has no place for, so that a copy of all tensors by name is not taken for stock's."""
+    """A marker tensor that stock has no place for, so that stock refuses a copy of all tensors by name."""
 
     def __init__(self, towers: Sequence[str]) -> None:
         super().__init__()
@@ -59,12 +59,12 @@ def checking(edits: Edits, check: Callable[..., None]) -> Callable[..., Any]:
 
 
 def guarding(edits: Edits) -> AbstractContextManager[None]:
-    """Enclose a check on a layout. One that breaks lets the call through only if this process has split no tower."""
+    """Enclose a layout check. If the check itself fails, the call goes on only if no tower is split here."""
     return nullcontext() if tally.has_towers else edits.fall_back_on_error(LayoutError)
 
 
 def vision_prefixes(model: nn.Module) -> tuple[str, ...]:
-    """How the names begin of all tensors that the shim may lay out anew, whether or not it has in this model."""
+    """Return the name prefixes of all tensors whose layout the shim may change, whether or not it has here."""
     names = [name for name, module in model.named_modules() if is_timm_model(module)]
     for parent, child in model.named_children():
         names += child.towers if isinstance(child, _Mark) else ()
@@ -74,8 +74,8 @@ def vision_prefixes(model: nn.Module) -> tuple[str, ...]:
     return tuple(f"{name}." for name in names)
 
 
-def misfit(model: nn.Module, stored: Shapes) -> str | None:
-    """The first vision weight of a newly built model that one rank's stored tensors would not rightly replace."""
+def first_mismatch(model: nn.Module, stored: Shapes) -> str | None:
+    """Describe the first vision weight of a newly built model that one rank's stored tensors don't fit, if any."""
     prefixes = vision_prefixes(model)
     for name, param in model.named_parameters():
         if not name.startswith(prefixes):
@@ -83,16 +83,16 @@ def misfit(model: nn.Module, stored: Shapes) -> str | None:
         layer = model.get_submodule(name.rpartition(".")[0])
         shape = tuple(stored[name]) if name in stored else None
         if holds_quantized(layer):
-            # Its tensors are stored repacked, so only a whole matrix in place of a shard can be told.
+            # Its tensors are stored repacked, so only a full matrix in place of a shard can be detected.
             wrong = has_parallel_layers(layer) and shape == (lookup(layer, "output_size"), lookup(layer, "input_size"))
         else:
             wrong = shape not in (tuple(param.shape), (0,))  # on a CPU vLLM empties a weight that it has packed
         if wrong:
-            return describe_misfit(name, shape, param.shape)
+            return describe_mismatch(name, shape, param.shape)
     return None
 
 
-def describe_misfit(name: str, given: Sequence[int] | None, needed: Sequence[int]) -> str:
+def describe_mismatch(name: str, given: Sequence[int] | None, needed: Sequence[int]) -> str:
     if given is None:
         return f"{name} is missing"
     return f"{name} has shape {tuple(given)}, but this rank holds {tuple(needed)}"

@@ -41,7 +41,7 @@ def sharded_state(package: ModuleType, edits: Edits) -> None:
 
 
 def _has_changed_model(*values: Any) -> bool:
-    """vLLM may pass its model in a wrapper that is no Module."""
+    """Return whether a value is a model with a changed layout. vLLM may pass it in a wrapper that is no Module."""
     return any(hasattr(value, "named_parameters") and layout.is_changed(value) for value in values)
 
 
@@ -55,19 +55,19 @@ def _check_saving(*args: Any, **kwargs: Any) -> None:
 
 
 def _build_and_load(edits: Edits, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
-    """A loader's format need not be the engine's, and some loaders build the model without the engine's config."""
+    """Build in the layout that the loader's format needs: it may not be the engine's, or no config is passed."""
     reason: str | None = "its load format could not be read"
     with edits.fall_back_on_error():
         reason = weight_paths.format_obstacle(getattr(loader, "load_config", None))
     if reason is None:
         return original(loader, *args, **kwargs)
-    with weight_paths.demanding(weight_paths.Demand(reason=reason)):
+    with weight_paths.requiring_layout(weight_paths.RequiredLayout(reason=reason)):
         return original(loader, *args, **kwargs)
 
 
 def _check_loading_in_place(loader: Any, *args: Any, **kwargs: Any) -> None:
     reason = weight_paths.format_obstacle(getattr(loader, "load_config", None))
-    built_for_it = weight_paths.is_demanded()
+    built_for_it = weight_paths.is_layout_required()
     if reason and not built_for_it and _has_changed_model(*args, *kwargs.values()):
         raise layout.LayoutError(
             f"vlm_tp_patch has split this model's vision tower, but {reason}. Start the engine with that load "
@@ -78,7 +78,7 @@ def _check_loading_in_place(loader: Any, *args: Any, **kwargs: Any) -> None:
 def _adopt_cached(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = arguments(original, *args, **kwargs)
     shapes = {name: tensor.shape for name, tensor in given["tensors"].items()}
-    problem = layout.misfit(given["model"], shapes)
+    problem = layout.first_mismatch(given["model"], shapes)
     if problem:
         raise layout.LayoutError(
             f"The weight cache holds the vision tower in another layout: {problem}. vlm_tp_patch had split the tower "

@@ -20,12 +20,12 @@ from ...patching.edits import Edits, need
 from ...patching.registry import registry
 from ..compat.introspection import arguments, lookup
 from ..compat.vllm_group import VllmGroup
-from ..compat.weight_paths import Demand, demanding, required_mode
+from ..compat.weight_paths import RequiredLayout, required_mode, requiring_layout
 from ..model_build import rebuild
 from . import layout
 
-STOCK = Demand(reason="load format tensorizer holds weights in stock's layout")
-LAYOUTS = (STOCK, Demand("data"), Demand("weights"))
+STOCK = RequiredLayout(reason="load format tensorizer holds weights in stock's layout")
+LAYOUTS = (STOCK, RequiredLayout("data"), RequiredLayout("weights"))
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
@@ -37,7 +37,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
         return _build_to_fit(partial(original, *args, **kwargs), stored, compilation)
 
     def on_meta(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Older releases make every new tensor a meta tensor, and a split needs real ones for its trials."""
+        """Keep tensors real for a split's validation: older releases make every new tensor a meta tensor."""
         return nullcontext() if required_mode(None) else original(*args, **kwargs)
 
     if inspect.isfunction(vars(module).get("no_init_or_tensor")):
@@ -49,23 +49,23 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
 
 def _build_to_fit(build: Callable[[], nn.Module], stored: Callable[[], layout.Shapes], compilation: Any) -> nn.Module:
-    """The model in the first layout that fits the files of all ranks. Stock's own files cost no second build."""
+    """Build the model in the first layout that fits the files of all ranks. Stock's files cost no second build."""
     restore, problems = rebuild.checkpoint(compilation), []
-    for demand in LAYOUTS:
+    for required in LAYOUTS:
         try:
-            with demanding(demand):
+            with requiring_layout(required):
                 model = build()
         except (AssertionError, ValueError) as error:
-            if demand is not STOCK:
+            if required is not STOCK:
                 raise
             problems.append(f"it can't be built ({error})")  # as when TP does not divide the vision heads
         else:
             if not layout.vision_prefixes(model):
                 return model
-            problem = _misfit_on_any_rank(model, stored)
+            problem = _mismatch_on_any_rank(model, stored)
             if problem is None:
-                if demand.mode:
-                    registry.note("tensorizer", f"the files hold a split tower, so it is built in {demand.mode} mode")
+                if required.mode:
+                    registry.note("tensorizer", f"the files hold a split tower, so it is built in {required.mode} mode")
                 return model
             problems.append(problem)
             del model
@@ -77,15 +77,18 @@ def _build_to_fit(build: Callable[[], nn.Module], stored: Callable[[], layout.Sh
     )
 
 
-def _misfit_on_any_rank(model: nn.Module, stored: Callable[[], layout.Shapes]) -> str | None:
-    _, misfits = run_at_startup(
-        VllmGroup(), lambda: layout.misfit(model, stored()), lambda own: own, "reading the tensorizer files' headers"
+def _mismatch_on_any_rank(model: nn.Module, stored: Callable[[], layout.Shapes]) -> str | None:
+    _, mismatches = run_at_startup(
+        VllmGroup(),
+        lambda: layout.first_mismatch(model, stored()),
+        lambda found: found,
+        "reading the tensorizer files' headers",
     )
-    return next(filter(None, misfits), None)
+    return next(filter(None, mismatches), None)
 
 
 def _stored_shapes(module: ModuleType, files: Any) -> layout.Shapes:
-    """Reads only the header of this rank's file. Tensorizer has no public way to ask for shapes."""
+    """Read the shapes from the header of this rank's file. Tensorizer has no public way to ask for them."""
     options = files._construct_tensorizer_args()
     stream_options = lookup(options, "stream_kwargs", "stream_params")
     reader_options = lookup(options, "deserialization_kwargs", "deserializer_params")

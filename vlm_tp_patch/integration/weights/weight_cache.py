@@ -7,12 +7,12 @@ from types import ModuleType
 from typing import Any
 
 from ...patching.edits import Edits, need
-from ..compat.weight_paths import Demand, demanding
+from ..compat.weight_paths import RequiredLayout, requiring_layout
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
     def get_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with demanding(Demand(reason="engines read the weight cache in stock's layout")):
+        with requiring_layout(RequiredLayout(reason="engines read the weight cache in stock's layout")):
             return original(*args, **kwargs)
 
     edits.wrap(need(module, "WeightCacheDaemon"), "get_model", get_model)

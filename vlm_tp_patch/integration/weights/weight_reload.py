@@ -38,7 +38,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
 
 def _checked(model: torch.nn.Module, weights: Iterable[Weight]) -> Iterable[Weight]:
-    """A list is checked before anything is written. A stream may reuse its buffer, so it is checked as it goes."""
+    """Check the shapes: a list's before anything is written, a stream's as it goes, since it may reuse its buffer."""
     prefixes, params = layout.vision_prefixes(model), dict(model.named_parameters(remove_duplicate=False))
     at_once = isinstance(weights, Sequence)
 
@@ -48,11 +48,11 @@ def _checked(model: torch.nn.Module, weights: Iterable[Weight]) -> Iterable[Weig
             return weight
         problem = f"there is no {name}"
         if name in params:
-            problem = layout.describe_misfit(name, tensor.shape, params[name].shape)
+            problem = layout.describe_mismatch(name, tensor.shape, params[name].shape)
         written = "No weight has changed." if at_once else "The weights before it were written: reload all of them."
         raise layout.LayoutError(
             f"vlm_tp_patch has split this model's vision tower, so tensors in stock's layout don't fit: {problem}. "
-            f"Send whole tensors with is_checkpoint_format=True, or start the engine with VLM_TP_PATCH=0. {written}"
+            f"Send full tensors with is_checkpoint_format=True, or start the engine with VLM_TP_PATCH=0. {written}"
         )
 
     return list(map(check, weights)) if at_once else map(check, weights)

@@ -1,1 +1,1 @@
-"""Reaching workers, agreeing among ranks, caches and saved files."""
+"""Reaching vLLM's workers: settings, agreement among ranks, memory, metrics and the compile cache."""

@@ -19,10 +19,10 @@ def apply(module: ModuleType, edits: Edits) -> None:
     if source_path("vllm.compilation") is None and not hasattr(module, "VllmConfig"):
         raise Absent("this vLLM has no compile cache")
 
-    def cache_key(original: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
-        stock = original(config, *args, **kwargs)
+    def cache_key(original: Callable[..., Any], vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+        stock = original(vllm_config, *args, **kwargs)
         with edits.fall_back_on_error():
-            if lookup(config, "model_config.multimodal_config") is not None:
+            if lookup(vllm_config, "model_config.multimodal_config") is not None:
                 return _with_our_facts(stock)
         return stock
 

@@ -1,7 +1,7 @@
 """Puts the shim's counts on vLLM's /metrics.
 
 Only an API server exports metrics. Whenever it logs its statistics, it asks each engine, which reads what its first
-worker has written. Each count is handed over once, so several API servers add up to the whole.
+worker has written. Each count is handed over once, so several API servers add up to the total.
 """
 
 from __future__ import annotations
@@ -24,11 +24,12 @@ from ...telemetry.counters import METRICS, Count, tally
 from ...telemetry.log import log
 from ..model_build.stages import ModelBuild, Proceed, add_stage
 
-PREFIX, QUESTION = "vlm_tp_patch_", "vlm_tp_patch_counts"
+PREFIX, RPC_NAME = "vlm_tp_patch_", "vlm_tp_patch_counts"
 READER = "workers' metrics"
 
 
 def export(module: ModuleType, edits: Edits) -> None:
+    """Make the API server export the counts."""
     front_end = need(module, "AsyncLLM")
     if not hasattr(front_end, "collective_rpc"):
         raise Absent("this vLLM's API server can't ask its engines")
@@ -56,7 +57,7 @@ async def _ask_engines(client: Any, is_quiet: bool) -> bool:
     """Add each engine's counts, and return whether all answered. Only the first failure in a row is logged."""
     try:
         for engine in list(getattr(client, "core_engines", None) or [client.core_engine]):
-            _add(await client._call_utility_async(QUESTION, engine=engine))
+            _add(await client._call_utility_async(RPC_NAME, engine=engine))
     except Exception as error:
         if not is_quiet:
             log().info("the metrics lag behind, because asking an engine raised %r", error)
@@ -72,7 +73,7 @@ def _add(counts: Iterable[Count]) -> None:
 
 @functools.cache
 def _counters() -> dict[str, Any]:
-    """Not made sooner: with several API servers, vLLM first has to tell prometheus_client where to share them."""
+    """Create the metrics on first use: with several API servers, vLLM must first set prometheus_client's folder."""
     from prometheus_client import Counter, Gauge
 
     facts = {name.removeprefix("VLM_TP_PATCH").strip("_").lower(): v for name, v in registry.settings.facts().items()}
@@ -82,6 +83,8 @@ def _counters() -> dict[str, Any]:
 
 
 def answer(module: ModuleType, edits: Edits) -> None:
+    """Make the engine core return its first worker's counts on request."""
+
     def start(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
         with ExitStack() as stack:
             with edits.fall_back_on_error():
@@ -92,10 +95,12 @@ def answer(module: ModuleType, edits: Edits) -> None:
         return (vars(engine)[READER].take() if READER in vars(engine) else []) + tally.take()
 
     edits.wrap(need(module, "EngineCore"), "__init__", start)
-    edits.set(module.EngineCore, QUESTION, counts)
+    edits.set(module.EngineCore, RPC_NAME, counts)
 
 
 def report(loader: ModuleType, edits: Edits) -> None:
+    """Make an engine's first worker write its counts to the counter file."""
+
     @edits.fall_back_on_error()
     def open_the_file() -> None:
         path = os.environ.get(counter_file.VARIABLE)

@@ -38,7 +38,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
 
 def arrive(variables: dict[str, str], plans: dict[str, Plan], create: Any, args: Any) -> Any:
-    """Unpickles a ParallelConfig. A variable that is set here stands, and rank-check reports the difference."""
+    """Unpickle a ParallelConfig and switch the shim on. A variable that is set here stays; rank-check compares it."""
     missing = {name: value for name, value in variables.items() if not settings.is_set(name)}
     PLANS.update(plans)
     if missing:

@@ -1,4 +1,4 @@
-"""Makes sure that all ranks run the same shim and take the same decisions."""
+"""Stops start-up unless all ranks run the same shim, with the same versions and settings."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...patching.modules import version
 from ...patching.patch import FAILED, UNSUPPORTED
 from ...patching.registry import registry
 
-PATIENCE = timedelta(seconds=15)  # for a rank that has already joined the groups
+TIMEOUT = timedelta(seconds=15)  # for a rank that has already joined the groups
 
 
 class RankMismatch(RuntimeError):
@@ -25,22 +25,22 @@ class RankMismatch(RuntimeError):
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
-    """Goes through torch.distributed's store: a rank without the shim would not join a collective."""
+    """Compare the ranks through torch.distributed's store: a rank without the shim would not join a collective."""
     groups = need(module, "get_tp_group"), need(module, "get_pp_group")
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        store, mismatch, mine = None, None, dict[str, str]()
+        store, mismatch, local = None, None, dict[str, str]()
         with edits.fall_back_on_error():
             if dist.is_initialized() and dist.get_world_size() > 1:
                 store = dist.distributed_c10d._get_default_store()
                 try:
-                    mine = _facts()
+                    local = _facts()
                 finally:  # or the peers would take this rank for one without the shim
-                    store.set(f"vlm_tp_patch/{dist.get_rank()}", json.dumps(mine))
-        result = original(*args, **kwargs)  # forming the groups waits for all their members
+                    store.set(f"vlm_tp_patch/{dist.get_rank()}", json.dumps(local))
+        result = original(*args, **kwargs)  # creating the groups waits for all their members
         with edits.fall_back_on_error():
-            if mine:
-                mismatch = _first_mismatch(store, mine, sorted({rank for group in groups for rank in group().ranks}))
+            if local:
+                mismatch = _first_mismatch(store, local, sorted({rank for group in groups for rank in group().ranks}))
         if mismatch:
             raise RankMismatch(mismatch)
         return result
@@ -48,19 +48,19 @@ def apply(module: ModuleType, edits: Edits) -> None:
     edits.wrap(module, "initialize_model_parallel", initialize)
 
 
-def _first_mismatch(store: Any, mine: dict[str, str], ranks: list[int]) -> str | None:
+def _first_mismatch(store: Any, local: dict[str, str], ranks: list[int]) -> str | None:
     for rank in ranks:
         try:
-            store.wait([f"vlm_tp_patch/{rank}"], PATIENCE)
+            store.wait([f"vlm_tp_patch/{rank}"], TIMEOUT)
         except RuntimeError:
             return (
                 f"rank {dist.get_rank()} runs vlm_tp_patch, but rank {rank} does not. "
                 f"Install it on every machine, and check that {settings.SWITCH} is not 0 there."
             )
-        theirs = json.loads(store.get(f"vlm_tp_patch/{rank}"))
-        for key, value in mine.items() if theirs else ():
-            if theirs.get(key) != value:
-                return f"ranks differ in {key}: rank {dist.get_rank()} has {value}, rank {rank} has {theirs.get(key)}"
+        remote = json.loads(store.get(f"vlm_tp_patch/{rank}"))
+        for key, value in local.items() if remote else ():
+            if remote.get(key) != value:
+                return f"ranks differ in {key}: rank {dist.get_rank()} has {value}, rank {rank} has {remote.get(key)}"
     return None
 
 

@@ -1,4 +1,4 @@
-"""Shows that padding leaves a kind of decoder's output as it is, on the Transformers model with random weights."""
+"""Validates that padding keeps a decoder's output, on the Transformers model with random weights."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ MLP_WIDTH, VOCABULARY = 20, 16  # neither bears on the result, and the real ones
 
 
 def check(config: Any, padding: Padding) -> None:
-    """`config` is the text config. Raises Unsupported."""
+    """Raise Unsupported unless padding keeps the output of the model with this text config."""
     extra = padding.after.mlp_width - padding.before.mlp_width
     small = padding._replace(
         before=padding.before._replace(mlp_width=MLP_WIDTH), after=padding.after._replace(mlp_width=MLP_WIDTH + extra)
@@ -26,11 +26,11 @@ def check(config: Any, padding: Padding) -> None:
     except Unsupported:
         raise
     except Exception as error:
-        raise Unsupported(f"no trial of it could run ({cause(error).splitlines()[0][:200]})") from None
+        raise Unsupported(f"its validation could not run ({cause(error).splitlines()[0][:200]})") from None
 
 
 def _shrunk(config: Any) -> Any:
-    """One layer of each kind."""
+    """Return a small copy of `config`, with one layer of each kind."""
     config = copy.deepcopy(config)
     kinds = list(dict.fromkeys(getattr(config, "layer_types", None) or ()))
     config.num_hidden_layers = len(kinds) or 1
@@ -48,8 +48,8 @@ def _compare(config: Any, padding: Padding) -> None:
     if not layers.count("o_proj") == layers.count("down_proj") == config.num_hidden_layers or "experts" in layers:
         raise Unsupported("its layers are not each one plain attention and one plain MLP")
 
-    whole, padded = _build(config), _build(padded_config)
-    for (name, weight), target in zip(whole.named_parameters(), padded.parameters()):
+    unpadded, padded = _build(config), _build(padded_config)
+    for (name, weight), target in zip(unpadded.named_parameters(), padded.parameters()):
         weight.normal_(*(0, weight.shape[-1] ** -0.5) if weight.dim() > 1 else (0.5, 0.3))
         parts, axis = PROJECTIONS.get(["", *name.split(".")][-2], ("", 0))
         value = padding.pad(weight, parts, axis) if parts and axis < weight.dim() else weight
@@ -57,8 +57,8 @@ def _compare(config: Any, padding: Padding) -> None:
             raise Unsupported(f"its {name} would have to be padded too")
         target.copy_(value)
     tokens = torch.arange(probe.TOKENS)[None]
-    if not probe.same(padded(tokens, use_cache=False)[0], whole(tokens, use_cache=False)[0]):
-        raise Unsupported("padding changed its output in a trial")
+    if not probe.same(padded(tokens, use_cache=False)[0], unpadded(tokens, use_cache=False)[0]):
+        raise Unsupported("padding changed its output in validation")
 
 
 def _build(config: Any) -> Any:
