@@ -60,17 +60,11 @@ class Settings:
 
     def model_facts(self) -> dict[str, str]:
         """Return the values that change what a model computes, and so belong in cache keys."""
-        return {
-            variable: value for variable, value in self.facts().items() if variable in _variables_with("shapes_model")
-        }
+        return {name: value for name, value in self.facts().items() if name in _variables_with("shapes_model")}
 
     def rank_facts(self) -> dict[str, str]:
         """Return the values on which all ranks must agree."""
-        return {
-            variable: value
-            for variable, value in self.facts().items()
-            if variable not in _variables_with("per_machine")
-        }
+        return {name: value for name, value in self.facts().items() if name not in _variables_with("per_machine")}
 
 
 def _variables_with(trait: str) -> set[str]:

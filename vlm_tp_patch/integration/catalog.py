@@ -86,7 +86,7 @@ PATCHES = (
         "fast-kernels",
         _MODEL_BUILD,
         f"{_HERE}.encoders.fast_kernels:apply",
-        fault="Compiling the language model takes away the encoder's fused kernels. One image is bound by kernel launches.",
+        fault="Compiling the language model takes away the encoder's fused kernels. One image is launch-bound.",
         remedy="runs the encoder with fused norms and activations, padded MLPs and CUDA graphs",
         needed_if="vLLM has the V1 engine",
     ),
@@ -144,7 +144,6 @@ PATCHES = (
         f"{_HERE}.padding.decide:apply",
         fault="A model does not start if TP does not divide its language model's heads or MLP width.",
         remedy="plans zero heads, repeated KV heads and zero columns, where stock would stop",
-        needed_if="always",
     ),
     Patch(
         "head-padding-build",
@@ -152,7 +151,6 @@ PATCHES = (
         f"{_HERE}.padding.build:apply",
         fault="As for head-padding.",
         remedy="builds the language model by that plan, and pads its weights as they load",
-        needed_if="always",
     ),
     Patch(
         "act-order-check",
@@ -260,7 +258,6 @@ PATCHES = (
         f"{_HERE}.worker.propagate:apply",
         fault="A spawned or remote worker does not run the user's import.",
         remedy="sends the shim and its settings along with vLLM's configuration",
-        needed_if="always",
     ),
     Patch(
         "rank-check",
@@ -268,7 +265,6 @@ PATCHES = (
         f"{_HERE}.worker.rank_check:apply",
         fault="Ranks that are set up differently would wait for each other for ever.",
         remedy="stops start-up if a rank lacks the shim or has other versions or settings",
-        needed_if="always",
     ),
     Patch(
         "load-check",
@@ -276,7 +272,6 @@ PATCHES = (
         f"{_HERE}.model_build.load_check:apply",
         fault="A patch could fail on some ranks only.",
         remedy="rolls back on all ranks a patch that failed on one, and then builds the model as stock",
-        needed_if="always",
     ),
     Patch(
         "metrics",
@@ -302,7 +297,6 @@ PATCHES = (
         f"{_HERE}.worker.metrics:report",
         fault="As for metrics.",
         remedy="has an engine's first worker write its counts where the engine reads them",
-        needed_if="always",
     ),
     Patch(
         "compile-cache",
@@ -318,7 +312,6 @@ PATCHES = (
         f"{_HERE}.weights.sharded_state:sharded_state",
         fault="One rank's tensors, saved or cached in one layout, would load into another without an error.",
         remedy="refuses to save a split tower rank by rank, or to load tensors into a layout that is not theirs",
-        needed_if="always",
     ),
     Patch(
         "tensorizer",
@@ -326,7 +319,6 @@ PATCHES = (
         f"{_HERE}.weights.tensorized:apply",
         fault="Tensorizer would take the files of a split tower for stock's, and give wrong features.",
         remedy="builds the vision tower in the layout that the tensorizer files have",
-        needed_if="always",
     ),
     Patch(
         "weight-cache",

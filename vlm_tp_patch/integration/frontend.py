@@ -60,7 +60,6 @@ def apply(module: ModuleType, edits: Edits) -> None:
         edits.wrap(holder, method, prepare)
     for holder, method in processing.pixel_methods(module):
         edits.wrap(holder, method, preparer.on_pixels)
-    edits.after(
-        need(sys.modules["vllm.config"], "VllmConfig"), "__post_init__", edits.fall_back_on_error()(count.learn)
-    )
+    config_class = need(sys.modules["vllm.config"], "VllmConfig")
+    edits.after(config_class, "__post_init__", edits.fall_back_on_error()(count.learn))
     preparer.wrap(edits.wrap, image_transforms)

@@ -66,9 +66,8 @@ class Edits:
             member = inspect.getattr_static(holder, name)
             self.set(holder, name, wrappers.around_member(holder, member, wrapper, lambda: self.active))
         elif isinstance(holder, ModuleType):
-            self._make(
-                holder, name, found, wrappers.around_function(found, wrapper, lambda: self.active), _replace_global
-            )
+            wrapped = wrappers.around_function(found, wrapper, lambda: self.active)
+            self._make(holder, name, found, wrapped, _replace_global)
         else:
             self.set(holder, name, wrappers.around_function(found, wrapper, lambda: self.active))
 

@@ -14,7 +14,7 @@ class Patch(NamedTuple):
     fix: str  # "module:function", called with the target and an Edits; may raise NotNeeded or UnsupportedTarget
     fault: str
     remedy: str
-    needed_if: str
+    needed_if: str = "always"
     absent: str = ""  # why it is not needed when no target exists; without this, that is `unsupported`
     moved_if: str = ""  # a model class: if vLLM registers it though no target exists, the target has moved
     removed: bool = False  # the newest tested release lacks the target too, so later ones may as well

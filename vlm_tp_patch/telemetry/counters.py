@@ -47,11 +47,8 @@ def counts_of(record: Record) -> Iterator[Count]:
     elif isinstance(record, EncoderTime):
         yield "encoder_seconds", (), record.seconds
     elif isinstance(record, Fallback):
-        yield (
-            "fallbacks",
-            (next((v for k, v in _FALLBACK_LABELS.items() if record.consequence.endswith(k)), "other"),),
-            1,
-        )
+        labels = (label for ending, label in _FALLBACK_LABELS.items() if record.consequence.endswith(ending))
+        yield "fallbacks", (next(labels, "other"),), 1
     elif isinstance(record, GaveUp):
         yield "fallbacks", (f"patch_{record.state}",), 1
     elif isinstance(record, Prepared):

@@ -51,9 +51,8 @@ def decoding_functions() -> list[tuple[Any, str]]:
 def pixels(*arguments: Any) -> int:
     """Count the pixels of the images and videos among the arguments of one of the `processor_methods`."""
     by_kind = (getattr(argument, "mm_data_items", argument) for argument in arguments)
-    return sum(
-        _pixels(items[kind]) for items in by_kind if isinstance(items, Mapping) for kind in KINDS if kind in items
-    )
+    mappings = (items for items in by_kind if isinstance(items, Mapping))
+    return sum(_pixels(items[kind]) for items in mappings for kind in KINDS if kind in items)
 
 
 def _pixels(value: Any) -> int:

@@ -78,12 +78,8 @@ def _build_to_fit(build: Callable[[], nn.Module], stored: Callable[[], layout.Sh
 
 
 def _mismatch_on_any_rank(model: nn.Module, stored: Callable[[], layout.Shapes]) -> str | None:
-    _, mismatches = run_at_startup(
-        VllmGroup(),
-        lambda: layout.first_mismatch(model, stored()),
-        lambda found: found,
-        "reading the tensorizer files' headers",
-    )
+    what = "reading the tensorizer files' headers"
+    _, mismatches = run_at_startup(VllmGroup(), lambda: layout.first_mismatch(model, stored()), lambda text: text, what)
     return next(filter(None, mismatches), None)
 
 
