@@ -75,14 +75,14 @@ def test_ranks_that_disagree_stop_within_a_minute(change, rank, message):
 
 
 def _generate_while_a_split_fails(args, prompts):
-    stock = tower.stem.plan
+    stock = tower.patch_embed.plan
 
     def plan(model):  # by now this rank has made its shards
         if is_rank(1):
             raise MemoryError("no room")
         return stock(model)
 
-    tower.stem.plan = plan
+    tower.patch_embed.plan = plan
     return runners.generate(args, prompts)
 
 
