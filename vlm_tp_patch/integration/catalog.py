@@ -1,17 +1,27 @@
-"""Every patch, declared. `status`, docs/patches.md and the harness read this table.
+"""The declaration of every patch. `status`, docs/patches.md and the harness read this table.
 
 The code of a patch is imported only when its target is.
 """
+
+from functools import partial
 
 from ..patching.patch import Patch
 
 _HERE = __package__
 _MODELS = "vllm.model_executor.models"
 _LOADER = "vllm.model_executor.model_loader"
-_NO_CHAMELEON = "this vLLM has no Chameleon; 0.28 is the last release that has it"
-_NO_MEDUSA = "this vLLM has no Medusa; 0.32 is the last release that has it"
+_MODEL_BUILD = (f"{_LOADER}.loader", f"{_LOADER}.utils")  # model_build/stages.py orders the patches with this target
 _NO_V1 = "this vLLM has no V1 engine"
 _NO_BACKEND = "this vLLM has no Transformers backend"
+_chameleon_patch = partial(
+    Patch,
+    absent="this vLLM has no Chameleon; 0.28 is the last release that has it",
+    moved_if="ChameleonForConditionalGeneration",
+    removed=True,
+)
+_medusa_patch = partial(
+    Patch, absent="this vLLM has no Medusa; 0.32 is the last release that has it", moved_if="Medusa", removed=True
+)
 
 PATCHES = (
     Patch(
@@ -40,7 +50,7 @@ PATCHES = (
         f"{_HERE}.model_fixes.minicpm:lora_tables",
         fault="MiniCPM-V 2.0 can't be built at any TP size: vLLM reads LoRA tables that its class lacks.",
         remedy="gives MiniCPM-V 2.0 empty LoRA tables",
-        needed_if="a trial of the dispatching class misses an attribute of version 2.0",
+        needed_if="a probe of the dispatching class misses an attribute of version 2.0",
         absent="this vLLM has no MiniCPM-V",
         moved_if="MiniCPMV",
     ),
@@ -66,17 +76,17 @@ PATCHES = (
     ),
     Patch(
         "own-towers",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        _MODEL_BUILD,
         f"{_HERE}.encoders.native:apply",
-        fault="vLLM's own towers gain little from more GPUs, and don't start if TP does not divide their heads.",
-        remedy="shares out a step's items among whole towers, where that is faster or stock's way has failed",
+        fault="vLLM's native towers gain little from more GPUs, and don't start if TP does not divide their heads.",
+        remedy="runs a step's items data-parallel on replicas, where that is faster or stock's sharding fails",
         needed_if="vLLM has the V1 engine",
     ),
     Patch(
         "fast-kernels",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        _MODEL_BUILD,
         f"{_HERE}.encoders.fast_kernels:apply",
-        fault="Compiling the language model takes away the encoder's fused kernels. Launches bound one image.",
+        fault="Compiling the language model takes away the encoder's fused kernels. One image is launch-bound.",
         remedy="runs the encoder with fused norms and activations, padded MLPs and CUDA graphs",
         needed_if="vLLM has the V1 engine",
     ),
@@ -115,7 +125,7 @@ PATCHES = (
         ("vllm.multimodal.processing",),
         f"{_HERE}.frontend:apply",
         fault="Images are resized and normalized on one thread, however many cores and GPUs there are.",
-        remedy="prepares images on spare cores and with fewer page faults, bit for bit as stock does",
+        remedy="preprocesses images on spare cores and with fewer page faults, bit for bit as stock does",
         needed_if="vLLM has one class for all multimodal processors",
         absent="this vLLM has no common multimodal processor",
         waits_for="vllm.config",
@@ -134,23 +144,21 @@ PATCHES = (
         f"{_HERE}.padding.decide:apply",
         fault="A model does not start if TP does not divide its language model's heads or MLP width.",
         remedy="plans zero heads, repeated KV heads and zero columns, where stock would stop",
-        needed_if="always",
     ),
     Patch(
         "head-padding-build",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        _MODEL_BUILD,
         f"{_HERE}.padding.build:apply",
         fault="As for head-padding.",
         remedy="builds the language model by that plan, and pads its weights as they load",
-        needed_if="always",
     ),
     Patch(
         "act-order-check",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        _MODEL_BUILD,
         f"{_HERE}.model_fixes.act_order:apply",
         fault="With activation order (GPTQ's `desc_act`), Marlin can give wrong tokens at TP>1.",
-        remedy="stops start-up if a quantized kernel's result on a shard differs from its result on the whole layer",
-        needed_if="always; it tries the kernel that vLLM has picked",
+        remedy="stops start-up if a quantized kernel's result on a shard differs from that on the unsharded layer",
+        needed_if="always; it validates the kernel that vLLM has picked",
     ),
     Patch(
         "granite-speech",
@@ -158,7 +166,7 @@ PATCHES = (
         f"{_HERE}.model_fixes.granite_speech:softmax",
         fault="The audio encoder takes a softmax over each rank's columns: wrong features at TP>1.",
         remedy="gathers the columns before Granite Speech's softmax; this changes outputs at TP>1, to those of TP=1",
-        needed_if="a trial call hands a column-parallel layer's output to the softmax",
+        needed_if="a probe call hands a column-parallel layer's output to the softmax",
         absent="this vLLM has no Granite Speech",
         moved_if="GraniteSpeechForConditionalGeneration",
     ),
@@ -178,82 +186,61 @@ PATCHES = (
         remedy="annotates CompletionOutput.token_ids as a sequence of ints",
         needed_if="the annotation is a tuple",
     ),
-    Patch(
+    _chameleon_patch(
         "chameleon-norm-loader",
         (f"{_MODELS}.chameleon",),
         f"{_HERE}.model_fixes.chameleon:norm_loader",
         fault="The q/k norms don't load at TP>1 up to 0.5.4, nor later with fewer KV heads than ranks.",
         remedy="loads each rank's heads of Chameleon's q/k norms",
         needed_if="the norms have no loader, or vLLM's plain row-parallel one",
-        absent=_NO_CHAMELEON,
-        moved_if="ChameleonForConditionalGeneration",
-        removed=True,
     ),
-    Patch(
+    _chameleon_patch(
         "chameleon-logits",
         (f"{_MODELS}.chameleon",),
         f"{_HERE}.model_fixes.chameleon:logits",
         fault="Masking image tokens crashes the ranks that have no logits, and the engine hangs.",
         remedy="lets Chameleon's compute_logits return None",
-        needed_if="a trial call without logits raises",
-        absent=_NO_CHAMELEON,
-        moved_if="ChameleonForConditionalGeneration",
-        removed=True,
+        needed_if="a probe call without logits raises",
     ),
-    Patch(
+    _chameleon_patch(
         "chameleon-swin-norm",
         (f"{_MODELS}.chameleon",),
         f"{_HERE}.model_fixes.chameleon:swin_norm",
         fault="With `swin_norm` (the 30B model) the last residual is added twice: wrong tokens, even at TP=1.",
         remedy="adds the residual once; this changes the outputs of swin_norm models, to Hugging Face's",
-        needed_if="a trial call of the layer returns a residual that it has already added",
-        absent=_NO_CHAMELEON,
-        moved_if="ChameleonForConditionalGeneration",
-        removed=True,
+        needed_if="a probe call of the layer returns a residual that it has already added",
     ),
-    Patch(
+    _chameleon_patch(
         "chameleon-image-dtype",
         (f"{_MODELS}.chameleon",),
         f"{_HERE}.model_fixes.chameleon:image_dtype",
         fault="Pixels are cast to the checkpoint's dtype, which fails or rounds them if the model runs in another.",
         remedy="casts Chameleon's pixels to the dtype that the model runs in",
-        needed_if="a trial's pixels are cast to the config's dtype",
-        absent=_NO_CHAMELEON,
-        moved_if="ChameleonForConditionalGeneration",
-        removed=True,
+        needed_if="a probe's pixels are cast to the config's dtype",
     ),
-    Patch(
+    _medusa_patch(
         "medusa-logits",
         (f"{_MODELS}.medusa",),
         f"{_HERE}.model_fixes.medusa:logits",
         fault="`compute_logits` and `sample` crash on the ranks that have no logits.",
         remedy="lets Medusa's compute_logits and sample return an empty list",
-        needed_if="a trial call without logits raises",
-        absent=_NO_MEDUSA,
-        moved_if="Medusa",
-        removed=True,
+        needed_if="a probe call without logits raises",
     ),
-    Patch(
+    _medusa_patch(
         "medusa-token-map",
         (f"{_MODELS}.medusa",),
         f"{_HERE}.model_fixes.medusa:token_map",
         fault="The loader moves `token_map` to the device but drops the result, and never reports it as loaded.",
         remedy="keeps Medusa's token_map on the rank's device, and reports it as loaded",
-        needed_if="a trial load leaves it behind, or does not report it",
-        absent=_NO_MEDUSA,
-        moved_if="Medusa",
-        removed=True,
+        needed_if="a probe load leaves it behind, or does not report it",
     ),
-    Patch(
+    _medusa_patch(
         "medusa-head-size",
         (f"{_MODELS}.medusa",),
         f"{_HERE}.model_fixes.medusa:head_size",
-        fault="With a `token_map` the heads don't load, at any TP size: they are built for the whole vocabulary.",
+        fault="With a `token_map` the heads don't load, at any TP size: they are built for the full vocabulary.",
         remedy="builds Medusa's heads for the tokens in its token_map",
-        needed_if="a trial model's heads are as large as the whole vocabulary",
-        absent=_NO_MEDUSA,
-        moved_if="Medusa",
-        removed=True,
+        needed_if="a probe model's heads are as large as the full vocabulary",
     ),
     Patch(
         "medusa-draft-tp",
@@ -271,23 +258,20 @@ PATCHES = (
         f"{_HERE}.worker.propagate:apply",
         fault="A spawned or remote worker does not run the user's import.",
         remedy="sends the shim and its settings along with vLLM's configuration",
-        needed_if="always",
     ),
     Patch(
         "rank-check",
         ("vllm.distributed.parallel_state",),
-        f"{_HERE}.worker.rank_check:rank_check",
+        f"{_HERE}.worker.rank_check:apply",
         fault="Ranks that are set up differently would wait for each other for ever.",
         remedy="stops start-up if a rank lacks the shim or has other versions or settings",
-        needed_if="always",
     ),
     Patch(
         "load-check",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
-        f"{_HERE}.worker.rank_check:load_check",
+        _MODEL_BUILD,
+        f"{_HERE}.model_build.load_check:apply",
         fault="A patch could fail on some ranks only.",
         remedy="rolls back on all ranks a patch that failed on one, and then builds the model as stock",
-        needed_if="always",
     ),
     Patch(
         "metrics",
@@ -309,11 +293,10 @@ PATCHES = (
     ),
     Patch(
         "metrics-worker",
-        (f"{_LOADER}.loader", f"{_LOADER}.utils"),
+        _MODEL_BUILD,
         f"{_HERE}.worker.metrics:report",
         fault="As for metrics.",
         remedy="has an engine's first worker write its counts where the engine reads them",
-        needed_if="always",
     ),
     Patch(
         "compile-cache",
@@ -329,7 +312,6 @@ PATCHES = (
         f"{_HERE}.weights.sharded_state:sharded_state",
         fault="One rank's tensors, saved or cached in one layout, would load into another without an error.",
         remedy="refuses to save a split tower rank by rank, or to load tensors into a layout that is not theirs",
-        needed_if="always",
     ),
     Patch(
         "tensorizer",
@@ -337,7 +319,6 @@ PATCHES = (
         f"{_HERE}.weights.tensorized:apply",
         fault="Tensorizer would take the files of a split tower for stock's, and give wrong features.",
         remedy="builds the vision tower in the layout that the tensorizer files have",
-        needed_if="always",
     ),
     Patch(
         "weight-cache",

@@ -1,4 +1,4 @@
-"""A patch's declaration, and what can become of it."""
+"""A patch's declaration, its states, and the exceptions that lead to them."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ SKIPPED, UNSUPPORTED, FAILED = "skipped", "unsupported", "failed"
 class Patch(NamedTuple):
     name: str
     targets: tuple[str, ...]  # where releases keep the code; the first module that exists is patched
-    fix: str  # "module:function", called with the target and an Edits; may raise NotNeeded or Unsupported
+    fix: str  # "module:function", called with the target and an Edits; may raise NotNeeded or UnsupportedTarget
     fault: str
     remedy: str
-    needed_if: str
+    needed_if: str = "always"
     absent: str = ""  # why it is not needed when no target exists; without this, that is `unsupported`
     moved_if: str = ""  # a model class: if vLLM registers it though no target exists, the target has moved
     removed: bool = False  # the newest tested release lacks the target too, so later ones may as well

@@ -1,9 +1,8 @@
-"""Where a patch stands in this process."""
+"""Works out a patch's state in this process."""
 
 from __future__ import annotations
 
 import sys
-from types import ModuleType
 
 from .edits import Edits
 from .modules import NEWEST_TESTED, registered_classes, release, source_path, target_of
@@ -11,30 +10,21 @@ from .patch import NOT_NEEDED, PENDING, UNSUPPORTED, Patch
 
 
 class Attempt:
-    """All that is known of a patch that has been tried or given up. A patch without one may still be applied."""
+    """The edits and state of a patch that has been applied or given up. A patch without one may still be applied."""
 
-    def __init__(self, edits: Edits, target: ModuleType | None = None) -> None:
+    def __init__(self, edits: Edits) -> None:
         self.edits = edits
         self.state, self.reason = PENDING, "it is being applied"
-        self._spec = target and target.__spec__
-
-    @property
-    def is_stale(self) -> bool:
-        """Whether the target has been reloaded since, which gives it a new spec."""
-        module = self._spec and sys.modules.get(self._spec.name)
-        return bool(module and module.__spec__ is not self._spec)
 
 
 def before_attempt(patch: Patch) -> tuple[str, str]:
-    """The state of a patch that has not been tried, and the reason."""
+    """Return the state of a patch that has not been applied yet, and the reason."""
     if source_path("vllm") is None:
         return PENDING, "vLLM is not installed"
     target = target_of(patch)
     if target is not None:
-        return (
-            PENDING,
-            f"{patch.waits_for if patch.waits_for and target in sys.modules else target} is not imported yet",
-        )
+        awaited = patch.waits_for if patch.waits_for and target in sys.modules else target
+        return PENDING, f"{awaited} is not imported yet"
     if not patch.absent:
         return UNSUPPORTED, f"vLLM has no {patch.targets[0]}"
     if patch.moved_if in registered_classes():

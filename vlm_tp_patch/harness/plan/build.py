@@ -17,10 +17,10 @@ import torch
 from ...encoder import tower_plan
 from ...encoder.strategies.sequence_parallel.block import SequenceParallelBlock
 from ...encoder.tower import tower_of
-from ...integration.compat.loading import ModelBuilding
 from ...integration.compat.vllm_group import VllmGroup
 from ...integration.encoders.native.encoder import native_encoder_of
 from ...integration.encoders.native.tp1_diff import keep_scalars_readable
+from ...integration.model_build import stages
 from ...patching.edits import Edits
 from ...patching.modules import target_of
 from ...patching.registry import registry
@@ -88,7 +88,7 @@ def _on_meta(config: Any) -> Any:
     edits.set(VllmGroup, "barrier", lambda *_: None)
     edits.set(tower_plan, "device_memory", lambda _: sys.maxsize)  # the report says where `auto` would differ
     keep_scalars_readable(edits)
-    edits.wrap(loader, ModelBuilding(loader).function, build)
+    edits.wrap(loader, stages.function_name(loader), build)
     try:
         with model_level.current(config):
             return model_level.get_model(config)

@@ -32,11 +32,9 @@ from ..compat import graph_breaks, sample
 from ..compat.collectives import single_rank_group
 from ..compat.config_view import VllmConfigView
 from ..compat.fused_ops import FusedOps
-from ..compat.introspection import arguments
 from ..compat.layers import holds_quantized, is_plain_linear, language_parts
-from ..compat.loading import ModelBuilding
 from ..compat.vllm_group import VllmGroup
-from ..model_build import rebuild
+from ..model_build.stages import ModelBuild, add_stage
 from ..worker import memory
 from .native.encoder import replica_of
 
@@ -46,12 +44,11 @@ SAMPLE_SIZE = 1792, 1792  # as many patches as the largest graph takes
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
-    seam = ModelBuilding(loader)
     if source_path(memory.WORKER) is None:
         raise Absent("this vLLM has no V1 engine, and does not compile")
 
-    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        engine, model = VllmConfigView(seam.config(arguments(original, *args, **kwargs))), original(*args, **kwargs)
+    def stage(build: ModelBuild, proceed: Callable[[], nn.Module]) -> nn.Module:
+        engine, model = build.config, proceed()
         method = next((name for name in ENCODE if hasattr(model, name)), None)
         if engine.multimodal is None or method is None or any(map(tower_of, model.modules())):
             return model
@@ -68,7 +65,7 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         memory.reserve(model, memory.Reservation(edits, kernels.capture))
         return model
 
-    edits.wrap(loader, seam.function, rebuild.optional(edits, initialize))
+    add_stage(loader, edits, stage, optional=True)
 
 
 def fast_kernels_of(model: Any) -> FastKernels | None:
@@ -101,7 +98,7 @@ class FastKernels:
     def in_force(self) -> Iterator[None]:
         """Enclose a call of the encoder. If setting the kernels up fails, the patch is rolled back and the call goes on."""
         with ExitStack() as stack:
-            with self.edits.or_stock():
+            with self.edits.fall_back_on_error():
                 if self.edits.active:
                     fused_ops = self._fused_ops or self._find_modules()
                     mlps = [override for override in self._mlp_overrides if "forward" not in vars(override.owner)]
@@ -195,7 +192,7 @@ class FastKernels:
 
     def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
         fast = None
-        with self.edits.or_stock():
+        with self.edits.fall_back_on_error():
             if len(args) == 1 and not kwargs and _suits_tensor_cores(args[0]) and mlp.is_unchanged():
                 if not (mlp.is_validated or torch.cuda.is_current_stream_capturing()):
                     self._try_out(mlp, args[0])

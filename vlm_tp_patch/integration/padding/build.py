@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -17,71 +15,68 @@ from torch import nn
 
 from ...encoder import pytree
 from ...encoder.overrides import Override, overridden
-from ...patching.edits import Edits, need
+from ...patching.edits import Edits
 from ...patching.modules import MODELS
 from ...telemetry.records import summary_of
 from ..compat import marks
 from ..compat.layers import cuts_a_group
-from ..compat.loading import ModelBuilding, set_weight_loader
+from ..compat.loading import set_weight_loader
+from ..model_build.stages import ModelBuild, Proceed, add_stage
 from .decide import REFUSAL, padded, padding_of
 from .plan import COUNTS, PROJECTIONS, Counts, Padding
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
-    seam = ModelBuilding(loader)
-    signature = inspect.signature(need(loader, seam.function))
-
-    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def stage(build: ModelBuild, proceed: Proceed) -> nn.Module:
         padding = refusal = None
-        with edits.or_stock():
-            call = signature.bind(*args, **kwargs)
-            given = call.arguments
-            model_config = given.get("model_config") or seam.config(given).model_config
-            padding, refusal = padding_of(model_config), getattr(model_config, REFUSAL, None)
-        if padding is None or Counts.of(model_config.hf_text_config) == padding.after:  # or a part of the model
-            model = original(*args, **kwargs)
-            if refusal and any(map(cuts_a_group, model.modules())):
-                raise ValueError(refusal)
-            return model
-        model_config = padded(model_config)
-        if "model_config" in given:
-            given["model_config"] = model_config
-        if "vllm_config" in given:
-            given["vllm_config"] = copy.copy(given["vllm_config"])
-            given["vllm_config"].model_config = model_config
-        with _towers_unpadded(padding, model_config.hf_text_config):
-            model = original(*call.args, **call.kwargs)
-        _pad_on_loading(model, padding)
-        _load_by_the_checkpoints_counts(model, padding)
-        getattr(loader, "record_metadata_for_reloading", lambda _: None)(model)  # a reload restores the loaders
+        with edits.fall_back_on_error():
+            padding, refusal = padding_of(build.model_config), getattr(build.model_config, REFUSAL, None)
+        # A config that has the padded counts is a submodel's: the build of the outer model pads its weights.
+        if padding and Counts.of(build.model_config.hf_text_config) != padding.after:
+            return _build_padded(build, proceed, padding)
+        model = proceed()
+        if refusal and any(map(cuts_a_group, model.modules())):
+            raise ValueError(refusal)
         return model
 
-    edits.wrap(loader, seam.function, initialize)
+    add_stage(loader, edits, stage)
+
+
+def _build_padded(build: ModelBuild, proceed: Proceed, padding: Padding) -> nn.Module:
+    """Build the model from a padded copy of its config, and make its weight loaders pad the checkpoint's tensors."""
+    model_config = padded(build.model_config)
+    with _towers_unpadded(padding, model_config.hf_text_config):
+        model = proceed(build.with_model_config(model_config))
+    _pad_on_loading(model, padding)
+    _unpad_configs_while_loading(model, padding)
+    if hasattr(build.loader, "record_metadata_for_reloading"):  # a reload restores the recorded weight loaders
+        build.loader.record_metadata_for_reloading(model)
+    return model
 
 
 def _unpadded(padding: Padding, configs: Iterable[Any]) -> AbstractContextManager[None]:
-    """Inside, these padded text configs have the checkpoint's counts."""
-    counts = [(name, old) for name, old, new in zip(COUNTS, padding.before, padding.after) if old != new]
-    places = [
-        (config, getattr(config, "attribute_map", {}).get(name, name), old)
-        for config in configs
-        for name, old in counts
-    ]
-    return overridden([Override(config, name, old) for config, name, old in places])
+    """Give these padded text configs the checkpoint's counts for a `with` block."""
+    changed = {name: old for name, old, new in zip(COUNTS, padding.before, padding.after) if old != new}
+    overrides = []
+    for config in configs:
+        aliases = getattr(config, "attribute_map", {})  # a config may store a count under a name of its own
+        overrides += [Override(config, aliases.get(name, name), old) for name, old in changed.items()]
+    return overridden(overrides)
 
 
 def _towers_unpadded(padding: Padding, text_config: Any) -> AbstractContextManager[Any]:
-    """A projector may take its width from the language model's MLP, as NVLM's does."""
+    """Build towers with the checkpoint's counts: a projector may take its width from the MLP, as NVLM's does."""
     interface = getattr(sys.modules.get(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
     if not hasattr(interface, marks.MARK):
         return nullcontext()
     return marks.following(interface, lambda *_: _unpadded(padding, [text_config]))
 
 
-def _load_by_the_checkpoints_counts(model: Any, padding: Padding) -> None:
-    """A model may reshape a stored tensor by its config before the layer's loader pads it, as Mistral's does."""
+def _unpad_configs_while_loading(model: Any, padding: Padding) -> None:
+    """Show `load_weights` the checkpoint's counts: Mistral's reshapes a tensor by them before it is padded."""
     stock = model.load_weights
-    configs = [own for m in model.modules() if (own := vars(m).get("config")) and Counts.of(own) == padding.after]
+    candidates = (vars(module).get("config") for module in model.modules())
+    configs = [config for config in candidates if config and Counts.of(config) == padding.after]
 
     @functools.wraps(stock)
     def load_weights(*args: Any, **kwargs: Any) -> Any:
@@ -92,8 +87,8 @@ def _load_by_the_checkpoints_counts(model: Any, padding: Padding) -> None:
             if not re.search("shape|size", str(error)) and str(error):
                 raise
             raise ValueError(
-                f"vlm_tp_patch can't pad this model for TP={padding.size}: with {padding.changes()}, a weight does not "
-                f"fit ({summary_of(error)}). Use a TP size that divides these counts."
+                f"vlm_tp_patch can't pad this model for TP={padding.tp_size}: with {padding.changes()}, a weight "
+                f"does not fit ({summary_of(error)}). Use a TP size that divides these counts."
             ) from error
 
     model.load_weights = load_weights
@@ -106,15 +101,15 @@ def _pad_on_loading(model: nn.Module, padding: Padding) -> None:
             params: dict[str, Any] = dict(layer.named_parameters(recurse=False))
             for tensor, param in params.items():
                 try:
-                    run = padding.groups.run(tensor, axis)
+                    feature_axis = padding.groups.feature_axis(tensor, axis)
                 except KeyError:
-                    raise ValueError(f"vlm_tp_patch can't pad {name}.{tensor} for TP={padding.size}") from None
-                if run:
+                    raise ValueError(f"vlm_tp_patch can't pad {name}.{tensor} for TP={padding.tp_size}") from None
+                if feature_axis:
                     set_weight_loader(param, _padding_loader(param.weight_loader, padding, tensor, parts, axis))
 
 
 def _has_padded_size(layer: Any, padding: Padding, parts: str, axis: int) -> bool:
-    """For one of vLLM's linear layers, over all ranks, and without the KV heads that vLLM repeats itself."""
+    """Return whether a vLLM linear layer has the padded size, over all ranks and before vLLM repeats KV heads."""
     if hasattr(layer, "total_num_kv_heads"):
         lengths = [heads * layer.head_size for heads in (layer.total_num_heads, layer.total_num_kv_heads)]
         return lengths == [padding.length(padding.after, part) for part in "qk"]
@@ -124,12 +119,23 @@ def _has_padded_size(layer: Any, padding: Padding, parts: str, axis: int) -> boo
 def _padding_loader(
     load: Callable[..., Any], padding: Padding, tensor: str, parts: str, axis: int
 ) -> Callable[..., Any]:
-    """A tower's layer may have the same name and size by chance. Its weights fit as they come."""
+    """Wrap the weight loader `load` so that it gets the checkpoint's tensor padded.
+
+    A tower's layer may have the same name and size by chance. Its weights already fit, and pass unchanged.
+    """
 
     @functools.wraps(load)
     def load_padded(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        (shard,) = (*args, *kwargs.values()) or (None,)
-        own = parts if shard is None else shard if isinstance(shard, str) else "m" * len(pytree.leaves(shard))
-        return load(param, padding.pad_stored(tensor, loaded_weight, own, axis), *args, **kwargs)
+        stored_parts = _parts_in_shard(parts, *args, *kwargs.values())  # the shard id, by position or by any name
+        return load(param, padding.pad_stored(tensor, loaded_weight, stored_parts, axis), *args, **kwargs)
 
     return load_padded
+
+
+def _parts_in_shard(layer_parts: str, shard_id: str | int | tuple[int, ...] | None = None) -> str:
+    """Return which of a fused layer's parts a stored tensor holds, from the shard id that vLLM gives its loader."""
+    if shard_id is None:  # the checkpoint has them fused too
+        return layer_parts
+    if isinstance(shard_id, str):  # "q", "k" or "v"
+        return shard_id
+    return "m" * len(pytree.leaves(shard_id))  # the indices of the gate and up projections that it holds

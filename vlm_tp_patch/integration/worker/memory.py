@@ -47,7 +47,7 @@ def reserve(model: Any, reservation: Reservation) -> None:
         is_extensible = lookup(worker, "cache_config.enable_extensible_kv_cache")
         waiting[:] = [worker] if is_extensible else []
         for each in reservations_of(worker.get_model()):
-            with each.edits.or_stock(PeerLost):
+            with each.edits.fall_back_on_error(PeerLost):
                 if is_extensible:
                     need(module, MEASURE)
                 elif _is_active_on_all(each):
@@ -57,7 +57,7 @@ def reserve(model: Any, reservation: Reservation) -> None:
     def measure(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
         blocks = original(*args, **kwargs)
         for each in reservations_of((worker := waiting.pop()).get_model()) if waiting else ():
-            with each.edits.or_stock(PeerLost):
+            with each.edits.fall_back_on_error(PeerLost):
                 if _is_active_on_all(each):
                     cache = arguments(original, *args, **kwargs)["kv_cache"]
                     blocks = _take_from_extensible(worker, each, cache, blocks)

@@ -27,10 +27,10 @@ from ...compat import encoder_runner
 from ...compat.config_view import VllmConfigView
 from ...compat.introspection import arguments
 from ...compat.layers import has_parallel_layers, is_skipped
-from ...compat.loading import ModelBuilding
 from ...compat.marks import MARK
 from ...compat.vllm_group import VllmGroup
 from ...model_build import rebuild
+from ...model_build.stages import ModelBuild, add_stage
 from ...weights import layout
 from ...worker import memory
 from .. import data_flag
@@ -44,30 +44,23 @@ _is_building: ContextVar[bool] = ContextVar("a model may build its parts by the 
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
-    seam = ModelBuilding(loader)
     if not encoder_runner.exists():
         raise Absent("this vLLM has no encoder runner, so its native towers run as stock")
-
-    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = arguments(original, *args, **kwargs)
-        return _stage(
-            edits, VllmConfigView(seam.config(given)), seam.model_class(given), lambda: original(*args, **kwargs)
-        )
-
-    edits.wrap(loader, seam.function, rebuild.optional(edits, initialize))
+    add_stage(loader, edits, partial(_stage, edits), optional=True)
 
 
-def _stage(edits: Edits, config: VllmConfigView, model_class: type, construct: Construct) -> nn.Module:
+def _stage(edits: Edits, build: ModelBuild, construct: Construct) -> nn.Module:
+    config = build.config
     if config.multimodal is None or config.get("parallel_config.tensor_parallel_size") == 1 or _is_building.get():
         return construct()
     interface = getattr(import_module(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
     if not hasattr(interface, MARK):
         registry.give_up(PATCH, UNSUPPORTED, f"SupportsMultiModal has no {MARK}")
         return construct()
-    wants_data_mode = data_flag.asks_for_own_towers(config) and not data_flag.tower_patch(model_class.__name__)
+    wants_data_mode = data_flag.asks_for_own_towers(config) and not data_flag.tower_patch(build.model_class.__name__)
     token = _is_building.set(True)
     try:
-        return _build(edits, config, interface, construct, wants_data_mode, _obstacle(config, model_class))
+        return _build(edits, config, interface, construct, wants_data_mode, _obstacle(config, build.model_class))
     finally:
         _is_building.reset(token)
 
