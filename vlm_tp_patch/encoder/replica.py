@@ -85,7 +85,7 @@ class Replica:
         self.weights.free()
 
     def modules(self) -> Copies:
-        """Return the replica of each module in the towers, after `fill`. Raises Unsupported if they have other layers."""
+        """Return the replica of each module in the towers, after `fill`. Raises Unsupported if layers differ."""
         if not self._copies or self._guard.has_changed():
             if self._structure() != self._layers:
                 raise Unsupported("the tower has other layers than when it was built")

@@ -12,7 +12,7 @@ from torch import nn
 from ..distributed.group import Group
 from ..distributed.sync import is_on_local_shard
 from ..telemetry.events import TowerEvents
-from ..telemetry.records import NONE, ONE_RANK, WEIGHTS, TowerPlan
+from ..telemetry.records import ONE_RANK, TENSOR_PARALLEL, UNSPLIT, TowerPlan
 from .batch import TowerBatch
 from .call import Call
 from .executor import EncoderExecutor
@@ -38,7 +38,7 @@ class Tower:
 
     def __init__(self, model: nn.Module, plan: TowerPlan, group: Group, events: TowerEvents, options: Options) -> None:
         self.model, self.plan, self.group = model, plan, group
-        self.is_sharded = bool(plan.split_layers)
+        self.is_sharded = bool(plan.sharded_layers)
         self.is_replicated = plan.mode == "data" and group.world_size > 1
         self.has_sequence_parallelism = self.is_replicated and options.mode == "auto"
         self.needs_warm_up = options.in_engine  # until all ranks have made a call together
@@ -52,14 +52,14 @@ class Tower:
     def _make_strategies(self) -> list[Strategy[TowerBatch]]:
         state, local = self.executor.state, self.local
         if self.is_sharded:
-            return [EveryRank(state, local, WEIGHTS)]
+            return [EveryRank(state, local, TENSOR_PARALLEL)]
         if not self.is_replicated:
             reason = ONE_RANK if self.group.world_size == 1 else "none of its layers could be split"
-            return [EveryRank(state, local, NONE, reason)]
+            return [EveryRank(state, local, UNSPLIT, reason)]
         if not self.has_sequence_parallelism:
-            return [self.data_parallel, EveryRank(state, local, NONE)]
+            return [self.data_parallel, EveryRank(state, local, UNSPLIT)]
         sequence_parallel = SequenceParallel(state, local, self.data_parallel, self._validate_sequence_parallel)
-        return [self.data_parallel, sequence_parallel, EveryRank(state, local, NONE)]
+        return [self.data_parallel, sequence_parallel, EveryRank(state, local, UNSPLIT)]
 
     @property
     def device(self) -> torch.device:

@@ -67,7 +67,7 @@ def _plan_on_all_ranks(
 
     def facts(planned: PlannedTowers) -> dict[str, Any]:
         plan = planned.towers[0].plan
-        return {"mode": plan.mode, "size in bytes": plan.whole_bytes, "split layers": plan.split_layers}
+        return {"mode": plan.mode, "size in bytes": plan.total_bytes, "split layers": plan.sharded_layers}
 
     try:
         _, too_large = run_at_startup(group, is_too_large, bool, what)
@@ -105,9 +105,9 @@ def _plan(
         mode,
         group.world_size,
         bytes_per_rank=total_bytes - replaced + _bytes(p for shard in shards for p in shard.value.parameters()),
-        whole_bytes=total_bytes,
-        split_layers=tuple(planner.join(path, layer) for layer in sharding.sharded),
-        whole_layers={planner.join(path, layer): reason for layer, reason in sharding.replicated.items()},
+        total_bytes=total_bytes,
+        sharded_layers=tuple(planner.join(path, layer) for layer in sharding.sharded),
+        replicated_layers={planner.join(path, layer): reason for layer, reason in sharding.replicated.items()},
         fused_blocks=len(fused),
     )
     tower = tower_class(model, plan, group, tower_events, options)

@@ -28,8 +28,8 @@ _NOT_PARALLEL_LABELS = {
     records.TOO_SLOW: "not_faster",
 }
 _FALLBACK_LABELS = {
-    records.RUNS_WHOLE: "runs_whole",
-    records.NO_SINGLE_ITEM: "no_single_item",
+    records.RUNS_UNSPLIT: "runs_whole",
+    records.NO_SEQUENCE_PARALLELISM: "no_single_item",
     records.RUNS_AS_STOCK: "runs_as_stock",
     records.NO_PADDING: "no_padding",
     records.NO_GRAPHS: "no_cuda_graphs",
@@ -42,7 +42,7 @@ def counts_of(record: Record) -> Iterator[Count]:
     if isinstance(record, CallRecord):
         yield "encoder_calls", (record.split,), 1
         yield "encoder_items", (record.split,), record.items
-        if record.split in (records.NONE, records.STOCK):
+        if record.split in (records.UNSPLIT, records.STOCK):
             yield "undivided_calls", (_NOT_PARALLEL_LABELS.get(record.reason, "fallback"),), 1
     elif isinstance(record, EncoderTime):
         yield "encoder_seconds", (), record.seconds

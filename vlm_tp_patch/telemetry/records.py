@@ -6,30 +6,34 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, Union
 
-# How a call is divided among the ranks.
-NONE, ITEMS, TOKENS, WEIGHTS = "none", "items", "tokens", "weights"
-STOCK = "stock"  # as vLLM divides a tower of its own, if it does
-MIXED = "mixed"  # some items by tokens, and the others shared out
-# Why a call is not divided, where no shortcut has failed.
+# The strategy that ran a call. The values are public, as the label `split` in logs, JSON and metrics.
+UNSPLIT, DATA_PARALLEL, SEQUENCE_PARALLEL, TENSOR_PARALLEL = "none", "items", "tokens", "weights"
+STOCK = "stock"  # vLLM's own code, which for a native tower is tensor parallelism
+MIXED = "mixed"  # some items sequence-parallel, and the others data-parallel
+# Why a call is not split, where nothing has failed.
 ONE_RANK, ONE_ITEM, NO_ITEM = "it has one rank", "it has one item", "it has no item"
-TOO_SLOW = "dividing it would take longer"
+TOO_SLOW = "splitting it would take longer"
 # How the consequence of a Fallback ends.
-RUNS_WHOLE, NO_SINGLE_ITEM, NO_GRAPHS = "runs whole", "divides no single item", "runs without CUDA graphs"
-ONLY_PROJECTIONS, LEFT_AS_STOCK = "splits only its projections", "is left as stock"
+RUNS_UNSPLIT, NO_SEQUENCE_PARALLELISM, NO_GRAPHS = (
+    "runs unsplit",
+    "runs without sequence parallelism",
+    "runs without CUDA graphs",
+)
+ONLY_PROJECTIONS, LEFT_AS_STOCK = "shards only its projections", "is left as stock"
 RUNS_AS_STOCK, NO_PADDING = "runs as on stock", "is not padded"
 
 
 class ModelBuilt(NamedTuple):
-    """The first rank publishes it."""
+    """What the shim does for a model that has just been built. The first rank publishes it."""
 
     model_class: str
     ranks: int
-    deeds: Mapping[str, str]  # patch -> what it does for this model
+    actions: Mapping[str, str]  # patch -> what it does for this model
     why_unsplit: str  # empty if a tower is split
 
     def describe(self) -> str:
-        text = "; ".join(self.deeds.values()) or f"nothing to do, because {self.why_unsplit}"
-        unsplit = f". No tower is split, because {self.why_unsplit}" if self.deeds and self.why_unsplit else ""
+        text = "; ".join(self.actions.values()) or f"nothing to do, because {self.why_unsplit}"
+        unsplit = f". No tower is split, because {self.why_unsplit}" if self.actions and self.why_unsplit else ""
         return f"{self.model_class} at TP={self.ranks}: {text}{unsplit}"
 
 
@@ -39,21 +43,21 @@ class TowerPlan(NamedTuple):
     mode: str
     ranks: int
     bytes_per_rank: int
-    whole_bytes: int
-    split_layers: tuple[str, ...] = ()
-    whole_layers: Mapping[str, str] = {}  # layer -> why weights mode does not split it
+    total_bytes: int
+    sharded_layers: tuple[str, ...] = ()
+    replicated_layers: Mapping[str, str] = {}  # layer -> why weights mode does not shard it
     fused_blocks: int = 0
 
     def describe(self) -> str:
         text = (
             f"{self.name}: {self.mode} mode on {self.ranks} rank{'s' * (self.ranks > 1)}, "
-            f"{self.bytes_per_rank / 1e6:.3f} of {self.whole_bytes / 1e6:.3f} MB of weights per rank"
+            f"{self.bytes_per_rank / 1e6:.3f} of {self.total_bytes / 1e6:.3f} MB of weights per rank"
         )
-        for reason in dict.fromkeys(self.whole_layers.values()):
-            layers = [layer for layer, own in self.whole_layers.items() if own == reason]
+        for reason in dict.fromkeys(self.replicated_layers.values()):
+            layers = [layer for layer, why in self.replicated_layers.items() if why == reason]
             if len(layers) > 3:
                 layers = list(dict.fromkeys(map(any_block, layers)))
-            text += f"; left whole: {', '.join(layers)} ({reason})"
+            text += f"; left replicated: {', '.join(layers)} ({reason})"
         return text
 
 
@@ -62,12 +66,12 @@ class CallRecord(NamedTuple):
     method: str
     split: str
     items: int  # 0 if they were not told apart
-    own_items: int  # those that this rank worked on
-    reason: str  # why the split is NONE or STOCK
+    local_items: int  # those that this rank worked on
+    reason: str  # why the split is UNSPLIT or STOCK
 
 
 class EncoderTime(NamedTuple):
-    """Of one call in an engine, on this rank's device."""
+    """The time of one call in an engine, on this rank's device."""
 
     seconds: float
 
@@ -108,5 +112,5 @@ def summary_of(error: BaseException) -> str:
 
 
 def any_block(layer: str) -> str:
-    """`blocks.7.attn` becomes `blocks.*.attn`."""
+    """Replace the indices in a path: `blocks.7.attn` becomes `blocks.*.attn`."""
     return re.sub(r"\.\d+\b", ".*", layer)

@@ -33,7 +33,7 @@ def test_the_engine_does_what_was_planned(mode, monkeypatch):
     engine = call(CASE, serve, engine_args(CASE), CASES[CASE].prompts(), env=env)
 
     [built] = [record for record in engine.records if isinstance(record, ModelBuilt)]
-    assert (plan["model_class"], plan["patches"]) == (built.model_class, built.deeds)
+    assert (plan["model_class"], plan["patches"]) == (built.model_class, built.actions)
     assert engine.log.count(built.describe()) == 1 and "splits model.vision_tower" in built.describe()
     assert plan["patched"]["weight_bytes"] == engine.value
     towers = {(r.name, r.mode, r.bytes_per_rank) for r in engine.records if isinstance(r, TowerPlan)}
@@ -50,7 +50,7 @@ def test_the_engine_does_what_was_planned_for_a_tower_that_vllm_implements():
     engine = call(case.name, serve, engine_args(case.name), case.prompts(), env=env)
 
     [built] = [record for record in engine.records if isinstance(record, ModelBuilt)]
-    assert (plan["model_class"], plan["patches"]) == (built.model_class, built.deeds)
+    assert (plan["model_class"], plan["patches"]) == (built.model_class, built.actions)
     assert plan["stock"]["weight_bytes"] == plan["patched"]["weight_bytes"] == engine.value
     assert "one image or tile: as on stock\n  several: they are shared out" in report.text(plan)
 

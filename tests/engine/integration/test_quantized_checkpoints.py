@@ -174,11 +174,11 @@ def test_what_cannot_be_padded_is_refused_before_weights_load(tmp_path):
 
 def test_an_fp8_tower_with_three_heads_stays_whole_and_shares_images(tmp_path):
     args, prompts = process.call(save_llava, tmp_path, env=OFF).value, prompts_for_llava()
-    args["max_num_seqs"] = 1  # so that there is a call after the first, which runs whole
+    args["max_num_seqs"] = 1  # so that there is a call after the first, which runs unsplit
     finished = generate(args, 2, prompts)
     compare_logprobs(generate(args, 1, prompts, OFF).value, finished.value, tolerance=0.02)
     assert {plan.mode for plan in towers_of(finished)} == {"data"}
-    assert any(call.own_items < call.items for call in finished.records if isinstance(call, CallRecord))
+    assert any(call.local_items < call.items for call in finished.records if isinstance(call, CallRecord))
     with pytest.raises(RunFailed, match="3 is not divisible by 2"):
         process.call(on_ranks, 2, _load, args, env=OFF, timeout=120)
 

@@ -57,7 +57,7 @@ def recorded():
 
 
 def calls_in(published):
-    return [(call.split, call.items, call.own_items) for call in published if isinstance(call, records.CallRecord)]
+    return [(call.split, call.items, call.local_items) for call in published if isinstance(call, records.CallRecord)]
 
 
 @torch.no_grad()

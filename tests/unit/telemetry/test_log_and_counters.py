@@ -32,7 +32,7 @@ def test_labels_hold_no_text_of_a_record_and_each_count_is_handed_over_once():
     tally = Counters()
     for number in range(100):
         tally.add(CallRecord(f"tower {number}", "forward", "none", 1, 1, f"KeyError: secret {number}"))
-        tally.add(Fallback("a patch", "tower", f"method{number} runs whole", f"secret {number}"))
+        tally.add(Fallback("a patch", "tower", f"method{number} runs unsplit", f"secret {number}"))
     tally.add(CallRecord("tower", "forward", "none", 1, 1, ONE_ITEM))
     tally.add(GaveUp("a patch", "failed", "secret"))
     counts = tally.take()

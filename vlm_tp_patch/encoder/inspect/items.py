@@ -99,7 +99,7 @@ def _extents(table: str, value: Any) -> list[tuple[int, ...]]:
 
 
 def _has_a_row_each(value: Any, count: int) -> bool:
-    """Return whether `value` has a row for each item. A flat sequence is as likely to be layer numbers, or to point at other items."""
+    """Return whether `value` has a row for each item. A flat sequence may be layer numbers, or indices."""
     if isinstance(value, torch.Tensor):
         return value.dim() > 1 and len(value) == count
     nested = isinstance(value, (list, tuple)) and all(isinstance(row, (list, tuple, torch.Tensor)) for row in value)

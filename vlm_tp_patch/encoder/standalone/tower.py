@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...telemetry.records import ITEMS, NO_ITEM, RUNS_WHOLE
+from ...telemetry.records import DATA_PARALLEL, NO_ITEM, RUNS_UNSPLIT
 from .. import pytree
 from ..batch import TowerBatch, call_modes
 from ..strategies.base import Plan, Strategy, not_applicable
@@ -30,7 +30,7 @@ class _DataParallelByCount(TowerDataParallel):
 class _EmptyBatch:
     """Most towers can't reshape an empty batch. So this runs one blank item, and cuts it out of the output."""
 
-    consequence = RUNS_WHOLE
+    consequence = RUNS_UNSPLIT
 
     def __init__(self, data_parallel: TowerDataParallel) -> None:
         self.data_parallel = data_parallel
@@ -47,7 +47,7 @@ class _EmptyBatch:
             emptied = [x if each.axis is None else x.narrow(each.axis, 0, 0) for x, each in zip(tensors, concats)]
             return pytree.unflatten(structure, emptied, classes)
 
-        return Plan(ITEMS, lambda: 0, run, 0)
+        return Plan(DATA_PARALLEL, lambda: 0, run, 0)
 
 
 class StandaloneTower(Tower):

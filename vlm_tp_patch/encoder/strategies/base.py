@@ -1,4 +1,4 @@
-"""What a strategy is. To add one, implement `Strategy`, and put it in the list that `Tower` or `NativeEncoder` keeps."""
+"""What a strategy is. To add one, implement `Strategy`, and list it in `Tower` or `NativeEncoder`."""
 
 from __future__ import annotations
 

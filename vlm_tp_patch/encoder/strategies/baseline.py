@@ -6,7 +6,7 @@ import math
 from functools import partial
 
 from ...distributed.sync import is_on_local_shard
-from ...telemetry.records import NONE, STOCK
+from ...telemetry.records import STOCK, UNSPLIT
 from ..batch import Batch, TowerBatch
 from ..local_runner import LocalRunner
 from .base import Plan, SharedState
@@ -26,7 +26,7 @@ class StockReplicated:
         def estimate() -> float:
             return self.fraction * self.state.cost_models[batch.cost_key].unsplit(batch.sizes)
 
-        return Plan(NONE, estimate, None, batch.num_items)
+        return Plan(UNSPLIT, estimate, None, batch.num_items)
 
 
 class StockTensorParallel:
@@ -62,7 +62,7 @@ class EveryRank:
             return self.state.cost_models[batch.cost_key].unsplit(batch.sizes) if batch.num_items == 1 else math.inf
 
         self.local.prepare(batch.call, batch.is_warm_up)
-        has_competitors = self.split == NONE and not self.reason and not is_on_local_shard()
+        has_competitors = self.split == UNSPLIT and not self.reason and not is_on_local_shard()
         if has_competitors and batch.is_warm_up and batch.device.type == "cuda":
             self.local.run_eagerly(batch.call)  # any later call may fall back to this, so vLLM has to see its memory
         return Plan(self.split, estimate, partial(self.local.run, batch.call), batch.num_items, reason=self.reason)

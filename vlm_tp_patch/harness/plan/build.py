@@ -25,7 +25,15 @@ from ...patching.edits import Edits
 from ...patching.modules import target_of
 from ...patching.registry import registry
 from ...telemetry import events
-from ...telemetry.records import ITEMS, NONE, STOCK, TOKENS, WEIGHTS, ModelBuilt, TowerPlan
+from ...telemetry.records import (
+    DATA_PARALLEL,
+    SEQUENCE_PARALLEL,
+    STOCK,
+    TENSOR_PARALLEL,
+    UNSPLIT,
+    ModelBuilt,
+    TowerPlan,
+)
 from .. import engine_options, model_level, runners
 
 
@@ -50,7 +58,7 @@ def attempt(engine_args: Mapping[str, Any], size: int, patched: bool) -> dict[st
         "cause": "",
         "model_class": type(model).__name__,
         "weight_bytes": sum(param.nbytes for param in model.parameters()),
-        "patches": dict(built.deeds) if built else {},
+        "patches": dict(built.actions) if built else {},
         "why_unsplit": built.why_unsplit if built else "the shim is off, or its patch load-check is",
         "towers": [
             *(_describe_split(module) for module in model.modules() if tower_of(module)),
@@ -103,14 +111,14 @@ def _describe_split(module: torch.nn.Module) -> dict[str, Any]:
 
 def _describe(plan: TowerPlan, divides: bool = False, goes_by_memory: bool = False) -> dict[str, Any]:
     """The splits that calls may get. Trials and the cost model, which need the weights, have the last word."""
-    if plan.split_layers:
-        one = several = WEIGHTS
+    if plan.sharded_layers:
+        one = several = TENSOR_PARALLEL
     elif plan.mode == "auto":
-        one, several = STOCK, ITEMS
+        one, several = STOCK, DATA_PARALLEL
     elif plan.mode == "data" and plan.ranks > 1:
-        one, several = TOKENS if divides else NONE, ITEMS
+        one, several = SEQUENCE_PARALLEL if divides else UNSPLIT, DATA_PARALLEL
     else:
-        one = several = NONE
+        one = several = UNSPLIT
     is_auto = goes_by_memory and plan.mode == "data" and plan.ranks > 1
     return {
         "name": plan.name,
@@ -118,9 +126,9 @@ def _describe(plan: TowerPlan, divides: bool = False, goes_by_memory: bool = Fal
         "one_item": one,
         "several_items": several,
         "bytes_per_rank": plan.bytes_per_rank,
-        "whole_bytes": plan.whole_bytes,
-        "left_whole": dict(plan.whole_layers),
-        "weights_mode_below_bytes": round(plan.whole_bytes / tower_plan.MAX_REPLICATED) if is_auto else None,
+        "whole_bytes": plan.total_bytes,
+        "left_whole": dict(plan.replicated_layers),
+        "weights_mode_below_bytes": round(plan.total_bytes / tower_plan.MAX_REPLICATED) if is_auto else None,
     }
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...telemetry.records import ITEMS, NONE, STOCK, TOKENS, WEIGHTS
+from ...telemetry.records import DATA_PARALLEL, SEQUENCE_PARALLEL, STOCK, TENSOR_PARALLEL, UNSPLIT
 from ..tables import number, table
 
 SPLITS = {
-    NONE: "every rank runs all of it",
+    UNSPLIT: "every rank runs all of it",
     STOCK: "as on stock",
-    ITEMS: "they are shared out among the ranks, if that holds for this tower and pays",
-    TOKENS: "its tokens are divided among the ranks, if a trial holds and that is faster",
-    WEIGHTS: "every rank runs its part of each layer",
+    DATA_PARALLEL: "they are shared out among the ranks, if that holds for this tower and pays",
+    SEQUENCE_PARALLEL: "its tokens are divided among the ranks, if a trial holds and that is faster",
+    TENSOR_PARALLEL: "every rank runs its part of each layer",
 }
 
 
@@ -42,7 +42,7 @@ def text(plan: dict[str, Any]) -> str:
 
 def _tower(tower: dict[str, Any]) -> list[str]:
     lines = [
-        f"{tower['name']}: {tower['bytes_per_rank'] / 1e6:,.1f} of {tower['whole_bytes'] / 1e6:,.1f} MB on each rank",
+        f"{tower['name']}: {tower['bytes_per_rank'] / 1e6:,.1f} of {tower['total_bytes'] / 1e6:,.1f} MB on each rank",
         f"  one image or tile: {SPLITS[tower['one_item']]}",
         f"  several: {SPLITS[tower['several_items']]}",
         *(f"  some layers are left whole: {reason}" for reason in dict.fromkeys(tower["left_whole"].values())),

@@ -21,7 +21,7 @@ def _share(record: Any) -> bytes:
     distributed = sys.modules.get("torch.distributed")
     if getattr(record, "split", None) != "items" or not (distributed and distributed.is_initialized()):
         return b""
-    return pickle.dumps(SimpleNamespace(rank=distributed.get_rank(), items=record.own_items))
+    return pickle.dumps(SimpleNamespace(rank=distributed.get_rank(), items=record.local_items))
 
 
 wrapt.register_post_import_hook(lambda module: module.readers.update(harness=_write), "vlm_tp_patch.telemetry.events")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
-from ...telemetry.records import NONE, STOCK, CallRecord, GaveUp, TowerPlan
+from ...telemetry.records import STOCK, UNSPLIT, CallRecord, GaveUp, TowerPlan
 from ..runners import EngineStarted
 
 
@@ -25,7 +25,7 @@ class Exercised:
     items_by_rank: list[int] = field(default_factory=list)  # those that each encoded in the calls divided by items
 
     def facts(self) -> dict[str, str]:
-        divided = [f"{count} by {split}" for split, count in self.calls.items() if split not in (NONE, STOCK)]
+        divided = [f"{count} by {split}" for split, count in self.calls.items() if split not in (UNSPLIT, STOCK)]
         sometimes = {"videos sent": self.videos, "audios sent": self.audios}
         shares = {"items on each rank": ", ".join(map(str, self.items_by_rank))} if self.items_by_rank else {}
         return {
@@ -33,7 +33,7 @@ class Exercised:
             **{name: str(count) for name, count in sometimes.items() if count},
             "calls divided": ", ".join(divided) or f"none. No tower was divided, because {self.why_undivided}",
             **shares,
-            "calls run whole": str(self.calls.get(NONE, 0)),
+            "calls run whole": str(self.calls.get(UNSPLIT, 0)),
             "patches skipped": ", ".join(f"{name} ({why})" for name, why in self.skipped_patches.items()) or "none",
             "engine arguments": " ".join(f"{name}={value}" for name, value in self.engine_arguments.items()),
         }
@@ -45,7 +45,7 @@ def read(records: Sequence[Any], asked: Exercised, tp: int) -> Exercised:
     calls = [record for record in records[start:] if isinstance(record, CallRecord)]
     counts = {split: math.ceil(count / tp) for split, count in Counter(call.split for call in calls).items()}
     given_up = {record.patch: f"{record.state}: {record.reason}" for record in records if isinstance(record, GaveUp)}
-    if any(split not in (NONE, STOCK) for split in counts):
+    if any(split not in (UNSPLIT, STOCK) for split in counts):
         why = ""
     elif asked.why_undivided:
         why = asked.why_undivided
@@ -61,5 +61,5 @@ def read(records: Sequence[Any], asked: Exercised, tp: int) -> Exercised:
 
 def share_of_weights(records: Sequence[Any]) -> float | None:
     plans = {record.name: record for record in records if isinstance(record, TowerPlan)}.values()
-    whole = sum(plan.whole_bytes for plan in plans)
+    whole = sum(plan.total_bytes for plan in plans)
     return sum(plan.bytes_per_rank for plan in plans) / whole if whole else None

@@ -50,7 +50,7 @@ class VllmGroup(Group):
         return self.world_size == 1 or torch_group.all_are_failing(self.coordinator.cpu_group)
 
     def abort(self, error: Exception, peers_wait: bool) -> None:
-        """End this worker if nothing else would free its peers, which wait for the language model's all-reduce at least.
+        """End this worker if nothing else would free its peers, which always wait for some all-reduce.
 
         vLLM hears errors from the last stage's first rank only, but it notices any worker's death.
         """

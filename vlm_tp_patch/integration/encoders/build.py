@@ -18,45 +18,45 @@ from ..compat.layers import has_parallel_layers, is_skipped
 from ..compat.vllm_group import VllmGroup
 
 
-def steps_aside(patch: str, engine: VllmConfigView, obstacle: Callable[[], str | None] = lambda: None) -> bool:
+def steps_aside(patch: str, config: VllmConfigView, obstacle: Callable[[], str | None] = lambda: None) -> bool:
     """Return whether the engine's options or `obstacle()` speak against a split, on any rank."""
-    group = VllmGroup(engine)
+    group = VllmGroup(config)
     _, reasons = run_at_startup(
-        group, lambda: engine.obstacle or obstacle(), lambda reason: reason, f"{patch}'s decision"
+        group, lambda: config.obstacle or obstacle(), lambda reason: reason, f"{patch}'s decision"
     )
     for rank, reason in enumerate(reasons):
         if reason:
-            _step_aside(patch, engine, reason if all(reasons) else f"on rank {rank}, {reason}")
+            _step_aside(patch, config, reason if all(reasons) else f"on rank {rank}, {reason}")
             return True
     return False
 
 
-def _step_aside(patch: str, engine: VllmConfigView, reason: str) -> None:
-    engine.withdraw_data_mode()
+def _step_aside(patch: str, config: VllmConfigView, reason: str) -> None:
+    config.withdraw_data_mode()
     registry.note(patch, f"{patch} leaves the vision tower as stock builds it: {reason}")
 
 
 def plan(
-    patch: str, engine: VllmConfigView, towers: Mapping[str, nn.Module], graphed_items: int, mode: str = ""
+    patch: str, config: VllmConfigView, towers: Mapping[str, nn.Module], graphed_items: int, mode: str = ""
 ) -> PlannedTowers | None:
     """Plan all `towers`, by vLLM's names for them. None, which all ranks get alike, leaves them to stock."""
     for name, tower in towers.items():
         if is_skipped(tower):
             registry.note(patch, f"{name} is not split, because vLLM does not run it here")
         elif has_parallel_layers(tower):
-            _step_aside(patch, engine, f"vLLM has already sharded layers of {name}")
+            _step_aside(patch, config, f"vLLM has already sharded layers of {name}")
             return None
     options = Options(
         patch,
-        mode or engine.mode,
+        mode or config.mode,
         device=torch.empty(0).device,  # vLLM builds a model with its device as the default
-        graphed_items=graphed_items if engine.allows_graphs else 0,
+        graphed_items=graphed_items if config.allows_graphs else 0,
         kernel=packed_attention,
         on_error=lambda error: registry.fail(patch, error),
     )
     try:
-        return plan_towers({name: t for name, t in towers.items() if not is_skipped(t)}, VllmGroup(engine), options)
+        return plan_towers({name: t for name, t in towers.items() if not is_skipped(t)}, VllmGroup(config), options)
     except SplitError as error:
-        engine.withdraw_data_mode()
+        config.withdraw_data_mode()
         registry.give_up(patch, FAILED, str(error))
         return None

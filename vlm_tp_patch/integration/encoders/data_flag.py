@@ -67,18 +67,18 @@ def encoder_tp_mode(module: ModuleType, edits: Edits) -> None:
         edits.after(need(import_module("vllm.config"), "ModelConfig"), "__post_init__", keep_for_own_towers)
 
 
-def asks_for_own_towers(engine: VllmConfigView) -> bool:
+def asks_for_own_towers(config: VllmConfigView) -> bool:
     """If the option is still set, then vLLM or another patch has a data mode for this model."""
-    return not engine.asks_for_data and bool(engine.get(f"model_config.{ASKED}") or registry.settings.mode == "data")
+    return not config.asks_for_data and bool(config.get(f"model_config.{ASKED}") or registry.settings.mode == "data")
 
 
 def _has_field(record: Any, name: str) -> bool:
     return any(field.name == name for field in dataclasses.fields(record))
 
 
-def check_data_mode(engine: VllmConfigView, model_class: type, is_stock: bool) -> None:
+def check_data_mode(config: VllmConfigView, model_class: type, is_stock: bool) -> None:
     """The option was accepted before it was known whether the tower's patch would apply."""
     patch = tower_patch(model_class.__name__)
     is_off = patch and (is_stock or registry.state(patch) != APPLIED)
     if is_off and not getattr(model_class, "supports_encoder_tp_data", False):
-        engine.withdraw_data_mode()
+        config.withdraw_data_mode()

@@ -48,20 +48,20 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         raise Absent("this vLLM has no V1 engine, and does not compile")
 
     def stage(build: ModelBuild, proceed: Callable[[], nn.Module]) -> nn.Module:
-        engine, model = build.config, proceed()
+        config, model = build.config, proceed()
         method = next((name for name in ENCODE if hasattr(model, name)), None)
-        if engine.multimodal is None or method is None or any(map(tower_of, model.modules())):
+        if config.multimodal is None or method is None or any(map(tower_of, model.modules())):
             return model
-        if engine.kernel_obstacle:
-            registry.note(PATCH, f"{PATCH} leaves the encoder as it is: {engine.kernel_obstacle}")
+        if config.kernel_obstacle:
+            registry.note(PATCH, f"{PATCH} leaves the encoder as it is: {config.kernel_obstacle}")
             return model
-        kernels = vars(model)[ATTRIBUTE] = FastKernels(model, engine, edits)
+        kernels = vars(model)[ATTRIBUTE] = FastKernels(model, config, edits)
         stock = getattr(model, method)
         apply_overrides(
             [Override(model, method, functools.update_wrapper(functools.partial(kernels.run, stock), stock))]
         )
         if replica := replica_of(model):
-            replica.make_kernels = functools.partial(FastKernels, engine=engine, edits=edits, name="the replica")
+            replica.make_kernels = functools.partial(FastKernels, config=config, edits=edits, name="the replica")
         memory.reserve(model, memory.Reservation(edits, kernels.capture))
         return model
 
@@ -73,10 +73,10 @@ def fast_kernels_of(model: Any) -> FastKernels | None:
 
 
 class FastKernels:
-    """For the modules of `model` that are not its language model. A replica of its towers has FastKernels of its own."""
+    """Serves the modules of `model` outside its language model. A replica of its towers has another FastKernels."""
 
-    def __init__(self, model: nn.Module, engine: VllmConfigView, edits: Edits, name: str = "the encoder") -> None:
-        self.model, self.engine, self.edits = model, engine, edits
+    def __init__(self, model: nn.Module, config: VllmConfigView, edits: Edits, name: str = "the encoder") -> None:
+        self.model, self.config, self.edits = model, config, edits
         self.events = TowerEvents(PATCH, name)
         self.block_graphs: list[BlockGraphs] = []
         self._fused_ops: FusedOps | None = None  # None before the first call
@@ -92,11 +92,11 @@ class FastKernels:
 
         if not self.edits.active:
             return encode()
-        return run_or_fall_back(VllmGroup(self.engine), fast, encode, self.edits.fail)
+        return run_or_fall_back(VllmGroup(self.config), fast, encode, self.edits.fail)
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        """Enclose a call of the encoder. If setting the kernels up fails, the patch is rolled back and the call goes on."""
+        """Enclose a call of the encoder. If the set-up fails, the patch is rolled back and the call goes on."""
         with ExitStack() as stack:
             with self.edits.fall_back_on_error():
                 if self.edits.active:
@@ -113,14 +113,14 @@ class FastKernels:
 
         if not (get_pp_group().is_first_rank and torch.cuda.is_available()):
             return 0
-        if self._fused_ops is None and self.engine.allows_graphs:
+        if self._fused_ops is None and self.config.allows_graphs:
             self._encode_a_sample(budget)
         of_replica = self._replicas_kernels()
         taken = self._capture_blocks(budget)
         return taken + (of_replica._capture_blocks(budget - taken) if of_replica else 0)
 
     def _capture_blocks(self, budget: int) -> int:
-        group, taken = VllmGroup(self.engine), 0
+        group, taken = VllmGroup(self.config), 0
 
         def capture(graphs: BlockGraphs) -> tuple[int, set[int]]:
             with self.in_force():
@@ -157,19 +157,19 @@ class FastKernels:
         """Run the encoder, which some model runners leave out of their profiling. Two images show the batch axis."""
         from PIL import Image
 
-        if not (sample.is_possible() and self.engine.multimodal.get_limit_per_prompt("image")):
+        if not (sample.is_possible() and self.config.multimodal.get_limit_per_prompt("image")):
             return
         if budget < MIN_BUDGET:
             return self.events.fell_back(f"it {NO_GRAPHS}", f"the KV cache can spare {budget / 1e6:.0f} MB")
         device = next(self.model.parameters()).device
 
         def prepare() -> Any:
-            return sample.item_of(self.engine.get("model_config"), Image.new("RGB", SAMPLE_SIZE, "grey"))
+            return sample.item_of(self.config.get("model_config"), Image.new("RGB", SAMPLE_SIZE, "grey"))
 
         def do_without(error: Exception) -> None:
             self.events.fell_back(f"it {NO_GRAPHS}", f"a sample image raised {cause(error)}")
 
-        group = VllmGroup(self.engine)
+        group = VllmGroup(self.config)
         try:
             item, _ = run_at_startup(group, prepare, what="preparing a sample image")
         except OutOfStep:
@@ -179,15 +179,15 @@ class FastKernels:
         run_or_fall_back(group, lambda: sample.encode(self.model, [item, item], device), list, do_without)
 
     def _find_modules(self) -> FusedOps:
-        """Find the MLPs, the blocks and the fusable ops. It waits for the first call, when LoRA has replaced its layers."""
+        """Find the MLPs, the blocks and the fusable ops. Not before the first call: LoRA replaces layers."""
         modules = dict(self.model.named_modules(memo=set(language_parts(self.model))))
         for name, module in modules.items():
             if mlp := Mlp.of(module, _is_known_linear):
                 self._mlp_overrides.append(Override(module, "forward", functools.partial(self._run_mlp, mlp)))
-            if self.engine.allows_graphs and isinstance(module, nn.ModuleList) and _are_graphable_blocks(module):
+            if self.config.allows_graphs and isinstance(module, nn.ModuleList) and _are_graphable_blocks(module):
                 if not any(name.startswith(f"{outer.name}.") for outer in self.block_graphs):
                     self.block_graphs.append(BlockGraphs(name, module, self.events, graph_breaks.find, self.edits.fail))
-        self._fused_ops = FusedOps(modules.values(), self.engine)
+        self._fused_ops = FusedOps(modules.values(), self.config)
         return self._fused_ops
 
     def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
@@ -195,11 +195,11 @@ class FastKernels:
         with self.edits.fall_back_on_error():
             if len(args) == 1 and not kwargs and _suits_tensor_cores(args[0]) and mlp.is_unchanged():
                 if not (mlp.is_validated or torch.cuda.is_current_stream_capturing()):
-                    self._try_out(mlp, args[0])
+                    self._validate_mlp(mlp, args[0])
                 fast = mlp.prepare(args[0])
         return fast() if fast else mlp.stock(*args, **kwargs)
 
-    def _try_out(self, mlp: Mlp, like: torch.Tensor) -> None:
+    def _validate_mlp(self, mlp: Mlp, like: torch.Tensor) -> None:
         reason = "that changed its output in validation"
         try:
             with graph_breaks.find()(lambda _, x: x, False):

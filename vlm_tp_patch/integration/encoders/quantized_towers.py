@@ -31,15 +31,15 @@ PARALLEL_LAYERS = ("QKVParallelLinear", "MergedColumnParallelLinear", "ColumnPar
 
 
 def build(
-    patch: str, engine: VllmConfigView, model: nn.Module, names: list[str], replace_layers: Callable[[], T]
+    patch: str, config: VllmConfigView, model: nn.Module, names: list[str], replace_layers: Callable[[], T]
 ) -> tuple[T, Tower | None]:
     """Return `replace_layers()`, and the tower if it had to be replicated. `names`: towers, and then projectors."""
-    if not names or engine.get("quant_config") is None:
+    if not names or config.get("quant_config") is None:
         return replace_layers(), None
-    group, layers = VllmGroup(engine), _ParallelLayers(tuple(f"model.{name}." for name in names))
+    group, layers = VllmGroup(config), _ParallelLayers(tuple(f"model.{name}." for name in names))
 
     def replace() -> T:
-        return replace_layers() if engine.obstacle or engine.get("lora_config") else layers.watch(replace_layers, model)
+        return replace_layers() if config.obstacle or config.get("lora_config") else layers.watch(replace_layers, model)
 
     result, faults = run_at_startup(group, replace, lambda _: layers.fault, f"{patch}'s building")
     if not any(faults):

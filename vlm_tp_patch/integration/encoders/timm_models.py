@@ -59,23 +59,23 @@ def _split_when_built(
     then: Callable[[Any, Tower], None] | None = None,
 ) -> None:
     def construct(original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        engine = VllmConfigView(kwargs.get("vllm_config"))
-        if build.steps_aside(patch, engine):
+        config = VllmConfigView(kwargs.get("vllm_config"))
+        if build.steps_aside(patch, config):
             return original(model, *args, **kwargs)
         with _deferring_stocks_split(model) as stocks_splits:
             original(model, *args, **kwargs)
         found = {name: module for name, module in model.named_modules() if is_timm_model(module)}
         if stocks_splits and build.steps_aside(
-            patch, engine, lambda: quantized_mlps.obstacle(engine.vllm_config, found)
+            patch, config, lambda: quantized_mlps.obstacle(config.vllm_config, found)
         ):
             planned = None
         elif found:
-            planned = build.plan(patch, engine, found, graphed_items)
+            planned = build.plan(patch, config, found, graphed_items)
         elif any(map(is_skipped, model.children())):
             return registry.note(patch, f"{patch} has nothing to split: vLLM does not run the tower here")
         else:
             planned = None
-            engine.withdraw_data_mode()
+            config.withdraw_data_mode()
             registry.give_up(patch, UNSUPPORTED, f"{model_class.__name__} has no timm tower")
         if planned is None:
             for split in stocks_splits:
@@ -92,7 +92,7 @@ def _split_when_built(
 
 @contextmanager
 def _deferring_stocks_split(model: nn.Module) -> Iterator[list[Callable[[], Any]]]:
-    """Yield the calls of stock's split that were not made. They work in place, so they can follow if our split fails."""
+    """Yield the calls of stock's split, unmade. They work in place, so they can follow if our split fails."""
     calls: list[Callable[[], Any]] = []
 
     def defer(tower: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:

@@ -52,15 +52,15 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
 
 def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
-    model, engine = backend.model, VllmConfigView(getattr(backend, "vllm_config", None))
-    if engine.multimodal is None or VllmGroup(engine).world_size == 1:
+    model, config = backend.model, VllmConfigView(getattr(backend, "vllm_config", None))
+    if config.multimodal is None or VllmGroup(config).world_size == 1:
         return original(backend, *args, **kwargs)
     names = discover.towers(model)
     hidden = [*names, *dict.fromkeys(p for name in names for p in discover.projectors(model, name))]
-    stays_stock = build.steps_aside(PATCH, engine, lambda: _obstacle(model, engine, hidden))
-    planned = None if stays_stock else plan(PATCH, engine, model, names)
+    stays_stock = build.steps_aside(PATCH, config, lambda: _obstacle(model, config, hidden))
+    planned = None if stays_stock else plan(PATCH, config, model, names)
     if planned is None:
-        result, tower = quantized_towers.build(PATCH, engine, model, hidden, lambda: original(backend, *args, **kwargs))
+        result, tower = quantized_towers.build(PATCH, config, model, hidden, lambda: original(backend, *args, **kwargs))
         if tower and hasattr(backend, "embed_multimodal"):
             _run_images_data_parallel(backend, tower, is_quantized=True)
         return result
@@ -76,13 +76,13 @@ def _replace_layers(original: Callable[..., Any], backend: Any, *args: Any, **kw
     return result
 
 
-def _obstacle(model: nn.Module, engine: VllmConfigView, hidden: list[str]) -> str | None:
+def _obstacle(model: nn.Module, config: VllmConfigView, hidden: list[str]) -> str | None:
     if not hidden:
         skipped = any(map(is_skipped, model.modules()))
         return "vLLM does not run it here" if skipped else "none was found; see register_plan()"
-    if engine.get("lora_config"):
+    if config.get("lora_config"):
         return "LoRA needs vLLM's own layers"
-    quant_config = engine.get("quant_config")
+    quant_config = config.get("quant_config")
     for name in hidden if quant_config else ():
         for prefix, layer in model.get_submodule(name).named_modules(prefix=f"model.{name}"):
             if isinstance(layer, nn.Linear) and is_quantized(layer, quant_config, prefix):
@@ -95,7 +95,7 @@ def _hiding(model: nn.Module, paths: list[str]) -> AbstractContextManager[None]:
     return overridden([Override(model.get_submodule(parent), name, nn.Identity()) for parent, _, name in places])
 
 
-def plan(patch: str, engine: VllmConfigView, model: nn.Module, names: list[str]) -> PlannedTowers | None:
+def plan(patch: str, config: VllmConfigView, model: nn.Module, names: list[str]) -> PlannedTowers | None:
     """Plan the towers `names` of a Hugging Face model, and in weights mode for their projectors too."""
 
     def by_vllms_names(paths: list[str]) -> dict[str, nn.Module]:
@@ -104,11 +104,11 @@ def plan(patch: str, engine: VllmConfigView, model: nn.Module, names: list[str])
     def has_two_linears(path: str) -> bool:
         return sum(isinstance(m, nn.Linear) for m in model.get_submodule(path).modules()) > 1
 
-    towers = build.plan(patch, engine, by_vllms_names(names), GRAPHED_TRANSFORMERS_ITEMS)
+    towers = build.plan(patch, config, by_vllms_names(names), GRAPHED_TRANSFORMERS_ITEMS)
     if towers is None or not towers.towers or towers.towers[0].plan.mode != "weights":
         return towers
     paths = list(filter(has_two_linears, discover.projectors(model, names[0])))
-    projectors = build.plan(patch, engine, by_vllms_names(paths), 0, "weights")
+    projectors = build.plan(patch, config, by_vllms_names(paths), 0, "weights")
     return None if projectors is None else towers + projectors
 
 

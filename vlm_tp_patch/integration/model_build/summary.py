@@ -25,32 +25,32 @@ PREPARATION = "image-preparation"
 
 def of(model: nn.Module, config: VllmConfigView, world_size: int, notes: Mapping[str, list[str]]) -> ModelBuilt:
     """Describe what each patch does for `model`. `notes` are those that patches left while it was built."""
-    deeds: dict[str, list[str]] = {}
+    actions: dict[str, list[str]] = {}
     if type(model).__module__.startswith(__name__.partition(".")[0]):
-        deeds["transformers-vlm"] = ["adds images to the Transformers backend"]
+        actions["transformers-vlm"] = ["adds images to the Transformers backend"]
     for tower in filter(None, map(tower_of, model.modules())):
         verb = "splits" if tower.plan.ranks > 1 else "speeds up"
-        deeds.setdefault(tower.plan.owner, []).append(f"{verb} {tower.plan.name} ({tower.plan.mode} mode)")
+        actions.setdefault(tower.plan.owner, []).append(f"{verb} {tower.plan.name} ({tower.plan.mode} mode)")
     if padding := decide.padding_of(config.get("model_config")):
-        deeds[decide.PATCH] = [f"pads the language model ({padding.changes()})"]
+        actions[decide.PATCH] = [f"pads the language model ({padding.changes()})"]
     if VOCABULARY in notes:
-        deeds[VOCABULARY] = notes[VOCABULARY]
+        actions[VOCABULARY] = notes[VOCABULARY]
     if encoder := native_encoder_of(model):
         when = "(data mode)" if not encoder.on_replica else "where that is faster"
-        deeds[OWN_TOWERS] = [f"runs {', '.join(plan.name for plan in encoder.plans)} data-parallel {when}"]
+        actions[OWN_TOWERS] = [f"runs {', '.join(plan.name for plan in encoder.plans)} data-parallel {when}"]
     if fast_kernels.fast_kernels_of(model):
-        deeds[fast_kernels.PATCH] = ["gives the encoder faster kernels on a GPU"]
+        actions[fast_kernels.PATCH] = ["gives the encoder faster kernels on a GPU"]
     for patch in _patches_of(model, "model_fixes"):
         if registry.state(patch.name) == APPLIED:
-            deeds[patch.name] = [patch.remedy]
+            actions[patch.name] = [patch.remedy]
     if _is_multimodal(model) and _preprocesses_images():
-        deeds[PREPARATION] = ["prepares images on spare cores"]
+        actions[PREPARATION] = ["prepares images on spare cores"]
 
-    remarks = [text for name, texts in notes.items() if name not in deeds for text in texts]
+    remarks = [text for name, texts in notes.items() if name not in actions for text in texts]
     return ModelBuilt(
         type(model).__name__,
         world_size,
-        {name: " and ".join(texts) for name, texts in deeds.items()},
+        {name: " and ".join(texts) for name, texts in actions.items()},
         ""
         if encoder or any(map(tower_of, model.modules()))
         else "; ".join(remarks) or _why_no_split(model, config, world_size),

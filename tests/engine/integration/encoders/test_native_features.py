@@ -19,7 +19,7 @@ from vlm_tp_patch.harness import model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
 from vlm_tp_patch.integration.encoders.native.encoder import native_encoder_of
-from vlm_tp_patch.telemetry.records import ITEMS, STOCK
+from vlm_tp_patch.telemetry.records import DATA_PARALLEL, STOCK
 
 PRUNED = {"video_pruning_rate": 0.5}
 
@@ -66,7 +66,7 @@ def _videos_and_images(encoder):
 
 def test_an_encoder_that_needs_the_language_models_embedding():
     """As Qwen3-VL's does when it prunes a video. The next call finds the tower as it was."""
-    log = check(_videos_and_images, [STOCK, STOCK, ITEMS], **PRUNED)
+    log = check(_videos_and_images, [STOCK, STOCK, DATA_PARALLEL], **PRUNED)
     assert "video runs as on stock, because it calls a collective" in log
 
 
@@ -114,7 +114,7 @@ def _with_a_hook_that_calls(collective, encoder):
 
 @pytest.mark.parametrize("collective", ["vllm", "torch"])
 def test_a_hook_that_calls_a_collective_runs_on_every_rank(collective):
-    log = check(functools.partial(_with_a_hook_that_calls, collective), [ITEMS, ITEMS, STOCK])
+    log = check(functools.partial(_with_a_hook_that_calls, collective), [DATA_PARALLEL, DATA_PARALLEL, STOCK])
     assert "calls a collective, which needs every rank" in log
 
 
@@ -127,7 +127,7 @@ def _slightly_off_while_whole(error, encoder):
     return _twice(encoder)
 
 
-@pytest.mark.parametrize(("error", "split"), [(0, ITEMS), (0.05, STOCK)])
+@pytest.mark.parametrize(("error", "split"), [(0, DATA_PARALLEL), (0.05, STOCK)])
 def test_in_half_precision_a_shared_call_may_differ_by_rounding_only(error, split):
     story, args = functools.partial(_slightly_off_while_whole, error), {**qwen(2), "dtype": "bfloat16"}
     for steps in process.call(_sharing, 2, _play, story, args, timeout=120).value:
@@ -156,7 +156,7 @@ def _with_embeddings_and_cache_hits(encoder):
 
 
 def test_precomputed_embeddings_and_cached_features_are_no_work_to_share():
-    check(_with_embeddings_and_cache_hits, [STOCK, STOCK, ITEMS, ITEMS, STOCK], enable_mm_embeds=True)
+    check(_with_embeddings_and_cache_hits, [STOCK, STOCK, DATA_PARALLEL, DATA_PARALLEL, STOCK], enable_mm_embeds=True)
 
 
 def _without_profiling(encoder):
@@ -164,7 +164,7 @@ def _without_profiling(encoder):
 
 
 def test_without_profiling_no_shared_call_needs_more_memory_than_an_earlier_one():
-    check(_without_profiling, [STOCK, STOCK, ITEMS, ITEMS], skip_mm_profiling=True)
+    check(_without_profiling, [STOCK, STOCK, DATA_PARALLEL, DATA_PARALLEL], skip_mm_profiling=True)
 
 
 def _reloading(encoder):
@@ -182,7 +182,7 @@ def _reloading(encoder):
 
 
 def test_the_replica_follows_a_reload():
-    check(_reloading, [ITEMS, ITEMS])
+    check(_reloading, [DATA_PARALLEL, DATA_PARALLEL])
 
 
 def _saving(folder, encoder):
@@ -204,7 +204,7 @@ def test_saved_shards_are_stocks_and_are_shared_from(tmp_path):
     args = {**qwen(2), "model": str(stocks), "load_format": "sharded_state"}
     for steps in process.call(_sharing, 2, _play, _twice, args, timeout=120).value:
         assert_features(steps, _stocks_twice())
-        assert steps[1][1] == [ITEMS]
+        assert steps[1][1] == [DATA_PARALLEL]
 
 
 def _in_two_groups(args, stages):
@@ -224,7 +224,7 @@ def test_pipeline_stages_and_replicas(stages):
     *first, third, fourth = process.call(_sharing, 4, _in_two_groups, qwen(2), stages, timeout=120).value
     for steps in first:
         assert_features(steps, _stocks_twice())
-        assert steps[1][1] == [ITEMS]
+        assert steps[1][1] == [DATA_PARALLEL]
     assert third == fourth == (stages == 1)
 
 
@@ -242,7 +242,7 @@ def _encoder_only(args):
 def test_a_model_without_its_language_model():
     for steps in process.call(_sharing, 2, _encoder_only, qwen(2), timeout=120).value:
         assert_features(steps, _stocks_twice())
-        assert steps[1][1] == [ITEMS]
+        assert steps[1][1] == [DATA_PARALLEL]
 
 
 def _acts(args, plain_kernels=False):

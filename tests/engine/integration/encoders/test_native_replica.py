@@ -18,7 +18,7 @@ from vlm_tp_patch.harness import model_level, process
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.integration.encoders.native.encoder import replica_of
 from vlm_tp_patch.patching.edits import Edits
-from vlm_tp_patch.telemetry.records import ITEMS, STOCK
+from vlm_tp_patch.telemetry.records import DATA_PARALLEL, STOCK
 
 
 def _warmed_up(story, args):
@@ -93,7 +93,7 @@ def _writes_by_unknown_paths(encoder):
 
 def test_the_weights_are_gathered_once_and_again_after_any_write():
     finished = play(_writes_by_unknown_paths, size=3)
-    steps = [([ITEMS] * 2, 1), *(([ITEMS], gathers) for gathers in (2, 3, 4, 5, 5)), ([STOCK], 5)]
+    steps = [([DATA_PARALLEL] * 2, 1), *(([DATA_PARALLEL], gathers) for gathers in (2, 3, 4, 5, 5)), ([STOCK], 5)]
     assert [found for found, _ in finished.value] == [steps] * 3
     assert "has other layers than when it was built" in finished.log
 
@@ -121,7 +121,7 @@ def test_no_verdict_outlives_its_weights_and_a_refused_replica_is_freed():
     finished = play(
         _dummy_weights_and_then_real_ones, load_format="dummy", limit_mm_per_prompt={"image": 4, "video": 0}
     )
-    assert finished.value == [([ITEMS, STOCK, STOCK, ITEMS], False)] * 2
+    assert finished.value == [([DATA_PARALLEL, STOCK, STOCK, DATA_PARALLEL], False)] * 2
 
 
 def _out_of_memory_once(encoder):
@@ -139,7 +139,7 @@ def _out_of_memory_once(encoder):
 
 def test_running_out_of_memory_frees_the_replica_and_only_pauses_data_parallelism():
     finished = play(_out_of_memory_once)
-    assert finished.value == [([STOCK] * (1 + executor.FIRST_PAUSE) + [ITEMS], False)] * 2
+    assert finished.value == [([STOCK] * (1 + executor.FIRST_PAUSE) + [DATA_PARALLEL], False)] * 2
     assert "OutOfMemoryError: no room" in finished.log and "is failed" not in finished.log
 
 
@@ -158,7 +158,7 @@ def _sleep_and_wake_with_other_weights(encoder):
 
 
 def test_sleep_frees_the_replica():
-    assert play(_sleep_and_wake_with_other_weights).value == [([ITEMS] * 2, False)] * 2
+    assert play(_sleep_and_wake_with_other_weights).value == [([DATA_PARALLEL] * 2, False)] * 2
 
 
 def _all_reduce_on_another_thread(encoder):
@@ -184,7 +184,7 @@ def _all_reduce_on_another_thread(encoder):
 
 
 def test_another_thread_keeps_its_process_groups():
-    assert play(_all_reduce_on_another_thread).value == [([ITEMS], {("own", 1), ("other", 2, 2)})] * 2
+    assert play(_all_reduce_on_another_thread).value == [([DATA_PARALLEL], {("own", 1), ("other", 2, 2)})] * 2
 
 
 def _compiled(encoder):

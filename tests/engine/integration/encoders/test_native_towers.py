@@ -141,7 +141,7 @@ def test_an_encoder_that_needs_the_language_models_embedding_runs_on_every_rank(
     requests = [(VIDEO * 2, {"video": [clip(0), clip(10)]}), (VIDEO * 2, {"video": [clip(20), clip(30)]})]
     run, parts = beside_stock({**qwen(2), "video_pruning_rate": 0.5}, [*requests, images((64, 64), (64, 64))], DATA)
     assert parts[1:] == [[1, 1], [0.5, 0.5]]
-    assert "video runs whole, because it calls a collective" in run.log
+    assert "video runs unsplit, because it calls a collective" in run.log
 
 
 def test_vllms_option_reaches_a_model_that_stock_ignores_it_for():

@@ -107,7 +107,7 @@ def _after_recovery(args):
         published = []
         events.readers["test"] = published.append
         error = difference(model.vision.forward_features(tiles(4)), before)
-        return error, [own.own_items for own in published if isinstance(own, records.CallRecord)]
+        return error, [own.local_items for own in published if isinstance(own, records.CallRecord)]
 
 
 def test_images_are_shared_after_recovery_has_replaced_the_cpu_group():
@@ -154,7 +154,7 @@ def _three_slices_and_then_one(args):
     with model_level.loaded(args) as model:
         features = [model.get_vision_hidden_states({"pixel_values": own}) for own in (slices, slices[:1])]
         dist.barrier()  # where the language model's all-reduce would be
-    return features, [own.own_items for own in published if isinstance(own, records.CallRecord)][:1]
+    return features, [own.local_items for own in published if isinstance(own, records.CallRecord)][:1]
 
 
 def test_a_rank_that_was_idle_in_the_first_call_stays_in_step():

@@ -57,7 +57,7 @@ def split_each_variant():
     for name, (whole, reason) in variants().items():
         x, model = torch.randn(3, 3, 32, 48), vlm_tp_patch.parallelize(copy.deepcopy(whole), mode="weights")
         tower = tower_of(model)
-        results[name] = error(model(x), whole(x)), len(tower.plan.split_layers), reason, tower.plan.describe()
+        results[name] = error(model(x), whole(x)), len(tower.plan.sharded_layers), reason, tower.plan.describe()
     return results, vlm_tp_patch.status()[-1].reason
 
 
@@ -173,7 +173,7 @@ def with_a_plan():
     found = []
     for whole in (vit(mlp_layer=Renamed), vit(mlp_layer=Doubled)):
         x, model = torch.randn(2, 3, 32, 32), vlm_tp_patch.parallelize(copy.deepcopy(whole), mode="weights")
-        found.append((len(tower_of(model).plan.split_layers), error(model(x), whole(x)) <= 1e-5))
+        found.append((len(tower_of(model).plan.sharded_layers), error(model(x), whole(x)) <= 1e-5))
     return found
 
 

@@ -67,7 +67,7 @@ def test_any_head_count_at_any_size(heads, size, mode):
         assert [outcome.difference for outcome in outcomes] == [None] * size, name
         assert max(outcome.share for outcome in outcomes) < 0.95, (name, outcomes[0].fallbacks)
         if mode == "weights":
-            assert len(plans[0].split_layers) >= 4 and not outcomes[0].fallbacks, (name, plans[0], outcomes[0])
+            assert len(plans[0].sharded_layers) >= 4 and not outcomes[0].fallbacks, (name, plans[0], outcomes[0])
         else:
             assert sum(outcome.share for outcome in outcomes) < 1.5, name
 

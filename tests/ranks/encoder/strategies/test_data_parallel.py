@@ -207,7 +207,7 @@ def test_what_a_trial_has_not_seen_falls_back_on_untouched_input():
         assert {name: own.difference for name, own in found.items()} == dict.fromkeys(found)
         assert found.pop("harmless").share < 0.55
         assert "changes values" in found["a hook"].fallbacks and "in step" in found["a real call"].fallbacks
-        assert all(own.share >= 1 and "runs whole" in own.fallbacks for own in found.values())
+        assert all(own.share >= 1 and "runs unsplit" in own.fallbacks for own in found.values())
 
 
 def changed_on_one_rank():

@@ -61,7 +61,7 @@ def cases():
     yolos = hf.YolosModel(hf.YolosConfig(**SMALL, image_size=[16, 16], patch_size=8, attn_implementation="eager"))
     mgp = hf.MgpstrModel(hf.MgpstrConfig(**SMALL, image_size=[16, 16], patch_size=8))
     video = hf.VideoMAEModel(hf.VideoMAEConfig(**SMALL, **IMAGES, num_frames=2))
-    projections = "splits only its projections, because"
+    projections = "shards only its projections, because"
     return {
         "BEiT's position bias": (beit, lambda m: m(X), ""),
         "LeViT": (levit, lambda m: m(X.repeat(1, 1, 2, 2)), ""),

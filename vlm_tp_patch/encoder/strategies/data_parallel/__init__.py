@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ....telemetry.records import ITEMS
+from ....telemetry.records import DATA_PARALLEL
 from ...batch import Batch
 from ...cost_model import busiest_load
 from ...inspect.items import assign_items
@@ -23,4 +23,6 @@ def data_parallel_plan(state: SharedState, batch: Batch, run: Callable[[], Any],
     if busiest_load(costs, group.world_size) * group.world_size > batch.max_padded_size:
         raise not_applicable("data parallelism might need more memory than vLLM has set aside")
     local_items = len(assign_items(costs, group.world_size)[group.rank])
-    return Plan(ITEMS, lambda: state.cost_models[batch.cost_key].data_parallel(batch.sizes), run, local_items, key)
+    return Plan(
+        DATA_PARALLEL, lambda: state.cost_models[batch.cost_key].data_parallel(batch.sizes), run, local_items, key
+    )

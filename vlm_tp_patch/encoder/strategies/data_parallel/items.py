@@ -11,7 +11,7 @@ from torch import nn
 
 from ....distributed.ragged import RaggedGather, RaggedLayout, TensorSpec
 from ....distributed.sync import Unsupported, on_local_shard, run_on_all_ranks
-from ....telemetry.records import RUNS_WHOLE
+from ....telemetry.records import RUNS_UNSPLIT
 from ...batch import Encode, ItemBatch
 from ...inspect.items import assign_items
 from ...validate.randomness import RandomState
@@ -26,7 +26,7 @@ class ItemDataParallel:
     Without `clones_outputs`, any one item's output keeps the memory of the entire all-gather.
     """
 
-    consequence = RUNS_WHOLE
+    consequence = RUNS_UNSPLIT
 
     def __init__(self, state: SharedState, model: nn.Module, clones_outputs: bool = False) -> None:
         self.state, self.model, self.clones_outputs = state, model, clones_outputs

@@ -26,7 +26,7 @@ Samples = Callable[[Any], list[Sample]]  # takes the output of the data-parallel
 
 
 class OnReplica:
-    """Surrounds a data-parallel plan with what a replica needs: filling, a staleness check, and a check against stock."""
+    """Surrounds a data-parallel plan with filling the replica, a staleness check, and a comparison with stock."""
 
     def __init__(self, state: SharedState, replica: Replica) -> None:
         self.state, self.replica = state, replica

@@ -9,7 +9,7 @@ import torch
 
 from ....distributed.ragged import RaggedGather, RaggedLayout, TensorSpec
 from ....distributed.sync import Unsupported, on_local_shard, run_on_all_ranks
-from ....telemetry.records import NO_ITEM, ONE_ITEM, RUNS_WHOLE
+from ....telemetry.records import NO_ITEM, ONE_ITEM, RUNS_UNSPLIT
 from ... import pytree
 from ...batch import TowerBatch
 from ...call import Call
@@ -33,7 +33,7 @@ class ShardOutput(NamedTuple):
 
 
 class TowerDataParallel:
-    consequence = RUNS_WHOLE
+    consequence = RUNS_UNSPLIT
 
     def __init__(self, state: SharedState, local: LocalRunner, validate: Validate) -> None:
         self.state, self.local, self._validate = state, local, validate

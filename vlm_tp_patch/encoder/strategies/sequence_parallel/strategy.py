@@ -10,7 +10,7 @@ import torch
 
 from ....distributed import scheduled
 from ....distributed.sync import Retry, Unsupported, run_on_all_ranks
-from ....telemetry.records import MIXED, NO_ITEM, NO_SINGLE_ITEM, TOKENS, TOO_SLOW
+from ....telemetry.records import MIXED, NO_ITEM, NO_SEQUENCE_PARALLELISM, SEQUENCE_PARALLEL, TOO_SLOW
 from ... import pytree
 from ...batch import TowerBatch
 from ...call import Call
@@ -27,7 +27,7 @@ MIN_IMBALANCE = 1.05  # the busiest rank's load over the mean, up to which data 
 
 
 class SequenceParallel:
-    consequence = NO_SINGLE_ITEM
+    consequence = NO_SEQUENCE_PARALLELISM
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class SequenceParallel:
         rest = [item for item in range(len(costs)) if item not in chosen]
         local_items = len(chosen) + len(assign_items(batch.items.only(rest).costs, group.world_size)[group.rank])
         run = partial(self._run, key, batch, result.trace, layout, list(chosen), rest)
-        return Plan(MIXED if rest else TOKENS, lambda: seconds, run, local_items, key)
+        return Plan(MIXED if rest else SEQUENCE_PARALLEL, lambda: seconds, run, local_items, key)
 
     def _output_layout(self, batch: TowerBatch) -> OutputLayout:
         """Run data parallelism's validation, which also rules out random numbers, branches and changes in place."""

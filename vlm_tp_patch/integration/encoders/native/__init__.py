@@ -25,11 +25,9 @@ from ....patching.registry import registry
 from ....telemetry import events
 from ...compat import encoder_runner
 from ...compat.config_view import VllmConfigView
-from ...compat.introspection import arguments
 from ...compat.layers import has_parallel_layers, is_skipped
 from ...compat.marks import MARK
 from ...compat.vllm_group import VllmGroup
-from ...model_build import rebuild
 from ...model_build.stages import ModelBuild, add_stage
 from ...weights import layout
 from ...worker import memory

@@ -44,12 +44,12 @@ def replica_of(model: Any) -> Replica | None:
 
 
 class NativeEncoder:
-    """With `is_sharded`, the `towers` are as vLLM shards them, and get a replica. Otherwise each rank holds them in full."""
+    """Encodes with `towers` that vLLM has sharded, and which get a replica, or that every rank holds in full."""
 
     def __init__(self, model: nn.Module, group: Group, towers: Mapping[str, ShardedTower], is_sharded: bool) -> None:
         self.model, self.group, self.towers = model, group, {name: tower.module for name, tower in towers.items()}
         self.plans = [
-            plan for name, tower in towers.items() if (plan := _plan(name, tower, group, is_sharded)).whole_bytes
+            plan for name, tower in towers.items() if (plan := _plan(name, tower, group, is_sharded)).total_bytes
         ]
         self.events = TowerEvents(OWN_TOWERS, "the encoder")
         self.executor = EncoderExecutor(group, self.events, partial(registry.fail, OWN_TOWERS), has_all_reduces=True)
@@ -67,7 +67,7 @@ class NativeEncoder:
         self._output_bytes = 0  # of the largest call in warm-up
 
     def warm_up(self, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
-        """Run a call of vLLM's profiling run stock's way: any later call may have to, and every rank tunes its kernels."""
+        """Run a profiling call stock's way: any later call may have to, and every rank has to tune its kernels."""
 
         def run() -> list[torch.Tensor]:
             outputs = _by_modality(self._run_stock, items, encode, device)

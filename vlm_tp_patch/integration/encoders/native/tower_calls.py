@@ -1,4 +1,4 @@
-"""Offers a native tower's call on a stack of tiles or frames to the executor, where the items were not data-parallel."""
+"""Offers a native tower's call on a stack of tiles or frames to the executor, if the items were not data-parallel."""
 
 from __future__ import annotations
 

@@ -119,11 +119,11 @@ def compare(tower: nn.Module, at_tp1: nn.Module, world_size: int) -> ShardedTowe
                 settings.append(Override(module, name, value))
         full_tensors = {**full[path]._parameters, **full[path]._buffers}
         for name, part in {**module._parameters, **module._buffers}.items():
-            whole = full_tensors.get(name)
+            full_tensor = full_tensors.get(name)
             if name == "weight" and is_plain_parallel_embedding(module):  # padded, a shard may have the full length
                 shards.append(Shard(module, name, 0, (len(module.weight),)))
-            elif part is not None and whole is not None and part.shape != whole.shape:
-                shards.append(_linear_shard(module, path, name, whole.shape, world_size))
+            elif part is not None and full_tensor is not None and part.shape != full_tensor.shape:
+                shards.append(_linear_shard(module, path, name, full_tensor.shape, world_size))
     return ShardedTower(tower, settings, shards)
 
 
