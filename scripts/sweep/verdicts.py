@@ -14,7 +14,8 @@ IDLE = "an idle rank"
 SHARED, WHOLE, WRONG = "shared", "whole", "wrong"
 MOST_SHARE = 0.98  # of the unsplit work, up to which the busiest rank counts as relieved
 REASON = re.compile(
-    r"(?:(?:runs unsplit|runs without sequence parallelism), because (?P<call>.+?)|left whole: [^(]+ \((?P<layers>.+?)\))(?=; |$)"
+    r"(?:(?:runs unsplit|runs without sequence parallelism), because (?P<call>.+?)"
+    r"|left replicated: [^(]+ \((?P<layers>.+?)\))(?=; |$)"
 )
 
 

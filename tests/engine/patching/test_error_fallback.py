@@ -82,7 +82,7 @@ def test_a_tower_falls_back_to_stock(patch, case, place, rank):
     finished = call(case, _encode_with_an_error, subject(case), place, rank)
     for features, _ in finished.value:
         torch.testing.assert_close(features, stocks_features(case), rtol=1e-4, atol=1e-4)
-    alone = rank == 1 and place.endswith("_survey")  # its kernels send what stock's do
+    alone = rank == 1 and place.endswith("_find_modules")  # its kernels send what stock's do
     assert [failed for _, failed in finished.value] == [set() if alone else {patch}, {patch}]
     assert finished.log.count(f"patch {patch} is failed, so") == 2 - alone and "Injected" in finished.log
 

@@ -45,8 +45,8 @@ def checked_step(encoder, items=None):
     return splits
 
 
-def _write_to_a_shard_of_the_idle_rank(tower):
-    if dist.get_rank() == 2:
+def _write_to_a_shard_of_an_idle_rank(tower):
+    if dist.get_rank() == 3:
         tower.blocks[0].mlp.linear_fc2.weight.data.mul_(-30)
 
 
@@ -73,13 +73,13 @@ def _replace_a_layer(tower):
 
 
 WRITES = [
-    *(_write_to_a_shard_of_the_idle_rank, _reorder_rows, _point_data_elsewhere),
+    *(_write_to_a_shard_of_an_idle_rank, _reorder_rows, _point_data_elsewhere),
     *(_replace_a_replicated_parameter, _change_an_attribute, _replace_a_layer),
 ]
 
 
 def _writes_by_unknown_paths(encoder):
-    """Two images leave the third rank idle."""
+    """Two images leave two of the four ranks idle."""
     gathers, two = [], encoder.images[:1] * 2
     Edits().after(FullWeights, "gather", lambda _: gathers.append(1))
     found = [(checked_step(encoder, two) + checked_step(encoder, two), len(gathers))]
@@ -92,9 +92,9 @@ def _writes_by_unknown_paths(encoder):
 
 
 def test_the_weights_are_gathered_once_and_again_after_any_write():
-    finished = play(_writes_by_unknown_paths, size=3)
+    finished = play(_writes_by_unknown_paths, size=4)
     steps = [([DATA_PARALLEL] * 2, 1), *(([DATA_PARALLEL], gathers) for gathers in (2, 3, 4, 5, 5)), ([STOCK], 5)]
-    assert [found for found, _ in finished.value] == [steps] * 3
+    assert [found for found, _ in finished.value] == [steps] * 4
     assert "has other layers than when it was built" in finished.log
 
 
