@@ -92,7 +92,7 @@ def test_different_forwards_are_left_whole(tmp_path):
         ("timm/models/vision_transformer.py", "x = x + self.drop_path2(", "x = x + 0.5 * self.drop_path2("),
     )
     assert all(error < 1e-5 for error, *_ in found.values())
-    assert "left whole" in found["weights"][2]
+    assert "left replicated" in found["weights"][2]
     assert "its shards gave a different result in validation" in found["weights"][2]
 
 
