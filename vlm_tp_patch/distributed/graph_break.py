@@ -5,12 +5,14 @@ So any communicator works, and a rank that replays sends exactly what a rank tha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
 
 import torch
+
+from ..context import scoped
 
 Collective = Callable[..., None]  # writes its result into one of the tensors that it is given
 _handler: ContextVar[Callable[..., None] | None] = ContextVar("graph break handler", default=None)
@@ -36,11 +38,6 @@ def _in_place(collective: Callable[[torch.Tensor], torch.Tensor], x: torch.Tenso
         x.copy_(result)
 
 
-@contextmanager
-def on_graph_break(handler: Callable[..., None]) -> Iterator[None]:
+def on_graph_break(handler: Callable[..., None]) -> AbstractContextManager[None]:
     """Call `handler(collective, *tensors)` in place of each collective."""
-    token = _handler.set(handler)
-    try:
-        yield
-    finally:
-        _handler.reset(token)
+    return scoped(_handler, handler)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from ..context import scoped
 from .group import Group, OutOfStep, PeerLost
 
 T = TypeVar("T")
@@ -174,14 +175,9 @@ def cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-@contextmanager
-def on_local_shard() -> Iterator[None]:
+def on_local_shard() -> AbstractContextManager[None]:
     """Mark code that runs on this rank's shard of a batch. Peers may be idle, so nothing inside may wait for them."""
-    token = _on_local_shard.set(True)
-    try:
-        yield
-    finally:
-        _on_local_shard.reset(token)
+    return scoped(_on_local_shard, True)
 
 
 def is_on_local_shard() -> bool:

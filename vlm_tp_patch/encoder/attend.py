@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..context import scoped
 from .validate import tolerances
 from .validate.randomness import noise
 
@@ -50,14 +51,9 @@ _scope: ContextVar[_Scope | None] = ContextVar("one call of a tower", default=No
 _replacement: ContextVar[Callable[..., Tensor] | None] = ContextVar("attention", default=None)
 
 
-@contextmanager
-def one_call(kernel: Kernel | None) -> Iterator[None]:
+def one_call(kernel: Kernel | None) -> AbstractContextManager[None]:
     """Scope one call of a tower: packed tokens go to `kernel`, and cu_seqlens is read from the device only once."""
-    token = _scope.set(_Scope(kernel, {}))
-    try:
-        yield
-    finally:
-        _scope.reset(token)
+    return scoped(_scope, _Scope(kernel, {}))
 
 
 def segments_of(cu_seqlens: Tensor) -> Segments:
@@ -115,14 +111,9 @@ def _kernel_is_right(kernel: Kernel, device: torch.device, dtype: torch.dtype, h
     return True
 
 
-@contextmanager
-def replaced_by(attention: Callable[..., Tensor]) -> Iterator[None]:
+def replaced_by(attention: Callable[..., Tensor]) -> AbstractContextManager[None]:
     """Make `current()` return `attention`, which takes the arguments of `attend`."""
-    token = _replacement.set(attention)
-    try:
-        yield
-    finally:
-        _replacement.reset(token)
+    return scoped(_replacement, attention)
 
 
 def current() -> Callable[..., Tensor]:

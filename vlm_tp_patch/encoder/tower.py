@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..context import scoped
 from ..distributed.group import Group
 from ..distributed.sync import is_on_local_shard
 from ..telemetry.events import TowerEvents
@@ -72,11 +73,8 @@ class Tower:
         if _inside_a_tower.get():  # one of the tower's methods calls another, or validation calls a clone's
             return call.run()
         batch = TowerBatch(self.model, call, self.device, run_stock, self.needs_warm_up)
-        token = _inside_a_tower.set(True)
-        try:
+        with scoped(_inside_a_tower, True):
             output = self._execute(batch)
-        finally:
-            _inside_a_tower.reset(token)
         self.needs_warm_up &= is_on_local_shard()  # a rank that was idle must not be the only one to warm up later
         return output
 

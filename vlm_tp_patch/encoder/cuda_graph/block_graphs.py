@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...context import scoped
 from ...distributed.sync import Unsupported, cause
 from ...telemetry.events import TowerEvents
 from ...telemetry.records import NO_GRAPHS
@@ -28,14 +29,9 @@ HOOKED = "it has hooks, which a replay would not call"
 _is_paused: ContextVar[bool] = ContextVar("paused", default=False)
 
 
-@contextmanager
-def paused() -> Iterator[None]:
+def paused() -> AbstractContextManager[None]:
     """Run the blocks eagerly, for a call in which they are not as they were captured."""
-    token = _is_paused.set(True)
-    try:
-        yield
-    finally:
-        _is_paused.reset(token)
+    return scoped(_is_paused, True)
 
 
 class BlockGraphs:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from ...context import scoped
+
 CPU = torch.device("cpu")
 _generator: ContextVar[torch.Generator | None] = ContextVar("the sandbox's generator", default=None)
 
@@ -25,11 +27,8 @@ def noise(shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torc
 def cpu_sandbox() -> Iterator[None]:
     """Work on the CPU, seeded and without gradients, and leave the caller's random numbers alone."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
-        token = _generator.set(torch.default_generator.manual_seed(0))
-        try:
+        with scoped(_generator, torch.default_generator.manual_seed(0)):
             yield
-        finally:
-            _generator.reset(token)
 
 
 class RandomState:

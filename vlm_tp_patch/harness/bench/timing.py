@@ -7,6 +7,7 @@ import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,11 @@ SECONDS_PER_FIGURE = 0.4
 STOCK = "stock"
 
 
+def _on_local_columns(method: Callable[..., Any], *inputs: torch.Tensor) -> Any:
+    with local_columns():
+        return method(*inputs)
+
+
 class Rig:
     """One rank's tower, warmed up as by vLLM's profiling run. `variant` is STOCK or a mode."""
 
@@ -36,7 +42,7 @@ class Rig:
         start = time.perf_counter()
         if variant == STOCK:
             (stock.split_timm_tower if subject.is_timm else stock.split_transformers_tower)(self.model, ranks)
-            self.call = local_columns()(getattr(self.model, subject.method))
+            self.call = partial(_on_local_columns, getattr(self.model, subject.method))
         else:
             graphed = GRAPHED_ITEMS if subject.is_timm else GRAPHED_TRANSFORMERS_ITEMS
             kernel = packed_attention if importlib.util.find_spec("vllm") else None

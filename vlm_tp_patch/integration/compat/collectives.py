@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from ...context import scoped
 from ...distributed.sync import Unsupported
 from ...encoder import pytree
 from ...patching.registry import registry
@@ -29,19 +30,10 @@ _tp_group: ContextVar[Any] = ContextVar("in place of vLLM's TP group", default=N
 _on_collective: ContextVar[Callable[[], None] | None] = ContextVar("called before a collective", default=None)
 
 
-@contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def tp_group_replaced_by(coordinator: Any) -> AbstractContextManager[None]:
     """Have `get_tp_group()` return `coordinator` on this thread."""
     _hook_the_getter()
-    return _setting(_tp_group, coordinator)
+    return scoped(_tp_group, coordinator)
 
 
 def single_rank_group() -> AbstractContextManager[None]:
@@ -56,7 +48,7 @@ def single_rank_group() -> AbstractContextManager[None]:
 def on_collective(callback: Callable[[], None] | None) -> AbstractContextManager[None]:
     """Call `callback` whenever this thread is about to communicate through one of vLLM's groups."""
     _hook_the_channels()
-    return _setting(_on_collective, callback)
+    return scoped(_on_collective, callback)
 
 
 @contextmanager

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
+from ...context import scoped
 from ...patching.registry import registry
 from . import weight_paths
 from .introspection import lookup
@@ -22,14 +22,9 @@ class VllmConfigView:
         self.vllm_config = vllm_config or _loading.get()
         self.multimodal = lookup(self.vllm_config, "model_config.multimodal_config")
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
+    def loading(self) -> AbstractContextManager[None]:
         """Make this the default config inside the block: old releases pass none to their models' constructors."""
-        token = _loading.set(self.vllm_config)
-        try:
-            yield
-        finally:
-            _loading.reset(token)
+        return scoped(_loading, self.vllm_config)
 
     def get(self, *paths: str) -> Any:
         """Return the value at the first dotted path that has one, or None."""

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from ...context import scoped
 from ...encoder.overrides import Override, overridden
 from ...patching.edits import Edits
 from ...patching.modules import source_path
@@ -153,9 +154,6 @@ def _v1_call(
 
         return list(getattr(encoder, method)(items, encode, runner.device))
 
-    token = _is_postponing.set(True)
-    try:
+    with scoped(_is_postponing, True):
         with overridden([Override(model, "embed_multimodal", embed_postponed)]):
             return original(runner, *args)
-    finally:
-        _is_postponing.reset(token)

@@ -5,11 +5,11 @@ A layout is the names and shapes of one rank's tensors. Checkpoints have none: e
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from ...context import scoped
 from .introspection import lookup
 
 # These hand full tensors to each parameter's weight loader.
@@ -32,13 +32,8 @@ class RequiredLayout(NamedTuple):
 _required: ContextVar[RequiredLayout | None] = ContextVar("vlm_tp_patch_layout", default=None)
 
 
-@contextmanager
-def requiring_layout(required: RequiredLayout) -> Iterator[None]:
-    token = _required.set(required)
-    try:
-        yield
-    finally:
-        _required.reset(token)
+def requiring_layout(required: RequiredLayout) -> AbstractContextManager[None]:
+    return scoped(_required, required)
 
 
 def is_layout_required() -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from ...context import scoped
 from ...distributed.group import Group, OutOfStep, PeerLost
 from ...distributed.sync import PeerError, run_at_startup
 from ...patching.edits import Edits
@@ -38,13 +39,8 @@ def optional(edits: Edits, wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return marked
 
 
-@contextmanager
-def as_stock() -> Iterator[None]:
-    token = _is_stock.set(True)
-    try:
-        yield
-    finally:
-        _is_stock.reset(token)
+def as_stock() -> AbstractContextManager[None]:
+    return scoped(_is_stock, True)
 
 
 def is_stock() -> bool:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ....context import scoped
 from ....distributed.graph_break import Collective
 from ....distributed.sync import Unsupported
 from ... import attend, pytree
@@ -23,13 +24,8 @@ MAX_PREFIX = 16  # class and register tokens
 _handler: ContextVar[Handler | None] = ContextVar("what runs the blocks", default=None)
 
 
-@contextmanager
-def blocks_run_by(handler: Handler) -> Iterator[None]:
-    token = _handler.set(handler)
-    try:
-        yield
-    finally:
-        _handler.reset(token)
+def blocks_run_by(handler: Handler) -> AbstractContextManager[None]:
+    return scoped(_handler, handler)
 
 
 class SequenceParallelBlock:

@@ -6,8 +6,7 @@ To their callers they act as the unsharded layer, which is right whatever happen
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ....context import scoped
 from ....distributed.graph_break import graph_break_in_place
 from ....distributed.group import Group
 from ...validate.guard import tolerated
@@ -113,11 +113,6 @@ def local_slices(full: torch.Tensor, dim: int, rank: int, count: int) -> torch.T
     return F.pad(real, (0, count - real.shape[-1])).movedim(-1, dim).contiguous()
 
 
-@contextmanager
-def local_columns() -> Iterator[None]:
+def local_columns() -> AbstractContextManager[None]:
     """Make a ColumnLinear return this rank's columns alone, and a RowLinear expect just those."""
-    token = _is_local.set(True)
-    try:
-        yield
-    finally:
-        _is_local.reset(token)
+    return scoped(_is_local, True)

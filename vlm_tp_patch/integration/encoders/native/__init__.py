@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import nn
 
+from ....context import scoped
 from ....distributed.sync import Unsupported, run_at_startup
 from ....encoder.overrides import Override, apply_overrides
 from ....encoder.replica import ShardedTower, SingleRankForward
@@ -56,11 +57,8 @@ def _stage(edits: Edits, build: ModelBuild, construct: Construct) -> nn.Module:
         registry.give_up(PATCH, UNSUPPORTED, f"SupportsMultiModal has no {MARK}")
         return construct()
     wants_data_mode = data_flag.asks_for_own_towers(config) and not data_flag.tower_patch(build.model_class.__name__)
-    token = _is_building.set(True)
-    try:
+    with scoped(_is_building, True):
         return _build(edits, config, interface, construct, wants_data_mode, _obstacle(config, build.model_class))
-    finally:
-        _is_building.reset(token)
 
 
 def _obstacle(config: VllmConfigView, model_class: type) -> str | None:
