@@ -2,7 +2,7 @@
 
 A batch takes this way, on all ranks alike:
 
-1. Each strategy offers a `Plan` or raises `Unsupported`. The last strategy is the baseline, which never refuses.
+1. Each strategy offers a `Offer` or raises `Unsupported`. The last strategy is the baseline, which never refuses.
 2. The plan with the lowest estimate runs. It may still refuse, and then the others are asked again.
 3. After an error on any rank, vLLM's own code runs the batch. If that works, the error was ours, and the executor
    switches itself off; if it was a lack of memory, only for some calls. If stock fails too, the input is at fault.
@@ -34,7 +34,7 @@ from ..telemetry.records import RUNS_AS_STOCK, STOCK, TOO_SLOW, summary_of
 from . import timer
 from .batch import Batch
 from .overrides import Override, apply_overrides, remove_overrides
-from .strategies.base import B, Plan, SharedState, Strategy
+from .strategies.base import B, Offer, SharedState, Strategy
 from .validate.cache import ValidationCache
 
 MAX_RETRIES = 3  # of one batch, after its model has changed or a strategy has asked for another try
@@ -43,7 +43,7 @@ _recorded: ContextVar[list[Batch] | None] = ContextVar("the batches recorded ins
 
 
 class _Outcome(NamedTuple):
-    plan: Plan
+    offer: Offer
     output: Any  # None if the plan is stock's, which has yet to run
     reason: str  # why the baseline was chosen, if it was
 
@@ -76,17 +76,17 @@ class EncoderExecutor:
         if not self.is_enabled:
             return batch.run_stock()
         if is_on_local_shard():  # an enclosing batch is data-parallel, and the peers are busy with other items
-            return (strategies[-1].plan(batch).run or batch.run_stock)()
+            return (strategies[-1].offer(batch).run or batch.run_stock)()
         with self._call_scope(batch) as recorded:
             num_recorded = len(recorded)
             outcome = self._run_best_plan(batch, strategies)
             if isinstance(outcome, Exception):
                 return self._recover(batch, outcome)
-            plan, output, reason = outcome
-            if plan.run is None:
+            offer, output, reason = outcome
+            if offer.run is None:
                 output = batch.run_stock()
             if len(recorded) == num_recorded:  # or else the batches inside it tell more
-                self.events.ran(batch.name, plan.split, batch.num_items, plan.local_items, reason)
+                self.events.ran(batch.name, offer.split, batch.num_items, offer.local_items, reason)
                 recorded.append(batch)
             return output
 
@@ -100,7 +100,7 @@ class EncoderExecutor:
     def _run_best_plan(self, batch: B, strategies: Sequence[Strategy[B]]) -> _Outcome | Exception:
         """Select a plan and run it. An error that we can recover from is returned, on all ranks, and not raised."""
         if batch.skip_reason:
-            return _Outcome(strategies[-1].plan(batch), None, batch.skip_reason)
+            return _Outcome(strategies[-1].offer(batch), None, batch.skip_reason)
         selection = _Selection(batch, strategies, self.state.validations, self.events)
         if self._paused_calls:
             self._paused_calls -= 1
@@ -171,51 +171,51 @@ class _Selection(Generic[B]):
         self.batch, self.validations, self.events = batch, validations, events
         *self.candidates, self.baseline = strategies
         self.refusals: dict[Strategy[B], str] = {}  # the candidates that are out, and why
-        self._suspects: list[tuple[Plan, str]] = []  # plans that raised an error, for which the input may be to blame
+        self._suspects: list[tuple[Offer, str]] = []  # plans that raised an error, for which the input may be to blame
         self._retries_left = MAX_RETRIES
 
     def run(self) -> _Outcome:
         """Run the best plan, unless it is stock's: that may all-reduce, so it has to run outside `run_on_all_ranks`."""
         self.validations.num_calls += 1
         while True:
-            strategy, plan = self._best()
-            run = plan.run or (lambda: None)
+            strategy, offer = self._best()
+            run = offer.run or (lambda: None)
             try:
                 output = run_on_all_ranks(self.validations.group, run)[0] if self._suspects else run()
                 break
             except Unsupported as refusal:
                 if strategy is self.baseline:
                     raise
-                self._handle(refusal, strategy, plan)
+                self._handle(refusal, strategy, offer)
         for suspect, reason in self._suspects:  # another plan has worked on all ranks, so the input was good
             self.validations.refuse(suspect.key, reason)
         if strategy is self.baseline and self.candidates:
-            return _Outcome(plan, output, self.refusals.get(self.candidates[-1], TOO_SLOW))
-        return _Outcome(plan, output, plan.reason)
+            return _Outcome(offer, output, self.refusals.get(self.candidates[-1], TOO_SLOW))
+        return _Outcome(offer, output, offer.reason)
 
-    def _best(self) -> tuple[Strategy[B], Plan]:
+    def _best(self) -> tuple[Strategy[B], Offer]:
         """Return the offer with the lowest estimate. The baseline wins a tie."""
-        offers: dict[Strategy[B], Plan] = {}
+        offers: dict[Strategy[B], Offer] = {}
         for strategy in self.candidates:
             while strategy not in offers and strategy not in self.refusals:
                 try:
-                    offers[strategy] = strategy.plan(self.batch)
+                    offers[strategy] = strategy.offer(self.batch)
                 except Unsupported as refusal:
                     self._handle(refusal, strategy)
-        baseline = self.baseline, self.baseline.plan(self.batch)
+        baseline = self.baseline, self.baseline.offer(self.batch)
         return min(baseline, *offers.items(), key=lambda offer: offer[1].estimate()) if offers else baseline
 
-    def _handle(self, refusal: Unsupported, strategy: Strategy[B], plan: Plan | None = None) -> None:
-        """Act on a refusal by `strategy.plan`, or by the run of its `plan`."""
+    def _handle(self, refusal: Unsupported, strategy: Strategy[B], offer: Offer | None = None) -> None:
+        """Act on a refusal by `strategy.plan`, or by the run of its `offer`."""
         if refusal.retry is Retry.REVALIDATE:
             self.validations.clear()
         if refusal.retry in (Retry.NOW, Retry.REVALIDATE) and self._retries_left:
             self._retries_left -= 1
             return
         self.refusals[strategy] = str(refusal)
-        if plan and refusal.retry is Retry.NEVER:
-            self.validations.refuse(plan.key, str(refusal))
-        elif plan and refusal.retry is Retry.OTHER_INPUT:
-            self._suspects.append((plan, str(refusal)))
+        if offer and refusal.retry is Retry.NEVER:
+            self.validations.refuse(offer.key, str(refusal))
+        elif offer and refusal.retry is Retry.OTHER_INPUT:
+            self._suspects.append((offer, str(refusal)))
         if not refusal.quiet:
             self.events.fell_back(f"{self.batch.name} {strategy.consequence}", str(refusal))

@@ -32,7 +32,7 @@ class LocalRunner:
     def prepare(self, call: Call, is_warm_up: bool, graphs: TowerGraphs | None = None) -> None:
         """Capture CUDA graphs if they are due. An idle rank calls it too. An engine allows new ones only in warm-up."""
         if self.guard.is_blank:
-            self.guard.note()
+            self.guard.snapshot()
         (graphs or self.graphs).prepare(call, self.in_engine and not is_warm_up)
 
     def forget_validation(self) -> None:
@@ -67,7 +67,7 @@ class LocalRunner:
                 return call.run()
         finally:
             if self.guard.has_changed():  # what the tower sets itself, such as a cache, validation has seen too
-                self.guard.note()
+                self.guard.snapshot()
 
     def _detect_change(self) -> bool:
         if not self.guard.has_changed():
@@ -75,7 +75,7 @@ class LocalRunner:
         self.has_changed = True
         self.graphs.drop()
         self.sequence_parallel_graphs.drop()
-        self.guard.note()
+        self.guard.snapshot()
         return True
 
     def _check_validated(self) -> None:

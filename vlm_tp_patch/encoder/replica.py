@@ -30,7 +30,7 @@ from .validate.checksum import checksum
 from .validate.guard import ModuleGuard
 
 
-class ShardedTower(NamedTuple):
+class NativeTower(NamedTuple):
     """A tower on this rank, and how it differs from the one that vLLM builds at TP=1."""
 
     module: nn.Module
@@ -43,7 +43,7 @@ class Kernels(Protocol):
 
 
 class Replica:
-    def __init__(self, group: Group, towers: Mapping[str, ShardedTower]) -> None:
+    def __init__(self, group: Group, towers: Mapping[str, NativeTower]) -> None:
         self.group, self.towers = group, {name: tower.module for name, tower in towers.items()}
         self.weights = FullWeights(group, [shard for tower in towers.values() for shard in tower.shards])
         self.make_kernels: Callable[[nn.Module], Kernels] | None = None  # set by the patch that has fast kernels
@@ -98,7 +98,7 @@ class Replica:
             if self.make_kernels and not self._copies:
                 self.kernels = self.make_kernels(copies[self._root])
             self._copies = copies
-            self._guard.note()
+            self._guard.snapshot()
         return self._copies
 
     @contextmanager

@@ -130,7 +130,7 @@ class BlockGraphs:
         """Note the blocks' state, to notice changes. Call it inside the overrides that later calls get."""
         self._guards = {block: ModuleGuard(block) for block in self.graphs}
         for guard in self._guards.values():
-            guard.note()
+            guard.snapshot()
 
     def _forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         values, keywords, replay = (*args, *kwargs.values()), tuple(kwargs), None

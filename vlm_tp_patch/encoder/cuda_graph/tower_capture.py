@@ -64,7 +64,7 @@ def _warm_up(calls: list[Call], pixels: torch.Tensor, guard: ModuleGuard) -> lis
             raise Unsupported("it draws random numbers")
         if pixels._version != version:
             raise Unsupported("it changes its input in place")
-        guard.note()
+        guard.snapshot()
         with no_waiting(), Reads() as reads:
             for call in calls:
                 call.run()

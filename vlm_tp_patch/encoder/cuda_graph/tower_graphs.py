@@ -94,7 +94,7 @@ class TowerGraphs:
             self._refused.add(key)
             raise Unsupported(str(error) if isinstance(error, Unsupported) else cause(error).splitlines()[0]) from None
         finally:
-            self.guard.note()
+            self.guard.snapshot()
 
     def _key_of(self, call: Call) -> Hashable:
         pixels, *rest = call.arguments.values()

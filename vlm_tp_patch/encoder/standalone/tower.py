@@ -11,7 +11,7 @@ import torch
 from ...telemetry.records import DATA_PARALLEL, NO_ITEM, RUNS_UNSPLIT
 from .. import pytree
 from ..batch import TowerBatch, call_modes
-from ..strategies.base import Plan, Strategy, not_applicable
+from ..strategies.base import Offer, Strategy, not_applicable
 from ..strategies.data_parallel.tower import TowerDataParallel
 from ..tower import Tower
 from ..validate.batch_invariance import MIN_ITEMS
@@ -35,7 +35,7 @@ class _EmptyBatch:
     def __init__(self, data_parallel: TowerDataParallel) -> None:
         self.data_parallel = data_parallel
 
-    def plan(self, batch: TowerBatch) -> Plan:
+    def offer(self, batch: TowerBatch) -> Offer:
         if len(batch.items) or batch.items.table:
             raise not_applicable(NO_ITEM)
         empty = {name: batch.call.arguments[name] for name in batch.items.rows}
@@ -47,7 +47,7 @@ class _EmptyBatch:
             emptied = [x if each.axis is None else x.narrow(each.axis, 0, 0) for x, each in zip(tensors, concats)]
             return pytree.unflatten(structure, emptied, classes)
 
-        return Plan(DATA_PARALLEL, lambda: 0, run, 0)
+        return Offer(DATA_PARALLEL, lambda: 0, run, 0)
 
 
 class StandaloneTower(Tower):

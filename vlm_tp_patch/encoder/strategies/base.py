@@ -15,7 +15,7 @@ B = TypeVar("B", bound=Batch, contravariant=True)
 MAX_REMEMBERED_SHAPES = 256
 
 
-class Plan(NamedTuple):
+class Offer(NamedTuple):
     """A strategy's offer to run one batch."""
 
     split: str  # the public name of the strategy, for logs and metrics
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 class Strategy(Protocol[B]):
     consequence: str  # of its refusal, for the log and the metrics
 
-    def plan(self, batch: B) -> Plan:
+    def offer(self, batch: B) -> Offer:
         """Offer to run `batch`, or raise Unsupported. Every rank calls it, and has to get the same answer."""
 
 

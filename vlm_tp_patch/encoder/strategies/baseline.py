@@ -9,7 +9,7 @@ from ...distributed.sync import is_on_local_shard
 from ...telemetry.records import STOCK, UNSPLIT
 from ..batch import Batch, TowerBatch
 from ..local_runner import LocalRunner
-from .base import Plan, SharedState
+from .base import Offer, SharedState
 
 MAX_LOAD = 0.8  # the busiest rank's part of a batch, above which data parallelism's messages may cost what it saves
 
@@ -22,11 +22,11 @@ class StockReplicated:
     def __init__(self, state: SharedState, fraction: float = MAX_LOAD) -> None:
         self.state, self.fraction = state, fraction
 
-    def plan(self, batch: Batch) -> Plan:
+    def offer(self, batch: Batch) -> Offer:
         def estimate() -> float:
             return self.fraction * self.state.cost_models[batch.cost_key].unsplit(batch.sizes)
 
-        return Plan(UNSPLIT, estimate, None, batch.num_items)
+        return Offer(UNSPLIT, estimate, None, batch.num_items)
 
 
 class StockTensorParallel:
@@ -37,11 +37,11 @@ class StockTensorParallel:
     def __init__(self, state: SharedState) -> None:
         self.state = state
 
-    def plan(self, batch: Batch) -> Plan:
+    def offer(self, batch: Batch) -> Offer:
         def estimate() -> float:
             return self.state.cost_models[batch.cost_key].tensor_parallel(batch.sizes)
 
-        return Plan(STOCK, estimate, None, batch.num_items)
+        return Offer(STOCK, estimate, None, batch.num_items)
 
 
 class EveryRank:
@@ -56,7 +56,7 @@ class EveryRank:
         """`reason` says why no other strategy competes, if none does and `split` is no split."""
         self.state, self.local, self.split, self.reason = state, local, split, reason
 
-    def plan(self, batch: TowerBatch) -> Plan:
+    def offer(self, batch: TowerBatch) -> Offer:
         def estimate() -> float:
             """Several items are never better off on one rank, which would do all the work that they could spread."""
             return self.state.cost_models[batch.cost_key].unsplit(batch.sizes) if batch.num_items == 1 else math.inf
@@ -65,4 +65,4 @@ class EveryRank:
         has_competitors = self.split == UNSPLIT and not self.reason and not is_on_local_shard()
         if has_competitors and batch.is_warm_up and batch.device.type == "cuda":
             self.local.run_eagerly(batch.call)  # any later call may fall back to this, so vLLM has to see its memory
-        return Plan(self.split, estimate, partial(self.local.run, batch.call), batch.num_items, reason=self.reason)
+        return Offer(self.split, estimate, partial(self.local.run, batch.call), batch.num_items, reason=self.reason)

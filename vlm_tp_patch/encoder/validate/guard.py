@@ -30,7 +30,7 @@ def tolerated(kind: Class) -> Class:
 class ModuleGuard:
     """A snapshot of a model, to compare it with before each call.
 
-    `ModuleGuard(model)` is deep, as CUDA graphs need. From `note()` on it covers every attribute of the modules and of
+    `ModuleGuard(model)` is deep, as CUDA graphs need. From `snapshot()` on it covers every attribute of the modules and of
     their configs, each class's forward, and the libraries' hooks.
 
     `ModuleGuard(model, parts)` is shallow, and takes its snapshot at once. It covers the model and the submodules at
@@ -49,7 +49,7 @@ class ModuleGuard:
         self._forwards: list[Any] = []
         self._hooks: list[dict[int, Any]] = []
         if parts is not None:
-            self.note()
+            self.snapshot()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Leave a deep guard's copy blank, since a copy of the model has other tables."""
@@ -59,12 +59,12 @@ class ModuleGuard:
     def is_blank(self) -> bool:
         return self.parts is None and not self._tables
 
-    def note(self) -> None:
+    def snapshot(self) -> None:
         """Take a snapshot of the model as it is now."""
         if self.parts is not None:
             model = self.model
             self._root = type(model), type(model).forward, list(model._modules), *_settings(model)
-            self._parts = [_note_part(model, path) for path in self.parts]
+            self._parts = [_snapshot_part(model, path) for path in self.parts]
             return
         modules = list(self.model.modules())
         configs = {id(m.config): m.config for m in modules if hasattr(vars(m).get("config"), "__dict__")}
@@ -127,7 +127,7 @@ class ModuleGuard:
         return [key for table in tables for key in table if not is_foreign(table[key])]
 
 
-def _note_part(model: nn.Module, path: str) -> tuple[Any, ...]:
+def _snapshot_part(model: nn.Module, path: str) -> tuple[Any, ...]:
     """Return a part's parent, its name, the part, the classes that it may have with their forwards, and its settings.
 
     An `nn.Linear` is known by its class alone: a reference would keep its weights alive beside its shard's.

@@ -21,7 +21,7 @@ from ...integration.compat.encoder_runner import Item
 from ...integration.compat.vllm_group import VllmGroup
 from ...integration.encoders import data_flag
 from ...integration.encoders.native.encoder import native_encoder_of
-from ...integration.encoders.native.replicated import SPLIT_BY_ANOTHER_PATCH
+from ...integration.encoders.native.full_build import SPLIT_BY_ANOTHER_PATCH
 from ...integration.worker import memory
 from ...patching.edits import Edits
 from ...patching.registry import registry

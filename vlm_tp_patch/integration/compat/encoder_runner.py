@@ -23,10 +23,10 @@ Item = tuple[str, Any]  # a modality, and vLLM's inputs for one item of it
 
 PREPARE, ENCODE = "prepare_mm_inputs", "execute_mm_encoder"
 ON_GPU, ON_CPU = "vllm.v1.worker.gpu.mm.encoder_runner", "vllm.v1.worker.cpu.encoder_runner"
-V1_RUNNER = "vllm.v1.worker.gpu_model_runner"  # the earlier model runner, which has no EncoderRunner
-BATCH, V1_ENCODE, V1_PROFILE = "group_and_batch_mm_kwargs", "_execute_mm_encoder", "profile_run"
+OLD_RUNNER = "vllm.v1.worker.gpu_model_runner"  # the earlier model runner, which has no EncoderRunner
+BATCH, OLD_ENCODE, OLD_PROFILE = "group_and_batch_mm_kwargs", "_execute_mm_encoder", "profile_run"
 ROUTED = "_vlm_tp_routed"
-_is_postponing: ContextVar[bool] = ContextVar("inside the V1 runner's encoder call", default=False)
+_is_postponing: ContextVar[bool] = ContextVar("inside the old runner's encoder call", default=False)
 
 
 class Encode(Protocol):
@@ -51,7 +51,7 @@ def exists() -> bool:
 
 def is_the_only_one() -> bool:
     """Return whether every engine of this release has an EncoderRunner, without importing anything."""
-    return exists() and source_path(V1_RUNNER) is None
+    return exists() and source_path(OLD_RUNNER) is None
 
 
 def _classes() -> list[Any]:
@@ -68,9 +68,9 @@ def obstacle() -> str | None:
             return f"this vLLM has no EncoderRunner with {PREPARE} and {ENCODE}"
         if list(inspect.signature(getattr(runner_class, ENCODE)).parameters) != ["self", "mm_kwargs"]:
             return f"this vLLM's {ENCODE} takes other arguments"
-    if source_path(V1_RUNNER):
-        module = import_module(V1_RUNNER)
-        if not (hasattr(module, BATCH) and {V1_ENCODE, V1_PROFILE} <= set(vars(module.GPUModelRunner))):
+    if source_path(OLD_RUNNER):
+        module = import_module(OLD_RUNNER)
+        if not (hasattr(module, BATCH) and {OLD_ENCODE, OLD_PROFILE} <= set(vars(module.GPUModelRunner))):
             return "this vLLM's model runner has no encoder call that takes a list of items"
     return None
 
@@ -82,13 +82,13 @@ def route(edits: Edits, find: FindEncoder) -> None:
             edits.set(runner_class, ROUTED, None)
             edits.wrap(runner_class, PREPARE, partial(_prepare, find))
             edits.wrap(runner_class, ENCODE, partial(_encode, find))
-    module = import_module(V1_RUNNER) if source_path(V1_RUNNER) else None
+    module = import_module(OLD_RUNNER) if source_path(OLD_RUNNER) else None
     if module and ROUTED not in vars(module):
         batch = getattr(module, BATCH)
         edits.set(module, ROUTED, None)
         edits.set(module, BATCH, partial(_batch_or_postpone, batch))
-        edits.wrap(module.GPUModelRunner, V1_ENCODE, partial(_v1_step, find, batch))
-        edits.wrap(module.GPUModelRunner, V1_PROFILE, partial(_v1_call, find, batch, "warm_up"))
+        edits.wrap(module.GPUModelRunner, OLD_ENCODE, partial(_old_runner_step, find, batch))
+        edits.wrap(module.GPUModelRunner, OLD_PROFILE, partial(_old_runner_call, find, batch, "warm_up"))
 
 
 class _Scheduled(list[Item]):
@@ -116,7 +116,7 @@ def _encode(find: FindEncoder, original: Callable[..., Any], runner: Any, mm_kwa
         return run(mm_kwargs, encode, runner.device)
 
 
-# The V1 runner batches the items into tensors and then calls the model, with no method in between that takes items.
+# The old runner batches the items into tensors and then calls the model, with no method in between that takes items.
 # So while it encodes, its batcher returns the items unbatched, and the model's method batches what this rank gets.
 
 
@@ -129,15 +129,15 @@ def _batch_or_postpone(batch: Callable[..., Any], items: list[Item], **options: 
         yield modality, len(unbatched), {"items": unbatched, "options": options}
 
 
-def _v1_step(
+def _old_runner_step(
     find: FindEncoder, batch: Callable[..., Any], original: Callable[..., Any], runner: Any, scheduler_output: Any
 ) -> Any:
     if not scheduler_output.scheduled_encoder_inputs:
         return original(runner, scheduler_output)
-    return _v1_call(find, batch, "execute", original, runner, scheduler_output)
+    return _old_runner_call(find, batch, "execute", original, runner, scheduler_output)
 
 
-def _v1_call(
+def _old_runner_call(
     find: FindEncoder, batch: Callable[..., Any], method: str, original: Callable[..., Any], runner: Any, *args: Any
 ) -> Any:
     """Run the runner's `original` with batching postponed, so that the Encoder's `method` gets the items."""

@@ -28,7 +28,7 @@ from ..compat.config_view import VllmConfigView
 from ..compat.layers import is_skipped, is_timm_model
 from ..model_build import rebuild
 from ..weights import layout
-from . import build, quantized_mlps
+from . import build, quantized_timm
 
 STOCK_SPLIT = "patch_vit_for_tp"  # DeepSeek-VL2's method that shards the MLPs alone
 SLICE_FIELDS = ("pixel_values", "tgt_sizes")
@@ -66,7 +66,7 @@ def _split_when_built(
             original(model, *args, **kwargs)
         found = {name: module for name, module in model.named_modules() if is_timm_model(module)}
         if stocks_splits and build.steps_aside(
-            patch, config, lambda: quantized_mlps.obstacle(config.vllm_config, found)
+            patch, config, lambda: quantized_timm.obstacle(config.vllm_config, found)
         ):
             planned = None
         elif found:

@@ -18,7 +18,7 @@ from ...encoder.overrides import Override, overridden
 from ...patching.edits import Edits
 from ...patching.modules import MODELS
 from ...telemetry.records import summary_of
-from ..compat import marks
+from ..compat import tower_marks
 from ..compat.layers import cuts_a_group
 from ..compat.loading import set_weight_loader
 from ..model_build.stages import ModelBuild, Proceed, add_stage
@@ -67,9 +67,9 @@ def _unpadded(padding: Padding, configs: Iterable[Any]) -> AbstractContextManage
 def _towers_unpadded(padding: Padding, text_config: Any) -> AbstractContextManager[Any]:
     """Build towers with the checkpoint's counts: a projector may take its width from the MLP, as NVLM's does."""
     interface = getattr(sys.modules.get(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
-    if not hasattr(interface, marks.MARK):
+    if not hasattr(interface, tower_marks.MARK):
         return nullcontext()
-    return marks.following(interface, lambda *_: _unpadded(padding, [text_config]))
+    return tower_marks.following(interface, lambda *_: _unpadded(padding, [text_config]))
 
 
 def _unpad_configs_while_loading(model: Any, padding: Padding) -> None:

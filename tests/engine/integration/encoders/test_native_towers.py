@@ -105,14 +105,14 @@ def _dealt_out_by_the_model(args):
 
     from vllm.model_executor.models.vision import run_dp_sharded_vision_model
 
-    from vlm_tp_patch.encoder.replica import ShardedTower
+    from vlm_tp_patch.encoder.replica import NativeTower
     from vlm_tp_patch.integration.compat.vllm_group import VllmGroup
     from vlm_tp_patch.integration.encoders.native.encoder import NativeEncoder
 
     with model_level.loaded({**args, "load_format": "dummy"}):
         torch.manual_seed(0)
         tower = torch.nn.Conv2d(3, 8, 2)
-        encoder = NativeEncoder(tower, VllmGroup(), {"eyes": ShardedTower(tower)}, is_sharded=False)
+        encoder = NativeEncoder(tower, VllmGroup(), {"eyes": NativeTower(tower)}, is_sharded=False)
         for pixels in *[torch.ones(4, 3, 4, 4)] * 3, torch.randn(4, 3, 4, 4):
             item, encode = ("image", {"x": Bag(data=pixels)}), run_dp_sharded_vision_model
             (got,) = encoder.execute([item], lambda _: [encode(pixels, tower)], pixels.device)  # noqa: B023

@@ -10,7 +10,7 @@ from towers import ranks
 
 from vlm_tp_patch.distributed.group import TorchGroup, all_are_failing
 from vlm_tp_patch.encoder.cost_model import CostModel
-from vlm_tp_patch.encoder.replica import ShardedTower
+from vlm_tp_patch.encoder.replica import NativeTower
 from vlm_tp_patch.integration.encoders.native.encoder import GATHER_WORKSPACE, NativeEncoder
 from vlm_tp_patch.telemetry import events, records
 
@@ -38,7 +38,7 @@ class Tower(nn.Module):
 def encoder_for(tower, is_sharded=False, group=None):
     CostModel.tensor_parallel = lambda *_: float("inf")
     model = nn.ModuleDict({"eyes": tower})
-    return NativeEncoder(model, group or TorchGroup(), {"eyes": ShardedTower(tower)}, is_sharded)
+    return NativeEncoder(model, group or TorchGroup(), {"eyes": NativeTower(tower)}, is_sharded)
 
 
 def item_of(pixels):

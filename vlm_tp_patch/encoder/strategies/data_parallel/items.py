@@ -16,8 +16,8 @@ from ...batch import Encode, ItemBatch
 from ...inspect.items import assign_items
 from ...validate.randomness import RandomState
 from ...validate.user_hooks import all_hook_tables, foreign_hooks, without_collectives
-from ..base import Plan, SharedState
-from . import data_parallel_plan
+from ..base import Offer, SharedState
+from . import data_parallel_offer
 
 
 class ItemDataParallel:
@@ -39,11 +39,11 @@ class ItemDataParallel:
     def key(name: str) -> Hashable:
         return "data parallel", name
 
-    def plan(self, batch: ItemBatch, encode: Encode | None = None) -> Plan:
+    def offer(self, batch: ItemBatch, encode: Encode | None = None) -> Offer:
         """`encode` runs this rank's items in place of `batch.encode`."""
         self.state.validations.check(self.key(batch.name))
         run = partial(self._run, batch, encode or batch.encode)
-        return data_parallel_plan(self.state, batch, run, self.key(batch.name))
+        return data_parallel_offer(self.state, batch, run, self.key(batch.name))
 
     def _run(self, batch: ItemBatch, encode: Encode) -> list[torch.Tensor]:
         group, random = self.state.group, RandomState(batch.device)

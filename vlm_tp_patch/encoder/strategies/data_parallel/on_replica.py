@@ -16,7 +16,7 @@ from ...cuda_graph.block_graphs import paused
 from ...inspect.items import assign_items
 from ...replica import Replica
 from ...validate import precision
-from ..base import Plan, SharedState, not_applicable
+from ..base import Offer, SharedState, not_applicable
 from .items import ItemDataParallel
 from .tower import TowerDataParallel
 
@@ -42,23 +42,23 @@ class OnReplica:
         if self._has_mismatch:  # that may be down to dummy weights, which are replaced later
             self._revalidate_if(self.replica.start_staleness_check()())
 
-    def wrap(self, plan: Plan, batch: Batch, covered: set[int], samples: Samples) -> Plan:
-        """Return `plan`, on a fresh replica. `samples` of its output vouch for the replicas of the `covered` ranks."""
+    def wrap(self, offer: Offer, batch: Batch, covered: set[int], samples: Samples) -> Offer:
+        """Return `offer`, on a fresh replica. `samples` of its output vouch for the replicas of the `covered` ranks."""
 
         def estimate() -> float:
-            return plan.estimate() + self.state.cost_models[batch.cost_key].replica_overhead()
+            return offer.estimate() + self.state.cost_models[batch.cost_key].replica_overhead()
 
         def run() -> Any:
-            assert plan.run is not None
+            assert offer.run is not None
             if not self.replica.is_filled and any(all_gather_values(self.state.group, self.replica.fill())):
                 self.state.validations.clear()  # they were made with other weights
             is_stale = self.replica.start_staleness_check()  # it runs on the device, ahead of the encoder's kernels
-            output = plan.run()
+            output = offer.run()
             self._revalidate_if(is_stale())
-            self._compare_with_stock(plan.key, covered, partial(samples, output))
+            self._compare_with_stock(offer.key, covered, partial(samples, output))
             return output
 
-        return plan._replace(estimate=estimate, run=run)
+        return offer._replace(estimate=estimate, run=run)
 
     def _revalidate_if(self, is_stale: bool) -> None:
         """Discard the replica's contents and all validation results, if the weights have changed on any rank."""
@@ -101,7 +101,7 @@ class ItemsOnReplica:
     def __init__(self, on_replica: OnReplica, inner: ItemDataParallel) -> None:
         self.on_replica, self.inner = on_replica, inner
 
-    def plan(self, batch: ItemBatch) -> Plan:
+    def offer(self, batch: ItemBatch) -> Offer:
         def encode(indices: list[int]) -> Sequence[torch.Tensor]:
             with self.on_replica.replica.in_place_of_towers(self.inner.model) as model:
                 return batch.encode(indices, model)
@@ -116,7 +116,7 @@ class ItemsOnReplica:
         shards = assign_items(batch.costs, self.inner.state.group.world_size)
         encoded = {rank: [item for item in shard if batch.costs[item]] for rank, shard in enumerate(shards)}
         smallest = {rank: min(items, key=batch.costs.__getitem__) for rank, items in encoded.items() if items}
-        return self.on_replica.wrap(self.inner.plan(batch, encode), batch, set(smallest), samples)
+        return self.on_replica.wrap(self.inner.offer(batch, encode), batch, set(smallest), samples)
 
 
 class TowerOnReplica:
@@ -125,7 +125,7 @@ class TowerOnReplica:
     def __init__(self, on_replica: OnReplica, inner: TowerDataParallel) -> None:
         self.on_replica, self.inner = on_replica, inner
 
-    def plan(self, batch: TowerBatch) -> Plan:
+    def offer(self, batch: TowerBatch) -> Offer:
         replica, group = self.on_replica.replica, self.inner.state.group
 
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -143,11 +143,11 @@ class TowerOnReplica:
             return _flat(x for x, concat in zip(tensors, self.inner.validate(batch).concats) if concat.axis is not None)
 
         self.on_replica.check(batch)
-        plan = self.inner.plan(batch, batch.call._replace(function=forward))
+        offer = self.inner.offer(batch, batch.call._replace(function=forward))
         first = {
             rank: shard[0] for rank, shard in enumerate(assign_items(batch.items.costs, group.world_size)) if shard
         }
-        return self.on_replica.wrap(plan, batch, set(first), samples)
+        return self.on_replica.wrap(offer, batch, set(first), samples)
 
 
 def _flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:

@@ -17,8 +17,8 @@ from ...inspect.items import assign_items
 from ...inspect.joins import OutputLayout
 from ...local_runner import LocalRunner
 from ...validate.batch_invariance import MIN_ITEMS, BatchInvariance
-from ..base import Plan, SharedState, not_applicable, remember
-from . import data_parallel_plan
+from ..base import Offer, SharedState, not_applicable, remember
+from . import data_parallel_offer
 
 MAX_GATHER_BYTES = 2**28  # in one all-gather, unless one tensor is larger: every layer's output would double the peak
 Validate = Callable[[Call, int], BatchInvariance]  # takes the number of items to validate with
@@ -39,7 +39,7 @@ class TowerDataParallel:
         self.state, self.local, self._validate = state, local, validate
         self._last_sent: dict[Hashable, RaggedLayout | None] = {}  # by the shape of the call
 
-    def plan(self, batch: TowerBatch, call: Call | None = None) -> Plan:
+    def offer(self, batch: TowerBatch, call: Call | None = None) -> Offer:
         """`call` runs this rank's items in place of `batch.call`."""
         if batch.is_warm_up and len(batch.items):
             self.validate(batch)
@@ -50,7 +50,7 @@ class TowerDataParallel:
         def run() -> Any:
             return self.run_items(batch, call or batch.call, range(batch.num_items), self.validate(batch))
 
-        return data_parallel_plan(self.state, batch, run, self.key(batch))
+        return data_parallel_offer(self.state, batch, run, self.key(batch))
 
     def num_validated_items(self, batch: TowerBatch) -> int:
         """In an engine an item's output does not depend on how many come with it, so one count serves all."""

@@ -18,7 +18,7 @@ from ...cost_model import CostModel, busiest_load
 from ...inspect.items import assign_items
 from ...inspect.joins import OutputLayout
 from ...local_runner import LocalRunner
-from ..base import Plan, SharedState, not_applicable, remember
+from ..base import Offer, SharedState, not_applicable, remember
 from ..data_parallel.tower import TowerDataParallel
 from .forward import BlockTrace, sequence_parallel_call
 from .validation import ValidationResult
@@ -45,7 +45,7 @@ class SequenceParallel:
         self._schedules.clear()
         self._too_narrow.clear()
 
-    def plan(self, batch: TowerBatch) -> Plan:
+    def offer(self, batch: TowerBatch) -> Offer:
         layout, group, costs = self._output_layout(batch), self.state.group, batch.items.costs
         if not batch.is_warm_up and busiest_load(costs, group.world_size) * group.world_size <= MIN_IMBALANCE * sum(
             costs
@@ -61,7 +61,7 @@ class SequenceParallel:
         rest = [item for item in range(len(costs)) if item not in chosen]
         local_items = len(chosen) + len(assign_items(batch.items.only(rest).costs, group.world_size)[group.rank])
         run = partial(self._run, key, batch, result.trace, layout, list(chosen), rest)
-        return Plan(MIXED if rest else SEQUENCE_PARALLEL, lambda: seconds, run, local_items, key)
+        return Offer(MIXED if rest else SEQUENCE_PARALLEL, lambda: seconds, run, local_items, key)
 
     def _output_layout(self, batch: TowerBatch) -> OutputLayout:
         """Run data parallelism's validation, which also rules out random numbers, branches and changes in place."""

@@ -18,7 +18,7 @@ from torch import nn
 from ....context import scoped
 from ....distributed.sync import Unsupported, run_at_startup
 from ....encoder.overrides import Override, apply_overrides
-from ....encoder.replica import ShardedTower, SingleRankForward
+from ....encoder.replica import NativeTower, SingleRankForward
 from ....patching.edits import Edits
 from ....patching.modules import MODELS
 from ....patching.patch import UNSUPPORTED, Absent
@@ -27,7 +27,7 @@ from ....telemetry import events
 from ...compat import encoder_runner
 from ...compat.config_view import VllmConfigView
 from ...compat.layers import has_parallel_layers, is_skipped
-from ...compat.marks import MARK
+from ...compat.tower_marks import MARK
 from ...compat.vllm_group import VllmGroup
 from ...model_build.stages import ModelBuild, add_stage
 from ...weights import layout
@@ -36,7 +36,7 @@ from .. import data_flag
 from ..data_flag import OWN_TOWERS as PATCH
 from . import tp1_diff
 from .encoder import ATTRIBUTE, NativeEncoder, native_encoder_of
-from .replicated import SPLIT_BY_ANOTHER_PATCH, Built, ReplicatedBuilder
+from .full_build import SPLIT_BY_ANOTHER_PATCH, Built, FullTowerBuilder
 
 Construct = Callable[[], nn.Module]
 _is_building: ContextVar[bool] = ContextVar("a model may build its parts by the same function", default=False)
@@ -81,7 +81,7 @@ def _build(
         group, lambda: config.obstacle or local_obstacle, lambda reason: reason, f"{PATCH}'s decision"
     )
     obstacle = next(filter(None, obstacles), "")
-    builder = ReplicatedBuilder(interface, config.get("compilation_config"), data_mode and not obstacle)
+    builder = FullTowerBuilder(interface, config.get("compilation_config"), data_mode and not obstacle)
     built, names = run_at_startup(group, lambda: builder.build(construct), lambda built: list(built.replicated), PATCH)
     if any(peer != names[0] for peer in names):
         raise RuntimeError(f"the ranks differ in the towers that they have replicated: {names}")
@@ -107,11 +107,11 @@ def _use_replicated_towers(edits: Edits, group: VllmGroup, built: Built, obstacl
         layout.mark(model, *changed)
     if obstacle:
         return registry.note(PATCH, f"{PATCH} runs nothing data-parallel: {obstacle}")
-    _attach(edits, NativeEncoder(model, group, {name: ShardedTower(t) for name, t in towers.items()}, is_sharded=False))
+    _attach(edits, NativeEncoder(model, group, {name: NativeTower(t) for name, t in towers.items()}, is_sharded=False))
 
 
 def _add_a_replica(
-    edits: Edits, group: VllmGroup, model: nn.Module, find_shards: Callable[[], dict[str, ShardedTower]]
+    edits: Edits, group: VllmGroup, model: nn.Module, find_shards: Callable[[], dict[str, NativeTower]]
 ) -> None:
     try:
         towers, _ = run_at_startup(group, find_shards, what=f"{PATCH}'s towers")
@@ -125,7 +125,7 @@ def _add_a_replica(
 
 def _find_shards(
     config: VllmConfigView, interface: Any, construct: Construct, built: Built, obstacle: str | None
-) -> dict[str, ShardedTower]:
+) -> dict[str, NativeTower]:
     """Return how each tower that runs on this rank is sharded, by name. Raises Unsupported."""
     towers = {name: m for name, m in built.model.named_modules() if m in built.marked and not is_skipped(m)}
     if not towers:

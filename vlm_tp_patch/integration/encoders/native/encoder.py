@@ -15,7 +15,7 @@ from ....encoder import pytree
 from ....encoder.batch import ItemBatch
 from ....encoder.cuda_graph.block_graphs import paused
 from ....encoder.executor import EncoderExecutor
-from ....encoder.replica import Replica, ShardedTower
+from ....encoder.replica import NativeTower, Replica
 from ....encoder.strategies.base import Strategy
 from ....encoder.strategies.baseline import StockReplicated, StockTensorParallel
 from ....encoder.strategies.data_parallel import MAX_PADDING
@@ -46,7 +46,7 @@ def replica_of(model: Any) -> Replica | None:
 class NativeEncoder:
     """Encodes with `towers` that vLLM has sharded, and which get a replica, or that every rank holds in full."""
 
-    def __init__(self, model: nn.Module, group: Group, towers: Mapping[str, ShardedTower], is_sharded: bool) -> None:
+    def __init__(self, model: nn.Module, group: Group, towers: Mapping[str, NativeTower], is_sharded: bool) -> None:
         self.model, self.group, self.towers = model, group, {name: tower.module for name, tower in towers.items()}
         self.plans = [
             plan for name, tower in towers.items() if (plan := _plan(name, tower, group, is_sharded)).total_bytes
@@ -159,7 +159,7 @@ def _by_modality(run: EncodeModality, items: list[Item], encode: Encode, device:
     return [outputs[index] for index in range(len(items))]
 
 
-def _plan(name: str, tower: ShardedTower, group: Group, is_sharded: bool) -> TowerPlan:
+def _plan(name: str, tower: NativeTower, group: Group, is_sharded: bool) -> TowerPlan:
     local = sum(param.nbytes for param in tower.module.parameters())
     total = local + (group.world_size - 1) * sum(shard.tensor.nbytes for shard in tower.shards)
     return TowerPlan(OWN_TOWERS, name, "auto" if is_sharded else "data", group.world_size, local, total)

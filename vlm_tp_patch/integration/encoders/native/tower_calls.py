@@ -98,7 +98,7 @@ class TowerCalls:
     def _make_strategy(self, tower: nn.Module) -> Strategy[TowerBatch]:
         state = self.executor.state
         local = LocalRunner(tower, self.executor.events, Options(OWN_TOWERS, graphed_items=0), state.group.world_size)
-        local.guard.note()
+        local.guard.snapshot()
         state.validations.on_clear.append(local.forget_validation)
         data_parallel = TowerDataParallel(state, local, partial(self._validate, tower))
         return TowerOnReplica(self.on_replica, data_parallel) if self.on_replica else data_parallel

@@ -17,10 +17,10 @@ from torch import nn
 from ....distributed.sync import Unsupported, cause
 from ....encoder import pytree
 from ....encoder.overrides import Override
-from ....encoder.replica import ShardedTower
+from ....encoder.replica import NativeTower
 from ....encoder.unshard import Shard
 from ....patching.edits import Edits
-from ...compat import marks
+from ...compat import tower_marks
 from ...compat.collectives import single_rank_group
 from ...compat.config_view import VllmConfigView
 from ...compat.layers import is_plain_linear, is_plain_parallel_embedding, is_skipped, language_parts
@@ -71,11 +71,11 @@ def build_at_tp1(
         count_as_compiled(edits)
 
     decoders = _decoders(model, config)
-    with marks.following(interface) as built, Edits() as edits, single_rank_group(), torch.device("meta"):
+    with tower_marks.following(interface) as built, Edits() as edits, single_rank_group(), torch.device("meta"):
         edits.set(config.get("compilation_config"), "static_forward_context", _NoStatefulLayers())
         edits.wrap(nn.Module, "to", lambda _, module, *args, **kwargs: module)  # nothing can leave the meta device
         keep_scalars_readable(edits)
-        edits.wrap(interface, marks.MARK, mark_tower)
+        edits.wrap(interface, tower_marks.MARK, mark_tower)
         edits.wrap(interface, "_mark_language_model", mark_language_model)
         for decoder in decoders:
             edits.wrap(type(decoder), "__init__", partial(init_stub, decoder))
@@ -104,7 +104,7 @@ def keep_scalars_readable(edits: Edits) -> None:
     edits.wrap(torch, "tensor", tensor)
 
 
-def compare(tower: nn.Module, at_tp1: nn.Module, world_size: int) -> ShardedTower:
+def compare(tower: nn.Module, at_tp1: nn.Module, world_size: int) -> NativeTower:
     """Return the plain attributes in which `at_tp1` differs, and the weights of which `tower` holds a shard."""
     sharded, full = dict(tower.named_modules()), dict(at_tp1.named_modules())
     if {name: type(module) for name, module in sharded.items()} != {
@@ -124,7 +124,7 @@ def compare(tower: nn.Module, at_tp1: nn.Module, world_size: int) -> ShardedTowe
                 shards.append(Shard(module, name, 0, (len(module.weight),)))
             elif part is not None and full_tensor is not None and part.shape != full_tensor.shape:
                 shards.append(_linear_shard(module, path, name, full_tensor.shape, world_size))
-    return ShardedTower(tower, settings, shards)
+    return NativeTower(tower, settings, shards)
 
 
 def _is_plain(value: Any) -> bool:

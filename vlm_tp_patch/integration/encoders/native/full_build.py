@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ....distributed.sync import cause
-from ...compat import marks
+from ...compat import tower_marks
 from ...compat.collectives import single_rank_group
 from ...compat.layers import holds_quantized, is_skipped
 from ...model_build import rebuild
@@ -29,7 +29,7 @@ class _BuildAgain(Exception):
     """An attempt has shown that some tower has to be built the other way."""
 
 
-class ReplicatedBuilder:
+class FullTowerBuilder:
     """Replicates all towers if `replicate_all`, and in any case those that stock fails to shard.
 
     Only a tower's constructor knows which sizes TP has to divide, or whether it has a KV cache. So the model is built,
@@ -53,7 +53,7 @@ class ReplicatedBuilder:
 
     def _attempt(self, construct: Callable[[], nn.Module]) -> Built:
         self._on_request.clear()
-        with marks.following(self.interface, self._building_a_tower) as marked:
+        with tower_marks.following(self.interface, self._building_a_tower) as marked:
             model = construct()
         requested = [tower for tower, mark in marked.items() if mark in self._on_request]
         if any(holds_quantized(layer) for tower in requested for layer in tower.modules()):
