@@ -48,7 +48,7 @@ class _Report(NamedTuple):
     """What a rank tells its peers after a step."""
 
     what: str
-    step: str  # tells apart the steps of one `what`
+    step: str  # the function's name, which tells apart most steps of one `what`
     failure: str = ""
     refusal: Unsupported | None = None
     message: Any = None

@@ -2,10 +2,12 @@
 
 A batch takes this way, on all ranks alike:
 
-1. Each strategy offers a `Offer` or raises `Unsupported`. The last strategy is the baseline, which never refuses.
-2. The plan with the lowest estimate runs. It may still refuse, and then the others are asked again.
-3. After an error on any rank, vLLM's own code runs the batch. If that works, the error was ours, and the executor
-   switches itself off; if it was a lack of memory, only for some calls. If stock fails too, the input is at fault.
+1. Each strategy makes an `Offer` or raises `Unsupported`. The last strategy is the baseline, which never refuses.
+2. The offer with the lowest estimate runs. It may still refuse, and then the others are asked again.
+   Sequence parallelism turns its own errors into refusals, since data parallelism may still work.
+3. After any other error on any rank, vLLM's own code runs the batch. If that works, the error was ours, and the
+   executor switches itself off: for some calls if memory ran out, and else for good. If not, the input is at fault.
+   An error inside stock's own all-reduces can't be recovered from; `distributed/` says what happens then.
 
 Executors nest. When the baseline runs an encoder call, the towers inside offer their tiles as batches of their own.
 """
@@ -19,6 +21,7 @@ from typing import Any, Generic, NamedTuple
 
 import torch
 
+from ..context import scoped
 from ..distributed.group import Group, OutOfStep, PeerLost
 from ..distributed.sync import (
     Retry,
@@ -39,13 +42,13 @@ from .validate.cache import ValidationCache
 
 MAX_RETRIES = 3  # of one batch, after its model has changed or a strategy has asked for another try
 FIRST_PAUSE, MAX_PAUSE = 4, 1024  # calls that get only the baseline after memory ran out; it doubles each time
-_recorded: ContextVar[list[Batch] | None] = ContextVar("the batches recorded inside the outermost call", default=None)
+_recorded: ContextVar[list[str] | None] = ContextVar("the batches recorded inside the outermost call", default=None)
 
 
-class _Outcome(NamedTuple):
+class _Choice(NamedTuple):
     offer: Offer
-    output: Any  # None if the plan is stock's, which has yet to run
     reason: str  # why the baseline was chosen, if it was
+    output: Any = None  # stock's code has not run yet: it may all-reduce, so it must not run inside `run_on_all_ranks`
 
 
 class EncoderExecutor:
@@ -73,22 +76,23 @@ class EncoderExecutor:
 
     def execute(self, batch: B, strategies: Sequence[Strategy[B]]) -> Any:
         """Return the output of `batch`. Every rank calls it, with the same batch."""
+        baseline = strategies[-1]
         if not self.is_enabled:
             return batch.run_stock()
         if is_on_local_shard():  # an enclosing batch is data-parallel, and the peers are busy with other items
-            return (strategies[-1].offer(batch).run or batch.run_stock)()
-        with self._call_scope(batch) as recorded:
-            num_recorded = len(recorded)
-            outcome = self._run_best_plan(batch, strategies)
-            if isinstance(outcome, Exception):
-                return self._recover(batch, outcome)
-            offer, output, reason = outcome
-            if offer.run is None:
-                output = batch.run_stock()
-            if len(recorded) == num_recorded:  # or else the batches inside it tell more
-                self.events.ran(batch.name, offer.split, batch.num_items, offer.local_items, reason)
-                recorded.append(batch)
-            return output
+            return baseline.offer(batch).run()
+        with self._call_scope(batch):
+            if batch.skip_reason:
+                return self._finish(batch, _Choice(baseline.offer(batch), batch.skip_reason))
+            try:
+                choice = self._choose_and_run(batch, strategies)
+            except Exception as error:
+                if self.on_error is None or isinstance(error, PeerLost):
+                    raise
+                failure = without_tensors(error)
+            else:
+                return self._finish(batch, choice)
+            return self._recover(batch, failure)
 
     def disable(self, error: Exception) -> None:
         """Run stock's code from now on, because ours has raised `error`. Every rank calls it."""
@@ -97,22 +101,24 @@ class EncoderExecutor:
         if self.on_error:
             self.on_error(error)
 
-    def _run_best_plan(self, batch: B, strategies: Sequence[Strategy[B]]) -> _Outcome | Exception:
-        """Select a plan and run it. An error that we can recover from is returned, on all ranks, and not raised."""
-        if batch.skip_reason:
-            return _Outcome(strategies[-1].offer(batch), None, batch.skip_reason)
+    def _choose_and_run(self, batch: B, strategies: Sequence[Strategy[B]]) -> _Choice:
+        """Run the best offer, unless it is stock's. If we can recover from an error, one rank's is raised on all."""
         selection = _Selection(batch, strategies, self.state.validations, self.events)
         if self._paused_calls:
             self._paused_calls -= 1
             selection.refusals.update(dict.fromkeys(selection.candidates, "a recent call ran out of memory"))
-        if self.on_error is None:
-            return selection.run()
-        try:
-            return run_on_all_ranks(self.group, selection.run)[0]
-        except PeerLost:
-            raise
-        except Exception as error:
-            return without_tensors(error)
+        return run_on_all_ranks(self.group, selection.run)[0] if self.on_error else selection.run()
+
+    def _finish(self, batch: Batch, choice: _Choice) -> Any:
+        """Run stock's code if that was chosen, and record the batch, unless a batch inside it has been recorded."""
+        recorded, offer = _recorded.get(), choice.offer
+        assert recorded is not None
+        num_recorded = len(recorded)
+        output = offer.run() if offer.is_stock else choice.output
+        if len(recorded) == num_recorded:
+            self.events.ran(batch.name, offer.split, batch.num_items, offer.local_items, choice.reason)
+            recorded.append(batch.name)
+        return output
 
     def _recover(self, batch: Batch, error: Exception) -> Any:
         """Run stock's code after `error` on some rank. Then pause, or switch off, unless the input is at fault."""
@@ -142,28 +148,26 @@ class EncoderExecutor:
             release()
 
     @contextmanager
-    def _call_scope(self, batch: Batch) -> Iterator[list[Batch]]:
+    def _call_scope(self, batch: Batch) -> Iterator[None]:
         """Run on the batch's device. The outermost call is timed, and frees the peers if an error leaves it."""
-        outer = _recorded.get()
+        is_outermost = _recorded.get() is None
         with torch.no_grad(), ExitStack() as stack:
             if batch.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(batch.device))
-            if outer is not None:
-                yield outer
-                return
-            recorded: list[Batch] = []
-            stack.callback(_recorded.reset, _recorded.set(recorded))
-            if self.is_timed:
+            if is_outermost:
+                stack.enter_context(scoped(_recorded, []))
+            if is_outermost and self.is_timed:
                 stack.enter_context(timer.timing(batch.device))
             try:
-                yield recorded
+                yield
             except Exception as error:
-                self.group.abort(error, peers_wait=self.has_all_reduces or isinstance(error, OutOfStep))
+                if is_outermost:
+                    self.group.abort(error, peers_wait=self.has_all_reduces or isinstance(error, OutOfStep))
                 raise
 
 
 class _Selection(Generic[B]):
-    """Finds the best plan for one batch that does not refuse. A refusal always reaches all ranks."""
+    """Finds the best offer for one batch that does not refuse. A refusal always reaches all ranks."""
 
     def __init__(
         self, batch: B, strategies: Sequence[Strategy[B]], validations: ValidationCache, events: TowerEvents
@@ -171,15 +175,15 @@ class _Selection(Generic[B]):
         self.batch, self.validations, self.events = batch, validations, events
         *self.candidates, self.baseline = strategies
         self.refusals: dict[Strategy[B], str] = {}  # the candidates that are out, and why
-        self._suspects: list[tuple[Offer, str]] = []  # plans that raised an error, for which the input may be to blame
+        self._suspects: list[tuple[Offer, str]] = []  # offers that raised an error, for which the input may be to blame
         self._retries_left = MAX_RETRIES
 
-    def run(self) -> _Outcome:
-        """Run the best plan, unless it is stock's: that may all-reduce, so it has to run outside `run_on_all_ranks`."""
+    def run(self) -> _Choice:
+        """Run the best offer, or the next best after a refusal. Stock's is only chosen, and not run."""
         self.validations.num_calls += 1
         while True:
             strategy, offer = self._best()
-            run = offer.run or (lambda: None)
+            run = (lambda: None) if offer.is_stock else offer.run
             try:
                 output = run_on_all_ranks(self.validations.group, run)[0] if self._suspects else run()
                 break
@@ -187,11 +191,11 @@ class _Selection(Generic[B]):
                 if strategy is self.baseline:
                     raise
                 self._handle(refusal, strategy, offer)
-        for suspect, reason in self._suspects:  # another plan has worked on all ranks, so the input was good
+        for suspect, reason in self._suspects:  # another offer has worked on all ranks, so the input was good
             self.validations.refuse(suspect.key, reason)
         if strategy is self.baseline and self.candidates:
-            return _Outcome(offer, output, self.refusals.get(self.candidates[-1], TOO_SLOW))
-        return _Outcome(offer, output, offer.reason)
+            return _Choice(offer, self.refusals.get(self.candidates[-1], TOO_SLOW), output)
+        return _Choice(offer, offer.reason, output)
 
     def _best(self) -> tuple[Strategy[B], Offer]:
         """Return the offer with the lowest estimate. The baseline wins a tie."""
@@ -206,7 +210,7 @@ class _Selection(Generic[B]):
         return min(baseline, *offers.items(), key=lambda offer: offer[1].estimate()) if offers else baseline
 
     def _handle(self, refusal: Unsupported, strategy: Strategy[B], offer: Offer | None = None) -> None:
-        """Act on a refusal by `strategy.plan`, or by the run of its `offer`."""
+        """Act on a refusal by `strategy.offer`, or by the run of its `offer`."""
         if refusal.retry is Retry.REVALIDATE:
             self.validations.clear()
         if refusal.retry in (Retry.NOW, Retry.REVALIDATE) and self._retries_left:

@@ -80,7 +80,7 @@ class Replica:
         return is_stale
 
     def release(self) -> None:
-        """Free the replica's memory and CUDA graphs, until the next `fill`. Every rank calls it."""
+        """Free the replica until the next `fill`. Its CUDA graphs are not captured again. Every rank calls it."""
         self.is_filled, self._copies, self.kernels = False, {}, None
         self.weights.free()
 

@@ -38,7 +38,7 @@ class BlockGraphs:
     """The graphs of one list of blocks. Every call of the tower runs inside its `overrides()`.
 
     At first the blocks run eagerly, and their signatures are observed. The owner then calls `capture`, `keep` and
-    `note`, once. From then on a block replays if its call matches, until a change drops all graphs for good.
+    `snapshot`, once. From then on a block replays if its call matches, until a change drops all graphs for good.
     """
 
     def __init__(
@@ -126,8 +126,8 @@ class BlockGraphs:
         """Replay only `sizes`, which all ranks have: a graph rounds unlike eager code, and their outputs must agree."""
         self._agreed_sizes = sizes
 
-    def note(self) -> None:
-        """Note the blocks' state, to notice changes. Call it inside the overrides that later calls get."""
+    def snapshot(self) -> None:
+        """Remember the blocks' state, to notice changes. Call it inside the overrides that later calls get."""
         self._guards = {block: ModuleGuard(block) for block in self.graphs}
         for guard in self._guards.values():
             guard.snapshot()

@@ -1,4 +1,12 @@
-"""What a strategy is. To add one, implement `Strategy`, and list it in `Tower` or `NativeEncoder`."""
+"""The protocol by which the executor asks a strategy.
+
+To add a strategy, implement `Strategy`, give `CostModel` its estimate and `telemetry/records.py` its label.
+Then list it where its kind of batch is made, before the baseline.
+The last one before that gives the reason for an unsplit call.
+
+- a TowerBatch: `Tower._make_strategies`, and for native towers `TowerCalls._make_strategy`;
+- an ItemBatch: `NativeEncoder`, and `transformers_backend.image_strategies`.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +27,12 @@ class Offer(NamedTuple):
     """A strategy's offer to run one batch."""
 
     split: str  # the public name of the strategy, for logs and metrics
-    estimate: Callable[
-        [], float
-    ]  # its time. It is asked after all strategies have planned, since one may add a profile
-    run: Callable[[], Any] | None  # it may still raise Unsupported, on all ranks. None stands for `batch.run_stock`
+    estimate: Callable[[], float]  # its time, asked once all have offered, since one of them may add a cost model
+    run: Callable[[], Any]  # it may still raise Unsupported, on all ranks
     local_items: int  # those that this rank works on
     key: Hashable = None  # under which the ValidationCache keeps a refusal by `run`
     reason: str = ""  # why the batch is not split, from a baseline that has no competitor
+    is_stock: bool = False  # `run` is vLLM's own code
 
 
 class Strategy(Protocol[B]):

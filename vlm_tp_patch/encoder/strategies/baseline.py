@@ -15,18 +15,21 @@ MAX_LOAD = 0.8  # the busiest rank's part of a batch, above which data paralleli
 
 
 class StockReplicated:
-    """vLLM's own code, on a tower that every rank holds in full. It counts as taking `fraction` of an unsplit call."""
+    """vLLM's own code, on a tower that every rank holds in full.
+
+    It loses to a strategy whose busiest rank does less than `max_load` of the work, so that is what it bids.
+    """
 
     consequence = ""
 
-    def __init__(self, state: SharedState, fraction: float = MAX_LOAD) -> None:
-        self.state, self.fraction = state, fraction
+    def __init__(self, state: SharedState, max_load: float = MAX_LOAD) -> None:
+        self.state, self.max_load = state, max_load
 
     def offer(self, batch: Batch) -> Offer:
         def estimate() -> float:
-            return self.fraction * self.state.cost_models[batch.cost_key].unsplit(batch.sizes)
+            return self.max_load * self.state.cost_models[batch.cost_key].unsplit(batch.sizes)
 
-        return Offer(UNSPLIT, estimate, None, batch.num_items)
+        return Offer(UNSPLIT, estimate, batch.run_stock, batch.num_items, is_stock=True)
 
 
 class StockTensorParallel:
@@ -41,7 +44,7 @@ class StockTensorParallel:
         def estimate() -> float:
             return self.state.cost_models[batch.cost_key].tensor_parallel(batch.sizes)
 
-        return Offer(STOCK, estimate, None, batch.num_items)
+        return Offer(STOCK, estimate, batch.run_stock, batch.num_items, is_stock=True)
 
 
 class EveryRank:

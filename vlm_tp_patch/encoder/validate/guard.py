@@ -30,8 +30,8 @@ def tolerated(kind: Class) -> Class:
 class ModuleGuard:
     """A snapshot of a model, to compare it with before each call.
 
-    `ModuleGuard(model)` is deep, as CUDA graphs need. From `snapshot()` on it covers every attribute of the modules and of
-    their configs, each class's forward, and the libraries' hooks.
+    `ModuleGuard(model)` is deep, as CUDA graphs need. From `snapshot()` on it covers every attribute of the modules
+    and of their configs, each class's forward, and the libraries' hooks.
 
     `ModuleGuard(model, parts)` is shallow, and takes its snapshot at once. It covers the model and the submodules at
     the paths `parts`: their identity, class, forward and settings. Training mode always counts as a change. Weights,

@@ -1,4 +1,4 @@
-"""Checks features against stock's by the rule for "the same result" in docs/modes.md."""
+"""Checks that features are "the same result" as stock's: no further from float32 than 1.5 times stock's, or 1e-5."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Routes the encoder call of vLLM's model runners, which takes a step's images, videos and audio clips, to us."""
+"""Routes the encoder call of vLLM's model runners, which takes a step's images, videos and audio clips, to us.
+
+There are two runners: the current one has an EncoderRunner, and the old GPUModelRunner encodes by itself.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ Item = tuple[str, Any]  # a modality, and vLLM's inputs for one item of it
 
 PREPARE, ENCODE = "prepare_mm_inputs", "execute_mm_encoder"
 ON_GPU, ON_CPU = "vllm.v1.worker.gpu.mm.encoder_runner", "vllm.v1.worker.cpu.encoder_runner"
-OLD_RUNNER = "vllm.v1.worker.gpu_model_runner"  # the earlier model runner, which has no EncoderRunner
+OLD_RUNNER = "vllm.v1.worker.gpu_model_runner"
 BATCH, OLD_ENCODE, OLD_PROFILE = "group_and_batch_mm_kwargs", "_execute_mm_encoder", "profile_run"
 ROUTED = "_vlm_tp_routed"
 _is_postponing: ContextVar[bool] = ContextVar("inside the old runner's encoder call", default=False)

@@ -58,7 +58,9 @@ class VllmGroup(Group):
 
         if self.world_size == 1 or not self.may_end_worker:
             return
-        if get_pp_group().is_last_rank and (self.all_are_failing() or self.rank == 0):
+        # The roll call takes up to 15 s. It comes first, since the peers that fail too expect every rank in it.
+        engine_hears_of_it = get_pp_group().is_last_rank and (self.all_are_failing() or self.rank == 0)
+        if engine_hears_of_it:
             return
         log().critical("the vision encoder failed on rank %d; ending it to free its peers", self.rank, exc_info=error)
         os._exit(1)

@@ -131,7 +131,7 @@ class FastKernels:
             taken += held
             graphs.keep(set.intersection(*sizes))
             with self.in_force():
-                graphs.note()
+                graphs.snapshot()
         return taken
 
     def _replicas_kernels(self) -> FastKernels | None:

@@ -156,7 +156,8 @@ def _run_images_data_parallel(backend: Any, tower: Tower, is_quantized: bool) ->
             sum(images.costs),
         )
         if is_quantized:
-            batch.max_padded_size, largest = MAX_PADDING * total * (total <= largest), max(largest, total)
+            batch.max_padded_size = MAX_PADDING * total if total <= largest else 0
+            largest = max(largest, total)
         return batch
 
     def embed_multimodal(**inputs: Any) -> Any:

@@ -26,7 +26,7 @@ Samples = Callable[[Any], list[Sample]]  # takes the output of the data-parallel
 
 
 class OnReplica:
-    """Surrounds a data-parallel plan with filling the replica, a staleness check, and a comparison with stock."""
+    """Surrounds a data-parallel offer with filling the replica, a staleness check, and a comparison with stock."""
 
     def __init__(self, state: SharedState, replica: Replica) -> None:
         self.state, self.replica = state, replica
@@ -34,13 +34,14 @@ class OnReplica:
         self._has_mismatch = False
 
     def check(self, batch: Batch) -> None:
-        """Raise Unsupported if the replica is of no use for `batch`. Call it before the inner strategy plans."""
+        """Raise Unsupported if the replica is of no use for `batch`. Call it before the inner strategy offers."""
         if self.lacks_memory and batch.device.type != "cpu":
             raise not_applicable(self.lacks_memory)
         if batch.cost_key not in self.state.cost_models.profiled:
             raise not_applicable("the cost model is learnt from the first call of each modality")
         if self._has_mismatch:  # that may be down to dummy weights, which are replaced later
-            self._revalidate_if(self.replica.start_staleness_check()())
+            is_stale = self.replica.start_staleness_check()
+            self._revalidate_if(is_stale())
 
     def wrap(self, offer: Offer, batch: Batch, covered: set[int], samples: Samples) -> Offer:
         """Return `offer`, on a fresh replica. `samples` of its output vouch for the replicas of the `covered` ranks."""
@@ -49,9 +50,8 @@ class OnReplica:
             return offer.estimate() + self.state.cost_models[batch.cost_key].replica_overhead()
 
         def run() -> Any:
-            assert offer.run is not None
-            if not self.replica.is_filled and any(all_gather_values(self.state.group, self.replica.fill())):
-                self.state.validations.clear()  # they were made with other weights
+            if not self.replica.is_filled:
+                self._fill()
             is_stale = self.replica.start_staleness_check()  # it runs on the device, ahead of the encoder's kernels
             output = offer.run()
             self._revalidate_if(is_stale())
@@ -59,6 +59,11 @@ class OnReplica:
             return output
 
         return offer._replace(estimate=estimate, run=run)
+
+    def _fill(self) -> None:
+        has_other_weights = self.replica.fill()
+        if any(all_gather_values(self.state.group, has_other_weights)):
+            self.state.validations.clear()
 
     def _revalidate_if(self, is_stale: bool) -> None:
         """Discard the replica's contents and all validation results, if the weights have changed on any rank."""

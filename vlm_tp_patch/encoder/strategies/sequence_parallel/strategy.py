@@ -1,4 +1,4 @@
-"""Plans and runs a tower's call with its largest items sequence-parallel, and any others data-parallel."""
+"""Runs a tower's call with its largest items sequence-parallel, and any others data-parallel."""
 
 from __future__ import annotations
 

@@ -72,7 +72,7 @@ class NativeEncoder:
         def run() -> list[torch.Tensor]:
             outputs = _by_modality(self._run_stock, items, encode, device)
             self._output_bytes = max(self._output_bytes, sum(x.nbytes for x in outputs), self.tower_calls.output_bytes)
-            if not self.on_replica:  # which has `reserve`; here vLLM has to see it in the peak
+            if not self.on_replica:  # without `reserve`, vLLM has to see the all-gather's workspace in its peak
                 torch.empty(GATHER_WORKSPACE * self._output_bytes, dtype=torch.uint8, device=device)
             return outputs
 
@@ -113,10 +113,14 @@ class NativeEncoder:
         costs = list(map(cost_of, items))
         batch = ItemBatch(modality, costs, encode_some, device, run_stock, self._max_padded_size(modality, sum(costs)))
         outputs = self.executor.execute(batch, self.strategies)
-        refused = [self.executor.state.validations.is_refused(ItemDataParallel.key(each)) for each in self._largest]
-        if all(refused) and not self.tower_calls.are_in_use:
+        if self._is_replica_useless():
             self.release()
         return outputs
+
+    def _is_replica_useless(self) -> bool:
+        """Return whether data parallelism has been refused for every modality so far, and serves no tiles either."""
+        is_refused = self.executor.state.validations.is_refused
+        return all(is_refused(ItemDataParallel.key(name)) for name in self._largest) and not self.tower_calls.are_in_use
 
     def _max_padded_size(self, modality: str, total: int) -> float:
         """Return the limit on a rank's items, times the number of ranks, in a batch that costs `total`."""
@@ -134,8 +138,8 @@ class NativeEncoder:
                 return encode(items)
             with paused(), profiling(self.towers.values(), sum(costs)) as profile:
                 outputs = encode(items)
-        first_ranks, *_ = run_on_all_ranks(self.group, partial(profile, outputs), lambda result: result)[1]
-        cost_models.add(modality, first_ranks, device, outputs[0].dtype, (0, 0))
+        _, profiles = run_on_all_ranks(self.group, partial(profile, outputs), lambda result: result)
+        cost_models.add(modality, profiles[0], device, outputs[0].dtype, (0, 0))
         return outputs
 
 
