@@ -42,7 +42,7 @@ def text(plan: dict[str, Any]) -> str:
 
 def _tower(tower: dict[str, Any]) -> list[str]:
     lines = [
-        f"{tower['name']}: {tower['bytes_per_rank'] / 1e6:,.1f} of {tower['total_bytes'] / 1e6:,.1f} MB on each rank",
+        f"{tower['name']}: {tower['bytes_per_rank'] / 1e6:,.1f} of {tower['whole_bytes'] / 1e6:,.1f} MB on each rank",
         f"  one image or tile: {SPLITS[tower['one_item']]}",
         f"  several: {SPLITS[tower['several_items']]}",
         *(f"  some layers are left whole: {reason}" for reason in dict.fromkeys(tower["left_whole"].values())),
