@@ -53,8 +53,7 @@ class Case:
         """Those in which the shim leaves its tower alone. By version: asking would import vLLM here."""
         if not self.is_vllms_own:
             return ()
-        release = environment.release()
-        return ("weights",) if (0, 9, 1) <= release <= (0, 10, 0) or release >= (0, 19) else ("weights", *self.modes)
+        return ("weights",) if environment.release() >= (0, 19) else ("weights", *self.modes)
 
     @property
     def on_backend(self) -> bool:
