@@ -12,15 +12,15 @@ from functools import partial
 from ..harness import environment
 from ..harness.cases import CASES
 from ..harness.tables import table
-from ..harness.verify import integrity, own_model, report
-from ..harness.verify import trial as verify
+from ..harness.verify import comparison as verify
+from ..harness.verify import integrity, report, user_model
 from ..harness.verify.junit import JUnitFile
 from .long_runs import CANNOT_RUN, OK, REGRESSION, begin
 
 
 def _own_trial(args: argparse.Namespace) -> verify.Trial:
     request = args.model, args.tp, args.image, args.prompt, args.trust_remote_code, args.rest
-    trial = own_model.trial_of(*request, args.timeout or 1800)
+    trial = user_model.trial_of(*request, args.timeout or 1800)
     return replace(trial, modes=tuple(dict.fromkeys(args.mode)) or trial.modes, require_split=args.require_split)
 
 

@@ -185,7 +185,7 @@ def _backend(name: str, builder: str, **options: Any) -> Case:
 
 
 def _own(name: str, builder: str, since: tuple[int, ...] = (0, 35)) -> Case:
-    return Case(name, ("own-towers",), f"own_models:{builder}", {}, OWN_TOWER_MODES, "stock TP=1", since=since)
+    return Case(name, ("own-towers",), f"native_models:{builder}", {}, OWN_TOWER_MODES, "stock TP=1", since=since)
 
 
 def _chameleon(name: str, *patches: str, **options: Any) -> Case:

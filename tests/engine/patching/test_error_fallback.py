@@ -9,7 +9,7 @@ import torch.distributed as dist
 from architectures.run import always_run_data_parallel
 from encoders import Encoder
 from faults import inject
-from own_models import qwen
+from native_models import qwen
 from support import OFF, call, engine_args, reference
 
 import vlm_tp_patch

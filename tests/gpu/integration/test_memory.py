@@ -10,7 +10,7 @@ import pytest
 import support
 import torch
 from faults import inject
-from own_models import qwen2_5
+from native_models import qwen2_5
 from test_native_towers_gpu import started
 from test_nccl import free_port, over_nccl, recorded
 

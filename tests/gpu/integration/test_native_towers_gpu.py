@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import transformers as hf
-from own_models import native, qwen, qwen2_5
+from native_models import native, qwen, qwen2_5
 from qwen import PLACEHOLDER
 from safetensors.torch import load_file
 from support import OFF
@@ -17,7 +17,7 @@ from vlm_tp_patch.encoder import timer
 from vlm_tp_patch.encoder.cuda_graph import block_capture
 from vlm_tp_patch.encoder.cuda_graph.piecewise import PiecewiseGraph
 from vlm_tp_patch.harness import Answer, compare_logprobs
-from vlm_tp_patch.harness.bench import own
+from vlm_tp_patch.harness.bench import native as native_bench
 from vlm_tp_patch.harness.bench.subject import Load
 from vlm_tp_patch.harness.images import pattern
 from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
@@ -59,7 +59,9 @@ def _features(args, port):
     reference = hf.AutoModelForImageTextToText.from_pretrained(args["model"], dtype=torch.bfloat16).cuda().float()
 
     def both(load):
-        [(*_, inputs)] = group_and_batch_mm_kwargs(own.items_of(llm.llm_engine.vllm_config, load), device="cuda")
+        [(*_, inputs)] = group_and_batch_mm_kwargs(
+            native_bench.items_of(llm.llm_engine.vllm_config, load), device="cuda"
+        )
         exact = _exact(reference, inputs)
         ours, launched = profiled(lambda: torch.cat(list(model.embed_multimodal(**inputs))))
         stock, stocks = profiled(lambda: torch.cat(list(model.embed_multimodal.__wrapped__(**inputs))))

@@ -12,7 +12,7 @@ from vlm_tp_patch.harness import Answer, RunFailed, compare_logprobs, compare_to
 from vlm_tp_patch.harness.process import Finished
 from vlm_tp_patch.harness.runners import EngineStarted
 from vlm_tp_patch.harness.verify import integrity, judge, report
-from vlm_tp_patch.harness.verify.trial import CannotRun, NotApplicable, Runs, Trial
+from vlm_tp_patch.harness.verify.comparison import CannotRun, NotApplicable, Runs, Trial
 from vlm_tp_patch.telemetry.records import CallRecord, GaveUp, TowerPlan
 
 

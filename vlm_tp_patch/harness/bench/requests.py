@@ -11,7 +11,7 @@ from ... import settings
 from ...preprocess import cores
 from .. import environment, process
 from ..tables import table
-from ..verify.trial import cause
+from ..verify.comparison import cause
 from . import load
 
 TIMEOUT = 4 * 3600

@@ -63,32 +63,32 @@ def _if_vllm_serves_it(subject: Any, words: Sequence[str], gpus: int) -> dict[st
         return None
     given = process.call(engine_options.parse, words, on_gpu=gpus > 0).value if words else {}
     engine_args = {"model": subject.name, "dtype": subject.dtype, **given}
-    from . import own
+    from . import native
 
     with contextlib.suppress(process.RunFailed):
-        return engine_args if process.call(own.serves_itself, engine_args, on_gpu=gpus > 0).value else None
+        return engine_args if process.call(native.serves_itself, engine_args, on_gpu=gpus > 0).value else None
     return None
 
 
 def _in_vllm(
     engine_args: dict[str, Any], sizes: Sequence[int], loads: list[Any], modes: Sequence[str], progress: Say, gpus: int
 ) -> list[Figures]:
-    from . import own
+    from . import native
 
     def measure(mode: str, with_stock: bool) -> Any:
         progress(f"{mode}{' and stock' * with_stock}, in vLLM's own class")
         env = {environment.RECORDS: "", settings.MODE: mode}
         if gpus:
-            job = own.projected, engine_args, sizes, loads, with_stock
+            job = native.projected, engine_args, sizes, loads, with_stock
             return process.call(*job, env=env, timeout=3600, on_gpu=True).value
         found: dict[str, Any] = {}
         for tp in sizes:
-            first, *_ = process.call(on_ranks, tp, own.on_real_ranks, engine_args, loads, with_stock, env=env).value
+            first, *_ = process.call(on_ranks, tp, native.on_real_ranks, engine_args, loads, with_stock, env=env).value
             found = {variant: {**found.get(variant, {}), **figures} for variant, figures in first.items()}
         return found
 
     results, rows = {mode: measure(mode, mode == modes[0]) for mode in modes}, []
-    stock, peer = results[modes[0]][own.STOCK], results[modes[0]].get(own.STOCK_DATA, {})
+    stock, peer = results[modes[0]][native.STOCK], results[modes[0]].get(native.STOCK_DATA, {})
     for mode, (number, load), tp in itertools.product(modes, enumerate(loads), sizes):
         before = {**stock[tp][number], **({"data_flag_ms": peer[tp][number]["ms"]} if tp in peer else {})}
         basis = "projected" if gpus and tp > 1 else "measured"

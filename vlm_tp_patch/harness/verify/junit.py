@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from . import report
-from .trial import Row
+from .comparison import Row
 
 
 class JUnitFile:

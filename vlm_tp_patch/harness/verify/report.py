@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..tables import number, table
+from .comparison import Row
 from .judge import CRASHES, HANGS, RIGHT, UNDIVIDED, Outcome
-from .trial import Row
 
 LOG_LINES = 40
 

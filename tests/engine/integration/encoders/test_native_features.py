@@ -10,7 +10,7 @@ import torch.distributed as dist
 import wrapt
 from architectures import run
 from encoders import Encoder
-from own_models import qwen
+from native_models import qwen
 from quantized import FP8, save_llava, use_plain_kernels
 from safetensors.torch import load_file
 from support import OFF

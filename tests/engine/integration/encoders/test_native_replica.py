@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from architectures import run
 from encoders import Encoder
-from own_models import qwen
+from native_models import qwen
 from safetensors.torch import load_file
 
 from vlm_tp_patch.encoder import executor

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from fixed_rates import with_link
-from own_models import as_published, native, qwen
+from native_models import as_published, native, qwen
 from qwen import PLACEHOLDER
 from support import OFF, call, engine_args
 

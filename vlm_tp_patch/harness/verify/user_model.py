@@ -11,7 +11,7 @@ from typing import Any
 from ...patching.registry import registry
 from .. import engine_options, environment, images, process, runners
 from ..answers import Prompt
-from .trial import CannotRun, Trial
+from .comparison import CannotRun, Trial
 
 MAX_TOKENS = 16
 
