@@ -1,4 +1,4 @@
-"""The engine arguments of tiny models that vLLM serves by its own classes."""
+"""The engine arguments of tiny models that vLLM implements natively."""
 
 import functools
 import shutil

@@ -1,4 +1,4 @@
-"""What `plan`, `verify` and `bench` share."""
+"""The exit codes and the start-up of `plan`, `verify` and `bench`."""
 
 from __future__ import annotations
 

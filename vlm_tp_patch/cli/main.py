@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         ("status", "status:command", "what each patch does to the installed vLLM"),
         ("plan", "plan:command", "what the shim will do for a model; needs no weights and no GPU"),
         ("verify", "verify:command", "check stock's and the shim's answers against a reference"),
-        ("bench", "bench:command", "time a vision tower or whole requests, stock against patched"),
+        ("bench", "bench:command", "time a vision tower or end-to-end requests, stock against patched"),
         ("run", "switch:run", "run the command after `--` with the shim on"),
         ("enable", "switch:enable", "switch on for every Python of this environment"),
         ("disable", "switch:disable", "undo enable"),
@@ -74,7 +74,7 @@ def _verify_options(parser: argparse.ArgumentParser) -> None:
     option("--model", type=model, metavar="NAME_OR_FOLDER", help="check this model instead")
     option("--tp", type=positive, default=2, metavar="N", help="tensor-parallel size (default: 2)")
     option("--mode", **SEVERAL, choices=settings.MODES, help=f"default: data weights; with --model, {settings.MODE}")
-    option("--require-split", action="store_true", help="fail a run in which no tower's work was divided")
+    option("--require-split", action="store_true", help="fail a run in which no call of a tower was split")
     option("--image", **SEVERAL, type=text, metavar="FILE", help="images for the prompt")
     option("--prompt", type=text, metavar="TEXT", help="put into the chat template, unless it has image placeholders")
     option("--trust-remote-code", action="store_true", help="let the model run its own code")
@@ -89,12 +89,12 @@ def _bench_options(parser: argparse.ArgumentParser) -> None:
         "--model", type=model, metavar="NAME_OR_FOLDER", help="timm's or Hugging Face's (default: DeepSeek-VL2's tower)"
     )
     option("--tp", type=positive, nargs="+", metavar="N", help="default: 1 2 4 8; on a CPU, 1 2; with --requests, 1")
-    option("--size", type=size, nargs="+", metavar="WxH", help="in pixels (default: the tower's own, or 1280x960)")
+    option("--size", type=size, nargs="+", metavar="WxH", help="in pixels (default: the tower's default, or 1280x960)")
     option("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16; on a CPU, float32")
     option = parser.add_argument_group("a tower alone").add_argument
     option("--tiles", type=positive, nargs="+", metavar="N", help="or images; default: 10 2; on a CPU, 2")
     option("--mode", nargs="+", choices=settings.MODES, help="default: auto weights")
-    option = parser.add_argument_group("whole requests, through `vllm serve`").add_argument
+    option = parser.add_argument_group("end-to-end requests, through `vllm serve`").add_argument
     option(
         "--requests", type=positive, nargs="?", const=32, metavar="N", help="N in turn, then 4N at once (default: 32)"
     )

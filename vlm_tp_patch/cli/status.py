@@ -44,7 +44,7 @@ def command(args: argparse.Namespace) -> int:
 
 
 def _records() -> list[Status]:
-    """A patch shows its state once its target is imported, so this imports them all."""
+    """Return each patch's status. That is known only once its target is imported, so this imports them all."""
     problems = {}
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     with contextlib.redirect_stdout(sys.stderr):

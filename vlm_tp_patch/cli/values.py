@@ -7,7 +7,7 @@ from argparse import ArgumentTypeError
 
 
 def text(value: str) -> str:
-    """An empty one is mostly a shell variable that was not set."""
+    """Refuse an empty value, which is mostly a shell variable that was not set."""
     if not value.strip():
         raise ArgumentTypeError("it is empty")
     return value
@@ -21,7 +21,7 @@ def model(value: str) -> str:
 
 def positive(value: str) -> int:
     if not value.isdecimal() or int(value) < 1:
-        raise ArgumentTypeError(f"{value!r} is not a positive whole number")
+        raise ArgumentTypeError(f"{value!r} is not a positive integer")
     return int(value)
 
 

@@ -12,24 +12,26 @@ from functools import partial
 from ..harness import environment
 from ..harness.cases import CASES
 from ..harness.tables import table
-from ..harness.verify import comparison as verify
 from ..harness.verify import integrity, report, user_model
+from ..harness.verify.comparison import CannotRun, Comparison, NotApplicable, Row, comparison_of
 from ..harness.verify.junit import JUnitFile
 from .long_runs import CANNOT_RUN, OK, REGRESSION, begin
 
 
-def _own_trial(args: argparse.Namespace) -> verify.Trial:
+def _user_comparison(args: argparse.Namespace) -> Comparison:
     request = args.model, args.tp, args.image, args.prompt, args.trust_remote_code, args.rest
-    trial = user_model.trial_of(*request, args.timeout or 1800)
-    return replace(trial, modes=tuple(dict.fromkeys(args.mode)) or trial.modes, require_split=args.require_split)
+    comparison = user_model.comparison_of(*request, args.timeout or 1800)
+    return replace(
+        comparison, modes=tuple(dict.fromkeys(args.mode)) or comparison.modes, require_split=args.require_split
+    )
 
 
-def _trials(args: argparse.Namespace) -> tuple[list[Callable[[], verify.Trial]], dict[str, str]]:
-    """What to run, and why the other cases are left out."""
+def _comparisons(args: argparse.Namespace) -> tuple[list[Callable[[], Comparison]], dict[str, str]]:
+    """Return what to run, and why the other cases are left out."""
     if args.model:
         if args.case:
             raise ValueError("--case picks built-in cases, so it can't go with --model")
-        return [partial(_own_trial, args)], {}
+        return [partial(_user_comparison, args)], {}
     if args.image or args.prompt or args.rest:
         raise ValueError("--image, --prompt and arguments after `--` need --model")
     for name in args.case:
@@ -37,26 +39,26 @@ def _trials(args: argparse.Namespace) -> tuple[list[Callable[[], verify.Trial]],
             raise ValueError(f"there is no case {name!r}. Valid: {', '.join(CASES)}")
         if CASES[name].obstacle():
             raise ValueError(f"case {name} does not apply: {CASES[name].obstacle()}")
-    names = args.case or [name for name, case in CASES.items() if not case.is_vllms_own]
+    names = args.case or [name for name, case in CASES.items() if not case.is_native]
     obstacles = {name: CASES[name].obstacle() for name in names}
     cases = [CASES[name] for name, why in obstacles.items() if not why]
     if (args.mode or args.require_split) and not any(case.has_tower for case in cases):
         raise ValueError("--mode and --require-split need a case that has a vision tower")
     options = args.tp, args.timeout or 300, list(dict.fromkeys(args.mode)), args.require_split
-    trials = [partial(verify.trial_of, case, *options) for case in cases]
-    return list(trials), {name: why for name, why in obstacles.items() if why}
+    comparisons = [partial(comparison_of, case, *options) for case in cases]
+    return list(comparisons), {name: why for name, why in obstacles.items() if why}
 
 
 def _list(as_json: bool) -> int:
     obstacles = {name: case.obstacle() for name, case in CASES.items()}
     if as_json:
         cases = [
-            {"name": name, "applies": not why, "reason": why or "", "by_default": not CASES[name].is_vllms_own}
+            {"name": name, "applies": not why, "reason": why or "", "by_default": not CASES[name].is_native}
             for name, why in obstacles.items()
         ]
         print(json.dumps({"cases": cases}, indent=2))
     else:
-        applies = {name: "applies" + ", if --case names it" * case.is_vllms_own for name, case in CASES.items()}
+        applies = {name: "applies" + ", if --case names it" * case.is_native for name, case in CASES.items()}
         print(table(("case", "here"), [(name, why or applies[name]) for name, why in obstacles.items()]))
     return OK
 
@@ -66,18 +68,18 @@ def command(args: argparse.Namespace) -> int:
         return _list(args.json)
     junit = JUnitFile(args.junit) if args.junit else None
     progress = begin("vllm")
-    trials, left_out = _trials(args)
-    rows: list[verify.Row] = []
+    comparisons, left_out = _comparisons(args)
+    rows: list[Row] = []
     errors, fail_at_tp_1 = [], []
-    for make in trials:
+    for make in comparisons:
         try:
-            trial = make()
-            rows += trial.rows(progress)
-        except verify.NotApplicable as reason:
-            left_out[trial.name] = str(reason)
-            fail_at_tp_1.append(trial.name)
-            print(f"vlm-tp-patch: {trial.name} is left out, because {reason}", file=sys.stderr)
-        except verify.CannotRun as error:
+            comparison = make()
+            rows += comparison.rows(progress)
+        except NotApplicable as reason:
+            left_out[comparison.name] = str(reason)
+            fail_at_tp_1.append(comparison.name)
+            print(f"vlm-tp-patch: {comparison.name} is left out, because {reason}", file=sys.stderr)
+        except CannotRun as error:
             errors.append(str(error))
             print(f"vlm-tp-patch: could not run {error}", file=sys.stderr)
     versions = {name: environment.version(name) for name in ("vllm", "timm", "transformers", "torch")}

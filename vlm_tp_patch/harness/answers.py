@@ -23,7 +23,7 @@ class Prompt:
     audios: Sequence[Any] = ()
 
     def media(self) -> dict[str, Sequence[Any]]:
-        """By vLLM's name for each modality that it has."""
+        """Return the prompt's items, by vLLM's name for each modality."""
         everything = {"image": self.images, "video": self.videos, "audio": self.audios}
         return {modality: items for modality, items in everything.items() if items is not None and len(items)}
 
@@ -44,7 +44,7 @@ def compare_tokens(expected: Sequence[Answer], actual: Sequence[Answer], near_ti
     if len(expected) != len(actual):
         raise AssertionError(f"expected {len(expected)} answers, got {len(actual)}")
     for number, (want, got) in enumerate(zip(expected, actual)):
-        at = _shared_length(want, got)
+        at = _common_prefix_length(want, got)
         if want.token_ids == got.token_ids:
             continue
         if at == min(len(want.token_ids), len(got.token_ids)):
@@ -73,7 +73,7 @@ def logprob_error(expected: Sequence[Answer], actual: Sequence[Answer]) -> float
     differences = [
         abs(_top(want, at).get(token, math.nan) - _top(got, at).get(token, math.nan))
         for want, got in zip(expected, actual)
-        for at, token in enumerate(want.token_ids[: _shared_length(want, got)])
+        for at, token in enumerate(want.token_ids[: _common_prefix_length(want, got)])
     ]
     return max((math.inf if math.isnan(d) else d for d in differences), default=0.0)
 
@@ -82,7 +82,7 @@ def _top(answer: Answer, at: int) -> dict[int, float]:
     return answer.logprobs[at] if at < len(answer.logprobs) else {}
 
 
-def _shared_length(a: Answer, b: Answer) -> int:
+def _common_prefix_length(a: Answer, b: Answer) -> int:
     pairs = list(zip(a.token_ids, b.token_ids))
     return next((at for at, (x, y) in enumerate(pairs) if x != y), len(pairs))
 

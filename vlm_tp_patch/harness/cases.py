@@ -17,7 +17,7 @@ from .images import pattern
 from .media import sound, video
 
 TOWER_MODES = ("data", "weights")
-OWN_TOWER_MODES = ("data", "auto")
+NATIVE_TOWER_MODES = ("data", "auto")
 QWEN_IMAGE, QWEN_VIDEO = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
 QWEN_AUDIO = "<|audio_bos|><|AUDIO|><|audio_eos|>"
 KV_CACHE_MB = "64"  # on the stand-in: 8 sequences of 2048 tokens, at 4 KB each
@@ -44,14 +44,14 @@ class Case:
         return "data" in self.modes
 
     @property
-    def is_vllms_own(self) -> bool:
-        """These run only when they are named."""
+    def is_native(self) -> bool:
+        """Whether vLLM implements the tower. Such a case runs only when it is named."""
         return self.patches[0] == "own-towers"
 
     @property
-    def stocks_modes(self) -> tuple[str, ...]:
-        """Those in which the shim leaves its tower alone. By version: asking would import vLLM here."""
-        if not self.is_vllms_own:
+    def stock_modes(self) -> tuple[str, ...]:
+        """The modes in which the shim leaves the tower alone. By version: asking would import vLLM here."""
+        if not self.is_native:
             return ()
         return ("weights",) if environment.release() >= (0, 19) else ("weights", *self.modes)
 
@@ -69,9 +69,9 @@ class Case:
         return self.family != "minicpm_v"
 
     def obstacle(self) -> str | None:
-        """Why it does not apply to the installed packages."""
+        """Return why the case does not apply to the installed packages, if it does not."""
         patch, release = registry.patches[self.patches[0]], environment.release()
-        if self.is_vllms_own and release < self.since:
+        if self.is_native and release < self.since:
             return f"it needs vLLM {'.'.join(map(str, self.since))}"
         if target_of(patch) is None or release < self.since:
             return patch.absent
@@ -107,7 +107,7 @@ class Case:
                         "disable_logprobs_during_spec_decoding": False}  # fmt: skip
             engine = {"method": "medusa"} if release >= (0, 10) else {"disable_logprobs": False}  # V1 or V0
             return {**args, "speculative_config": {"model": draft, "num_speculative_tokens": 3, **engine}}
-        if self.is_vllms_own:
+        if self.is_native:
             video = {"video": 0} if release >= (0, 12) else {}
             limits = {modality: len(items) for prompt in self.prompts() for modality, items in prompt.media().items()}
             return {**args, "max_num_seqs": 2, "limit_mm_per_prompt": {**video, **limits}, "model_impl": "vllm"}
@@ -117,9 +117,9 @@ class Case:
         return {**args, "model_impl": "transformers"} if self.on_backend else args
 
     def prompts(self) -> list[Prompt]:
-        """Text alone, one image, and several of different sizes; they run as one mixed batch."""
-        if self.is_vllms_own:
-            return _own_prompts(self.family)
+        """Return prompts with text alone, one image, and several of different sizes. They run as one batch."""
+        if self.is_native:
+            return _native_prompts(self.family)
         if self.family == "medusa":
             return [Prompt("Once upon a time"), Prompt("1, 2, 3,")]
         if self.family == "chameleon":
@@ -135,13 +135,16 @@ class Case:
         ]
 
 
-def _own_prompts(family: str) -> list[Prompt]:
-    """They run two at a time, the largest first: the default mode shares no call larger than one that it has seen."""
+def _native_prompts(family: str) -> list[Prompt]:
+    """Return prompts that run two at a time.
+
+    The largest come first: the default mode runs no call data-parallel that is larger than one it has seen.
+    """
     if family == "qwen2_audio":
         lengths = [(3, 2, 3), (2, 3, 2), (1,), (2, 1, 1.5)]
         return [
-            Prompt(QWEN_AUDIO * len(own) + "Who speaks?", audios=[sound(s, 3 * at + n) for n, s in enumerate(own)])
-            for at, own in enumerate(lengths)
+            Prompt(QWEN_AUDIO * len(clips) + "Who speaks?", audios=[sound(s, 3 * at + n) for n, s in enumerate(clips)])
+            for at, clips in enumerate(lengths)
         ]
     wide, tall, small = (224, 140), (140, 224), (60, 45)
     placeholder, sizes = (
@@ -149,8 +152,10 @@ def _own_prompts(family: str) -> list[Prompt]:
         [(wide, tall, wide), (tall, wide, tall), (wide,), (small, tall, small)],
     )
     prompts = [
-        Prompt(placeholder * len(own) + "What is this?", [pattern(*size, 3 * at + n) for n, size in enumerate(own)])
-        for at, own in enumerate(sizes)
+        Prompt(
+            placeholder * len(images) + "What is this?", [pattern(*size, 3 * at + n) for n, size in enumerate(images)]
+        )
+        for at, images in enumerate(sizes)
     ]
     if family == "qwen3_vl":
         for at, prompt in enumerate(prompts):
@@ -184,8 +189,8 @@ def _backend(name: str, builder: str, **options: Any) -> Case:
     return Case(name, patches, f"transformers_models:{builder}", options, TOWER_MODES)
 
 
-def _own(name: str, builder: str, since: tuple[int, ...] = (0, 35)) -> Case:
-    return Case(name, ("own-towers",), f"native_models:{builder}", {}, OWN_TOWER_MODES, "stock TP=1", since=since)
+def _native(name: str, builder: str, since: tuple[int, ...] = (0, 35)) -> Case:
+    return Case(name, ("own-towers",), f"native_models:{builder}", {}, NATIVE_TOWER_MODES, "stock TP=1", since=since)
 
 
 def _chameleon(name: str, *patches: str, **options: Any) -> Case:
@@ -213,11 +218,11 @@ CASES = {
         _chameleon("chameleon-dtype", "chameleon-image-dtype", dtype="bfloat16"),
         _medusa("medusa"),
         _medusa("medusa-token-map", "medusa-token-map", "medusa-head-size", token_map=True),
-        _own("own-llava", "llava", since=(0, 8, 5)),
-        _own("own-qwen2.5-vl", "qwen2_5_vl"),
-        _own("own-qwen3-vl", "qwen3_vl"),
-        _own("own-gemma3", "gemma3"),
-        _own("own-internvl", "internvl"),
-        _own("own-qwen2-audio", "qwen2_audio"),
+        _native("own-llava", "llava", since=(0, 8, 5)),
+        _native("own-qwen2.5-vl", "qwen2_5_vl"),
+        _native("own-qwen3-vl", "qwen3_vl"),
+        _native("own-gemma3", "gemma3"),
+        _native("own-internvl", "internvl"),
+        _native("own-qwen2-audio", "qwen2_audio"),
     )
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def parse(words: Sequence[str]) -> dict[str, Any]:
-    """The engine arguments that `words` set, as vLLM's own parser reads them."""
+    """Return the engine arguments that `words` set, as vLLM's own parser reads them."""
     from vllm.engine import arg_utils
 
     def refuse(message: str) -> None:
@@ -26,7 +26,7 @@ def parse(words: Sequence[str]) -> dict[str, Any]:
 
 
 def refusal_text(error: BaseException) -> str:
-    """pydantic, which checks vLLM's configuration, buries the sentence among its input and links."""
+    """Return why vLLM refused a configuration. pydantic buries that sentence among its input and links."""
     found = getattr(error, "errors", None)
-    text = "; ".join(own["msg"].removeprefix("Value error, ") for own in found()) if callable(found) else str(error)
+    text = "; ".join(each["msg"].removeprefix("Value error, ") for each in found()) if callable(found) else str(error)
     return " ".join(text.split()) or type(error).__name__

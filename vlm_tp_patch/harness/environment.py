@@ -33,15 +33,15 @@ CACHES = ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TRITON_CACHE_DIR", "TORCHINDUC
 
 @functools.cache
 def scratch() -> Path:
-    """A folder that lasts as long as this process. The user's own caches are never written to."""
-    has_room = len(tempfile.gettempdir()) <= LONGEST_TEMPORARY_PATH
-    folder = Path(tempfile.mkdtemp(prefix="vlmtp-", dir=None if has_room else "/tmp"))
+    """Return a folder that lasts as long as this process. The user's own caches are never written to."""
+    is_short = len(tempfile.gettempdir()) <= LONGEST_TEMPORARY_PATH
+    folder = Path(tempfile.mkdtemp(prefix="vlmtp-", dir=None if is_short else "/tmp"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 
 def checkpoints() -> Path:
-    """Where tiny checkpoints are kept. Processes that are given one folder in CHECKPOINTS build each only once."""
+    """Return the folder of tiny checkpoints. Processes that are given the same CHECKPOINTS build each only once."""
     shared = os.environ.get(CHECKPOINTS)
     return Path(shared, f"vllm-{version('vllm')}") if shared else scratch() / "checkpoints"
 

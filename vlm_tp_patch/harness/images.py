@@ -11,7 +11,7 @@ from typing import Any
 
 
 def check(path: str | os.PathLike[str]) -> None:
-    """Raise ValueError, naming the file, unless it is a whole image of a size that Pillow accepts."""
+    """Raise ValueError, naming the file, unless it is a complete image of a size that Pillow accepts."""
     from PIL import Image
 
     if os.path.exists(path) and not os.path.isfile(path):  # reading a named pipe may never end
@@ -30,7 +30,7 @@ def check(path: str | os.PathLike[str]) -> None:
 
 
 def load(image: Any) -> Any:
-    """Transparency and EXIF rotation differ among vLLM's releases, so the installed one does the decoding."""
+    """Decode a file with the installed vLLM, since releases differ in transparency and EXIF rotation."""
     if not isinstance(image, (str, os.PathLike)):
         return image
     from vllm.multimodal.utils import fetch_image
@@ -41,7 +41,7 @@ def load(image: Any) -> Any:
 
 
 def pattern(width: int, height: int, seed: int) -> Any:
-    """Smooth random colours, so that each tile and patch differs from every other."""
+    """Draw smooth random colours, so that each tile and patch differs from every other."""
     from PIL import Image
 
     coarse = Image.frombytes("RGB", (24, 24), random.Random(seed).randbytes(24 * 24 * 3))
@@ -49,7 +49,7 @@ def pattern(width: int, height: int, seed: int) -> Any:
 
 
 def photograph(width: int, height: int, seed: int = 0) -> Any:
-    """Smooth colours with grain: it compresses like a photograph, and a pixel in the wrong place shows."""
+    """Draw smooth colours with grain: that compresses like a photograph, and a pixel in the wrong place shows."""
     from PIL import Image
 
     grain = Image.frombytes("RGB", (width, height), random.Random(seed).randbytes(width * height * 3))

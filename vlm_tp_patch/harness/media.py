@@ -1,4 +1,4 @@
-"""Generated videos and sounds, in the form that vLLM's `LLM` takes."""
+"""Generated videos and sounds, in the format that vLLM's `LLM` takes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ SAMPLING_RATE = 16000
 
 
 def video(width: int, height: int, count: int, seed: int) -> tuple[Any, dict[str, Any]]:
-    """`count` frames that all differ, and what vLLM's decoder would say of them."""
+    """Return `count` frames that all differ, and what vLLM's decoder would say of them."""
     import numpy as np
 
     frames = np.stack([np.asarray(pattern(width, height, 100 * seed + frame)) for frame in range(count)])
@@ -19,7 +19,7 @@ def video(width: int, height: int, count: int, seed: int) -> tuple[Any, dict[str
 
 
 def sound(seconds: float, seed: int) -> tuple[Any, int]:
-    """Noise under a tone of its own pitch, and its sampling rate."""
+    """Return noise under a tone whose pitch goes by `seed`, and the sampling rate."""
     import numpy as np
 
     times = np.arange(int(SAMPLING_RATE * seconds)) / SAMPLING_RATE

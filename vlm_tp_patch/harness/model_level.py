@@ -15,7 +15,7 @@ SLICES = [(112, 112), (56, 84), (140, 70), (56, 84), (30, 200)]
 
 @contextlib.contextmanager
 def loaded(engine_args: Mapping[str, Any]) -> Iterator[Any]:
-    """This rank's model. Use it in a function that `on_ranks` runs."""
+    """Yield this rank's model. Use it in a function that `on_ranks` runs."""
     import torch
     import torch.distributed as dist
 
@@ -53,7 +53,7 @@ def get_model(config: Any) -> Any:
 
 
 def minicpm_features(engine_args: Mapping[str, Any], size: int) -> list[Any]:
-    """Every rank's features for slices of different sizes. The engine would need the model's remote code."""
+    """Return every rank's features for slices of different sizes. The engine would need the model's remote code."""
     return on_ranks(size, _minicpm_rank, engine_args)
 
 

@@ -46,18 +46,18 @@ class RunFailed(RuntimeError):
 
 
 def members(group: int) -> list[int]:
-    """The live processes of a process group. Not by psutil: `bench` needs only torch and timm, which lack it."""
+    """List a process group's live processes. Not by psutil: `bench` needs only torch and timm, which lack it."""
     found = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
-            state, _, own_group = stat.read_text().rpartition(")")[2].split()[:3]
-            if int(own_group) == group and state != "Z":
+            state, _, its_group = stat.read_text().rpartition(")")[2].split()[:3]
+            if int(its_group) == group and state != "Z":
                 found.append(int(stat.parent.name))
     return sorted(found)
 
 
 def end_group(group: int) -> None:
-    """multiprocessing's resource trackers go last: once the others are gone, they remove what is left in /dev/shm."""
+    """Kill a process group. multiprocessing's resource trackers go last, so that they can clean up /dev/shm."""
     try:
         for pid in members(group):
             with contextlib.suppress(OSError):

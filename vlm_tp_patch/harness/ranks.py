@@ -20,7 +20,7 @@ PEER_PATIENCE = 60  # seconds for which a rank that is done stays connected
 
 
 def on_ranks(size: int, function: Callable[..., Any], *args: Any, backend: str = "gloo") -> list[Any]:
-    """Each rank's `function(*args)`, with torch.distributed set up. The first failure is raised, and ends the rest."""
+    """Return each rank's `function(*args)`, run under torch.distributed. The first failure ends all, and is raised."""
     from torch.multiprocessing import ProcessExitedException, start_processes
 
     method = "spawn" if gpu_count() else "fork"  # CUDA does not survive a fork

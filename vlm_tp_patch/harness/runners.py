@@ -1,4 +1,4 @@
-"""Greedy answers from Hugging Face and from vLLM, in the same form."""
+"""Greedy answers from Hugging Face and from vLLM, in the same format."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .answers import TOP, Answer, Prompt
 
 
 class EngineStarted(NamedTuple):
-    """Among a run's records, it parts the engine's own calls from those for the prompts."""
+    """The record that separates an engine's start-up calls from those for the prompts."""
 
 
 class HfRunner:
@@ -105,7 +105,7 @@ class VllmRunner:
 
 
 def engine_defaults() -> dict[str, Any]:
-    """What the CPU stand-in needs; nothing on a GPU."""
+    """Return the engine arguments that the CPU stand-in needs; none on a GPU."""
     if not os.environ.get("VLM_TP_HARNESS_CPU"):
         return {}
     import dataclasses

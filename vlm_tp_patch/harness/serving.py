@@ -29,7 +29,7 @@ class Client:
         return [f"--host={HOST}", f"--port={self.port}"]
 
     def wait_for(self, server: subprocess.Popen[Any]) -> bool:
-        """Whether it has come up within the time limit."""
+        """Return whether the server has come up within the time limit."""
         deadline = time.monotonic() + self.timeout
         while server.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError, ValueError):
@@ -52,7 +52,7 @@ class Client:
         return text
 
     def metrics(self) -> list[Any]:
-        """prometheus_client's samples."""
+        """Return the samples on /metrics, as prometheus_client parses them."""
         from prometheus_client.parser import text_string_to_metric_families
 
         families = text_string_to_metric_families(self.fetch("/metrics"))
@@ -64,5 +64,5 @@ def chat_body(content: list[dict[str, Any]], **options: Any) -> bytes:
 
 
 def image_part(file: bytes) -> dict[str, Any]:
-    """vLLM goes by the content, whatever type is named."""
+    """Wrap an image file for a chat message. vLLM goes by the content, whatever type is named."""
     return {"type": "image_url", "image_url": {"url": "data:image/png;base64," + base64.b64encode(file).decode()}}

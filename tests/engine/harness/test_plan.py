@@ -37,7 +37,7 @@ def test_the_engine_does_what_was_planned(mode, monkeypatch):
     assert engine.log.count(built.describe()) == 1 and "splits model.vision_tower" in built.describe()
     assert plan["patched"]["weight_bytes"] == engine.value
     towers = {(r.name, r.mode, r.bytes_per_rank) for r in engine.records if isinstance(r, TowerPlan)}
-    assert {(own["name"], own["mode"], own["bytes_per_rank"]) for own in plan["towers"]} == towers
+    assert {(tower["name"], tower["mode"], tower["bytes_per_rank"]) for tower in plan["towers"]} == towers
     assert plan["towers"][0]["several_items"] in {r.split for r in engine.records if isinstance(r, CallRecord)}
     assert not plan["stock"]["starts"] and plan["patched"]["sizes_that_work"] == [1, 2]
     assert "stock does not start: " in report.text(plan)
@@ -52,7 +52,7 @@ def test_the_engine_does_what_was_planned_for_a_tower_that_vllm_implements():
     [built] = [record for record in engine.records if isinstance(record, ModelBuilt)]
     assert (plan["model_class"], plan["patches"]) == (built.model_class, built.actions)
     assert plan["stock"]["weight_bytes"] == plan["patched"]["weight_bytes"] == engine.value
-    assert "one image or tile: as on stock\n  several: they are shared out" in report.text(plan)
+    assert "one image or tile: as on stock\n  several: data parallel" in report.text(plan)
 
 
 @pytest.mark.vllm("0.5.4")

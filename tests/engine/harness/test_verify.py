@@ -41,7 +41,7 @@ def awkward_images(folder):
     return sorted(folder.iterdir())
 
 
-def test_own_model_with_images_as_people_have_them(tmp_path):
+def test_a_users_model_with_images_as_people_have_them(tmp_path):
     """Stock can't start this model at TP=2."""
     model, files = CASES[CASE].checkpoint(), awkward_images(tmp_path)
     extra = ["--", "--model-impl", "transformers", "--max-model-len", "512"]
@@ -56,7 +56,7 @@ def test_own_model_with_images_as_people_have_them(tmp_path):
     assert answers["Hugging Face"] == answers["patched"]
     facts = {own.get("name"): own.get("value") for own in ElementTree.parse(tmp_path / "junit.xml").iter("property")}
     assert (facts["images sent"], facts["calls divided"], facts["stock"]) == ("8", "1 by items", "crashes")
-    assert "model_impl=transformers" in facts["engine arguments"] and "calls divided: 1 by items" in done.stdout
+    assert "model_impl=transformers" in facts["engine arguments"] and "calls split: 1 by items" in done.stdout
 
 
 @pytest.mark.vllm("0.9.2")
@@ -107,7 +107,7 @@ def test_bad_input_is_refused_at_once_and_by_name(tmp_path):
         (["--case", "lava"], "there is no case 'lava'"),
         (["--case", "medusa"], "is the last release that has it"),
         (["--image", "a.png"], "need --model"),
-        (["--tp", "0"], "not a positive whole number"),
+        (["--tp", "0"], "not a positive integer"),
     ]:  # fmt: skip
         done = run(COMMAND, "verify", *arguments, timeout=15)
         assert done.returncode == 2 and words in done.stderr and "Traceback" not in done.stderr

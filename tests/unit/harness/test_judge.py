@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import runpy
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -11,8 +12,8 @@ from support import ROOT
 from vlm_tp_patch.harness import Answer, RunFailed, compare_logprobs, compare_tokens
 from vlm_tp_patch.harness.process import Finished
 from vlm_tp_patch.harness.runners import EngineStarted
-from vlm_tp_patch.harness.verify import integrity, judge, report
-from vlm_tp_patch.harness.verify.comparison import CannotRun, NotApplicable, Runs, Trial
+from vlm_tp_patch.harness.verify import integrity, judge, junit, report
+from vlm_tp_patch.harness.verify.comparison import CannotRun, Comparison, NotApplicable, Runs
 from vlm_tp_patch.telemetry.records import CallRecord, GaveUp, TowerPlan
 
 
@@ -45,8 +46,8 @@ def finished(token, records=()):
 
 
 def rows_of(patched, stock, stock_at_tp_1=None):
-    trial = Trial("a model", lambda size: (), None, 2, 60, ("auto",), needs_stock=True)
-    return trial.judge(Runs(finished(1).value, {"auto": patched}, stock, stock_at_tp_1))
+    comparison = Comparison("a model", lambda size: (), None, 2, 60, ("auto",), needs_stock=True)
+    return comparison.judge(Runs(finished(1).value, {"auto": patched}, stock, stock_at_tp_1))
 
 
 def test_runs_are_judged_without_running_anything():
@@ -57,10 +58,10 @@ def test_runs_are_judged_without_running_anything():
 
 
 def test_a_split_is_read_from_records():
-    trial = Trial("a model", lambda size: (), None, 2, 60, ("data", "weights"), has_tower=True)
+    comparison = Comparison("a model", lambda size: (), None, 2, 60, ("data", "weights"), has_tower=True)
     plan = TowerPlan("a patch", "vision", "weights", 2, 60, 100, ("mlp",), {}, 0)
     patched = {"data": finished(1), "weights": finished(1, [plan, plan])}
-    unsplit, split = trial.judge(Runs(finished(1).value, patched, finished(1), None))
+    unsplit, split = comparison.judge(Runs(finished(1).value, patched, finished(1), None))
     assert "not split" in unsplit.patched.detail and split.holds and split.patched.weights_per_rank == 0.6
 
 
@@ -72,12 +73,14 @@ def test_a_crash_is_excused_only_if_stock_has_the_same_at_tp_1():
 
 
 def users_rows(patched, stock, alone=None, **options):
-    trial = Trial("a model", lambda size: (), None, 2, 60, ("auto",), needs_stock=True, is_users=True, **options)
-    return trial.judge(Runs(finished(1).value, {"auto": patched}, stock, alone))
+    comparison = Comparison(
+        "a model", lambda size: (), None, 2, 60, ("auto",), needs_stock=True, is_users=True, **options
+    )
+    return comparison.judge(Runs(finished(1).value, {"auto": patched}, stock, alone))
 
 
 def test_a_users_model_that_nothing_can_run_is_no_regression(monkeypatch):
-    monkeypatch.setattr(Trial, "on_gpu", False)
+    monkeypatch.setattr(Comparison, "on_gpu", False)
     kernel = RunFailed("AttributeError: '_OpNamespace' '_C' object has no attribute 'scan'", "")
     odd, other = RunFailed("AssertionError: 9 is not divisible by 2", ""), RunFailed("KeyError: 'b'", "")
     for runs, cause in [
@@ -90,20 +93,29 @@ def test_a_users_model_that_nothing_can_run_is_no_regression(monkeypatch):
     assert not users_rows(other, odd, finished(1))[0].holds
 
 
-def test_only_calls_for_the_prompts_count_as_divided():
+def test_only_calls_for_the_prompts_count_as_split():
     plan = TowerPlan("a patch", "vision", "data", 2, 100, 100, (), {}, 0)
-    shared, whole = CallRecord("vision", "forward", "items", 2, 1, ""), CallRecord("", "", "none", 1, 1, "it is small")
-    start, broken = [plan, shared, shared, EngineStarted()], GaveUp("a patch", "failed", "no room")
+    split, unsplit = CallRecord("vision", "forward", "items", 2, 1, ""), CallRecord("", "", "none", 1, 1, "it is small")
+    start, broken = [plan, split, split, EngineStarted()], GaveUp("a patch", "failed", "no room")
     for records, calls, why in [
-        ([*start, shared, shared], {"items": 1}, ""),
-        ([*start, whole, whole], {"none": 1}, "it is small"),
+        ([*start, split, split], {"items": 1}, ""),
+        ([*start, unsplit, unsplit], {"none": 1}, "it is small"),
         ([broken], {}, "no patch split a tower"),
     ]:
         [row] = users_rows(finished(1, records), finished(1), images=1)
-        assert row.holds and row.exercised.calls == calls and row.exercised.why_undivided.startswith(why)
+        assert row.holds and row.exercised.calls == calls and row.exercised.why_unsplit.startswith(why)
         assert users_rows(finished(1, records), finished(1), images=1, require_split=True)[0].holds == (not why)
     assert "a patch (failed: no room)" in report.verify_text([row], True)
-    assert "No tower was divided" in report.verify_text([row], True)
+    assert "No call was split" in report.verify_text([row], True)
+
+
+def test_json_and_junit_keep_their_public_names(tmp_path):
+    [row] = users_rows(finished(1), finished(1), require_split=True)
+    record = report.verify_json(row)
+    assert (record["patched"]["verdict"], record["exercised"]["why_undivided"]) == ("undivided", "no image was sent")
+    junit.JUnitFile(tmp_path / "report.xml").write([row], [], None)
+    names = [found.get("name") for found in ElementTree.parse(tmp_path / "report.xml").iter("property")]
+    assert names == ["images sent", "calls divided", "calls run whole", "patches skipped", "engine arguments", "stock"]
 
 
 def test_equal_tokens_are_shown_as_equal_text():

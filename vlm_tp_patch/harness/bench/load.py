@@ -70,7 +70,7 @@ def _figures(client: serving.Client, picture: Picture, count: int) -> dict[str, 
 
 
 def _bodies(picture: Picture, count: int) -> list[bytes]:
-    """Each image has a corner of its own colours, so that no cache knows it."""
+    """Build `count` request bodies. Each image gets a unique corner, so that no cache knows it."""
     from PIL import Image
 
     image = Image.open(picture) if isinstance(picture, str) else images.photograph(*picture)
@@ -87,11 +87,11 @@ def _bodies(picture: Picture, count: int) -> list[bytes]:
 
 
 def _stage_seconds(client: serving.Client) -> dict[str, float]:
-    """So far, for the stages that this release lets us see."""
+    """Return the total time so far in each stage that this release lets us see."""
     seconds: dict[str, float] = {}
     lines = [line.split() for line in Path(os.environ[STAGES]).read_text().splitlines()]
     stage_of = {f"{metric}_sum": stage for stage, metric in ENGINE_STAGES.items()}
-    lines += [[stage_of[own.name], own.value] for own in client.metrics() if own.name in stage_of]
+    lines += [[stage_of[sample.name], sample.value] for sample in client.metrics() if sample.name in stage_of]
     for stage, value in lines:
         seconds[stage] = seconds.get(stage, 0) + float(value)
     return seconds

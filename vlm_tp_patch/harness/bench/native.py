@@ -1,4 +1,4 @@
-"""Times the encoder of a model that vLLM implements itself, built by vLLM with its default compilation settings."""
+"""Times the encoder of a native model, built by vLLM with its default compilation settings."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ STOCK_DATA = "stock with its data flag"
 Figures = list[dict[str, Any]]  # for each load
 
 
-def serves_itself(engine_args: Mapping[str, Any]) -> bool:
-    """Whether vLLM has a class for this model's tower, and can batch items as this module does."""
+def has_native_tower(engine_args: Mapping[str, Any]) -> bool:
+    """Return whether vLLM has a class for this model's tower, and can batch items as this module does."""
     from vllm.engine.arg_utils import EngineArgs
 
     runners.engine_defaults()
@@ -48,7 +48,7 @@ def serves_itself(engine_args: Mapping[str, Any]) -> bool:
 
 
 def projected(engine_args: Mapping[str, Any], sizes: Sequence[int], loads: Sequence[Load], with_stock: bool) -> Any:
-    """On one GPU, which plays the first rank of each size: {variant: {size: figures}}."""
+    """Time the first rank of each TP size on one GPU. Return {variant: {size: figures}}."""
     torch.cuda.set_device(0)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return _variants(engine_args, [ProjectedGroup(size) for size in sizes], loads, with_stock)
@@ -67,14 +67,14 @@ def _variants(engine_args: Mapping[str, Any], groups: Sequence[Group], loads: Se
     if priorities := getattr(getattr(config, "kernel_config", None), "ir_op_priority", None):
         priorities.set_default()  # as a worker does
     calls = [items_of(config, load) for load in loads]
-    results = {"patched": {ranks.world_size: _measure(config, ranks, calls) for ranks in groups}}
+    results = {"patched": {group.world_size: _measure(config, group, calls) for group in groups}}
     if with_stock:
         registry.uninstall()
-        results[STOCK] = {ranks.world_size: _measure(config, ranks, calls) for ranks in groups}
+        results[STOCK] = {group.world_size: _measure(config, group, calls) for group in groups}
         if getattr(config.model_config._model_info, data_flag.DATA_FLAG, False) and _has_data_mode(config):
             config.model_config.multimodal_config.mm_encoder_tp_mode = "data"
             results[STOCK_DATA] = {
-                ranks.world_size: _measure(config, ranks, calls) for ranks in groups if ranks.world_size > 1
+                group.world_size: _measure(config, group, calls) for group in groups if group.world_size > 1
             }
     return results
 
@@ -86,7 +86,7 @@ def _has_data_mode(config: Any) -> bool:
 
 
 def items_of(config: Any, load: Load) -> list[Item]:
-    """One photograph many times, through vLLM's processor, and already on the device."""
+    """Return copies of one photograph, preprocessed by vLLM and already on the device."""
     _, item = sample.item_of(config.model_config, images.photograph(*(load.size or PACKED_SIZE)))
     for field in item.values():
         if isinstance(field.data, torch.Tensor) and not getattr(field.field, "keep_on_cpu", False):
@@ -94,12 +94,12 @@ def items_of(config: Any, load: Load) -> list[Item]:
     return [("image", item)] * load.items
 
 
-def _measure(config: Any, ranks: Group, calls: Sequence[list[Item]]) -> Figures:
+def _measure(config: Any, group: Group, calls: Sequence[list[Item]]) -> Figures:
     device, on_gpu = torch.empty(0, device=config.device_config.device).device, torch.cuda.is_available()
     gc.collect()
     before, start = torch.cuda.memory_allocated() if on_gpu else 0, time.perf_counter()
     config.compilation_config.static_forward_context.clear()
-    with _as_first_of(ranks, config), model_level.current(config):
+    with _as_first_rank(group, config), model_level.current(config):
         model = model_level.get_model(config)
         encoder = native_encoder_of(model)
 
@@ -113,10 +113,10 @@ def _measure(config: Any, ranks: Group, calls: Sequence[list[Item]]) -> Figures:
             weights = sum(param.nbytes for param in model.parameters() if not param.is_meta)
             common = {"setup_s": time.perf_counter() - start, "weights_mb": weights / 1e6, "kv_cache_mb": held / 1e6}
             run = (lambda items: encoder.execute(items, encode, device)) if encoder else encode
-            return [{**common, **_time(lambda: run(items), ranks, before)} for items in calls]  # noqa: B023
+            return [{**common, **_time(lambda: run(items), group, before)} for items in calls]  # noqa: B023
 
 
-def _time(call: Callable[[], Any], ranks: Group, memory_before: int) -> dict[str, Any]:
+def _time(call: Callable[[], Any], group: Group, memory_before: int) -> dict[str, Any]:
     published: list[records.Record] = []
     on_gpu = torch.cuda.is_available()
     if on_gpu:
@@ -125,34 +125,37 @@ def _time(call: Callable[[], Any], ranks: Group, memory_before: int) -> dict[str
         call()
     split = next((record.split for record in published if isinstance(record, records.CallRecord)), STOCK)
     peak = {"peak_mb": (torch.cuda.max_memory_allocated() - memory_before) / 1e6} if on_gpu else {}
-    return {"split": split, **peak, "ms": median_ms(call, on_gpu, ranks.clock)}
+    return {"split": split, **peak, "ms": median_ms(call, on_gpu, group.clock)}
 
 
 @contextmanager
-def _as_first_of(ranks: Group, config: Any) -> Iterator[None]:
-    """For projected ranks, vLLM's TP group and the shim's view of it put published times on their clock."""
+def _as_first_rank(group: Group, config: Any) -> Iterator[None]:
+    """Make vLLM's TP group, and the shim's view of it, add published times to a projected group's clock."""
     from vllm.distributed import parallel_state
 
-    def all_gather(own: torch.Tensor, dim: int = -1) -> torch.Tensor:
-        rows = own.new_empty(ranks.world_size, *own.shape)
-        ranks.all_gather_into(rows.view(-1).view(torch.uint8), own.contiguous().view(-1).view(torch.uint8))
-        return rows.movedim(0, dim % own.dim()).flatten(dim % own.dim(), dim % own.dim() + 1)
+    def all_gather(local: torch.Tensor, dim: int = -1) -> torch.Tensor:
+        rows = local.new_empty(group.world_size, *local.shape)
+        group.all_gather_into(rows.view(-1).view(torch.uint8), local.contiguous().view(-1).view(torch.uint8))
+        return rows.movedim(0, dim % local.dim()).flatten(dim % local.dim(), dim % local.dim() + 1)
 
     with Edits() as edits:
-        if isinstance(ranks, ProjectedGroup):
-            group = copy.copy(parallel_state.get_tp_group())
-            group.world_size, group.ranks = ranks.world_size, list(range(ranks.world_size))
-            edits.set(parallel_state, "_TP", group)
-            edits.set(config.parallel_config, "tensor_parallel_size", ranks.world_size)
-            edits.set(type(group), "all_reduce", lambda own, x: ranks.all_reduce(x) if own.world_size > 1 else x)
-            edits.set(type(group), "all_gather", lambda own, x, dim=-1: all_gather(x, dim) if own.world_size > 1 else x)
+        if isinstance(group, ProjectedGroup):
+            tp_group = copy.copy(parallel_state.get_tp_group())
+            tp_group.world_size, tp_group.ranks = group.world_size, list(range(group.world_size))
+            edits.set(parallel_state, "_TP", tp_group)
+            edits.set(config.parallel_config, "tensor_parallel_size", group.world_size)
+            edits.set(type(tp_group), "all_reduce", lambda self, x: group.all_reduce(x) if self.world_size > 1 else x)
             edits.set(
-                VllmGroup, "all_gather_object", lambda own, message: ranks.all_gather_object(message)[: own.world_size]
+                type(tp_group), "all_gather", lambda self, x, dim=-1: all_gather(x, dim) if self.world_size > 1 else x
             )
-            edits.set(VllmGroup, "all_gather_into", lambda _, rows, own: ranks.all_gather_into(rows, own))
-            edits.set(VllmGroup, "clock", lambda _: ranks.clock())
-            edits.set(VllmGroup, "barrier", lambda *_: None)
             edits.set(
-                OnReplica, "_compare_with_stock", lambda *_: None
-            )  # without peers, neither way gives real features
+                VllmGroup,
+                "all_gather_object",
+                lambda self, message: group.all_gather_object(message)[: self.world_size],
+            )
+            edits.set(VllmGroup, "all_gather_into", lambda _, rows, local: group.all_gather_into(rows, local))
+            edits.set(VllmGroup, "clock", lambda _: group.clock())
+            edits.set(VllmGroup, "barrier", lambda *_: None)
+            # Without peers, neither the replica nor stock's shard gives real features.
+            edits.set(OnReplica, "_compare_with_stock", lambda *_: None)
         yield

@@ -1,4 +1,4 @@
-"""One GPU playing the busiest rank of several. Collectives are not run; their published times go on its clock."""
+"""Simulates the busiest rank of a group on one GPU. Collectives are not run; their published times go on its clock."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ PCIE = Link(  # L40Ss
         8: (22.6, 863.2, 5149, 19376, 38854, 162481),
     },
 )
-MESSAGE = {2: 100, 4: 300, 8: 480}  # microseconds over gloo on loopback, measured on an H100's host
+MESSAGE = {2: 100, 4: 300, 8: 480}  # microseconds over gloo on loopback, measured on an H100 node
 
 
 class ProjectedGroup(Group):
@@ -77,13 +77,13 @@ class ProjectedGroup(Group):
         return x
 
     def all_gather_into(self, rows: torch.Tensor, local: torch.Tensor) -> None:
-        """The copy counts on top. Without it the kernels would run on zeros, which is faster."""
+        """Fill `rows` with copies of `local`. That counts on top, but kernels would run faster on zeros."""
         self._add(self.link.all_gather, rows.nbytes)
         words = torch.int64 if local.nbytes % 8 == 0 else torch.uint8
         rows.view(words).view(self.world_size, -1).copy_(local.view(words))
 
     def all_gather_object(self, message: Any) -> list[Any]:
-        """It holds up the host, but not the kernels that are queued."""
+        """Answer for the peers after a delay that holds up the CPU, but not the kernels that are queued."""
         end = time.perf_counter() + MESSAGE[self._published_size] / 1e6 * (self.world_size > 1)
         while time.perf_counter() < end:
             pass
@@ -91,7 +91,7 @@ class ProjectedGroup(Group):
         return [self._as_from(rank, pickle.loads(payload)) for rank in range(self.world_size)]
 
     def _as_from(self, rank: int, message: Any) -> Any:
-        """The items are equally large, and follow each other along each output's first axis."""
+        """Return `message` as `rank` would send it, for equal items along each output's first axis."""
         encoded = getattr(message, "message", None)
         if not isinstance(encoded, ShardOutput):
             return message
@@ -100,7 +100,7 @@ class ProjectedGroup(Group):
         return message._replace(message=encoded._replace(specs=specs))
 
     def _add(self, table: Table, size: int) -> None:
-        """Interpolated by size in bytes."""
+        """Add a collective's time to the clock, interpolated for `size` bytes."""
         times, mib = table[self._published_size], size / 2**20
         i = min(bisect.bisect(MIB, mib), len(MIB) - 1)
         self.link_seconds += (

@@ -29,7 +29,7 @@ def text(result: dict[str, Any]) -> str:
         (
             *(
                 row["tiles"],
-                "{}x{}".format(*row["size"]) if row["size"] else "own",
+                "{}x{}".format(*row["size"]) if row["size"] else "default",
                 row["tp"],
                 row["mode"],
                 row["split"],

@@ -1,4 +1,4 @@
-"""`vlm-tp-patch bench --requests`: whole requests through `vllm serve`, stock against patched."""
+"""`vlm-tp-patch bench --requests`: end-to-end requests through `vllm serve`, stock against patched."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _variables(gpus: int, tp: int) -> dict[str, str]:
 
 
 def _cause(failure: process.RunFailed) -> str:
-    """argparse refuses without a traceback."""
+    """Return why the server failed. argparse refuses without a traceback."""
     return next((line for line in failure.log.splitlines() if ": error: " in line), "") or cause(failure)
 
 

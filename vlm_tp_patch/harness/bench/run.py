@@ -26,7 +26,7 @@ def run(
     sizes: Sequence[tuple[int, int] | None] = (),
     words: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """`words` are vLLM's arguments."""
+    """Time a model's tower at each TP size, as stock and in each mode. `words` are vLLM's arguments."""
     import torch
 
     from .subject import PACKED_SIZE, Load, Subject
@@ -34,13 +34,13 @@ def run(
     gpus = environment.gpu_count()
     subject = Subject(model, dtype or ("bfloat16" if gpus else "float32"), "cuda" if gpus else "cpu")
     tp_sizes = tp_sizes or ((1, 2, 4, 8) if gpus else (1, 2))
-    engine_args = None if subject.is_timm else _if_vllm_serves_it(subject, words, gpus)
+    engine_args = None if subject.is_timm else _native_engine_args(subject, words, gpus)
     if engine_args:
         loads = [Load(count, size) for size in sizes or [PACKED_SIZE] for count in tiles or ((1, 8) if gpus else (2,))]
         rows = _in_vllm(engine_args, tp_sizes, loads, modes, progress, gpus)
     else:
         loads = [Load(count, size) for size in sizes or [None] for count in tiles or ((10, 2) if gpus else (2,))]
-        rows = _alone(subject, tp_sizes, loads, modes, progress, gpus)
+        rows = _standalone(subject, tp_sizes, loads, modes, progress, gpus)
     return {
         "model": model,
         "dtype": subject.dtype,
@@ -57,8 +57,8 @@ def _row(load: Any, tp: int, mode: str, basis: str, before: Figures, after: Figu
     return {**facts, "speedup": before["ms"] / after["ms"], "floor_ms": floor, "stock": before, "patched": after}
 
 
-def _if_vllm_serves_it(subject: Any, words: Sequence[str], gpus: int) -> dict[str, Any] | None:
-    """The engine's arguments. If vLLM can't read the model, Transformers may."""
+def _native_engine_args(subject: Any, words: Sequence[str], gpus: int) -> dict[str, Any] | None:
+    """Return the engine's arguments for a native tower, or else None: Transformers may still read the model."""
     if not environment.version("vllm"):
         return None
     given = process.call(engine_options.parse, words, on_gpu=gpus > 0).value if words else {}
@@ -66,7 +66,7 @@ def _if_vllm_serves_it(subject: Any, words: Sequence[str], gpus: int) -> dict[st
     from . import native
 
     with contextlib.suppress(process.RunFailed):
-        return engine_args if process.call(native.serves_itself, engine_args, on_gpu=gpus > 0).value else None
+        return engine_args if process.call(native.has_native_tower, engine_args, on_gpu=gpus > 0).value else None
     return None
 
 
@@ -76,7 +76,7 @@ def _in_vllm(
     from . import native
 
     def measure(mode: str, with_stock: bool) -> Any:
-        progress(f"{mode}{' and stock' * with_stock}, in vLLM's own class")
+        progress(f"{mode}{' and stock' * with_stock}, in vLLM's native class")
         env = {environment.RECORDS: "", settings.MODE: mode}
         if gpus:
             job = native.projected, engine_args, sizes, loads, with_stock
@@ -96,10 +96,10 @@ def _in_vllm(
     return rows
 
 
-def _alone(
+def _standalone(
     subject: Any, sizes: Sequence[int], loads: list[Any], modes: Sequence[str], progress: Say, gpus: int
 ) -> list[Figures]:
-    """A timm or Transformers tower, outside vLLM."""
+    """Time a timm or Transformers tower outside vLLM."""
     from . import timing
 
     subject.check(loads)
@@ -115,7 +115,7 @@ def _alone(
             for load, floor, before, after in zip(loads, floors, stock, patched):
                 basis = "projected" if 0 < gpus < tp else "measured"
                 rows[mode, load].append(_row(load, tp, mode, basis, before, after, floor and floor / tp))
-    return [row for own in rows.values() for row in own]
+    return [row for by_tp in rows.values() for row in by_tp]
 
 
 def _measure(subject: Any, tp: int, variant: str, loads: list[Any], gpus: int) -> list[dict[str, Any]]:
@@ -132,4 +132,4 @@ def _on_real_ranks(backend: str, subject: Any, tp: int, variant: str, loads: lis
     from .timing import measure
 
     ranks = on_ranks(tp, measure, subject, tp, variant, loads, backend=backend)
-    return [max(figures, key=lambda own: own["ms"]) for figures in zip(*ranks)]
+    return [max(figures, key=lambda of_rank: of_rank["ms"]) for figures in zip(*ranks)]

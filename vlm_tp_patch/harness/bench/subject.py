@@ -13,7 +13,7 @@ import torch
 from ...distributed.sync import cause
 from ...settings import nearest
 
-Size = Optional[tuple[int, int]]  # width and height in pixels; None is the tower's own
+Size = Optional[tuple[int, int]]  # width and height in pixels; None is the tower's default
 PACKED_SIZE = 1280, 960  # for a tower that has none
 
 
@@ -36,7 +36,7 @@ class Subject:
 
     @property
     def method(self) -> str:
-        """The one that vLLM calls."""
+        """The name of the tower's method that vLLM calls."""
         return "forward_features" if self.is_timm else "forward"
 
     def check(self, loads: Sequence[Load]) -> None:
@@ -72,7 +72,7 @@ class Subject:
         return config
 
     def build(self) -> Any:
-        """With random weights."""
+        """Build the tower with random weights."""
         with torch.device(self.device):
             if self.is_timm:
                 import timm
@@ -96,10 +96,10 @@ class Subject:
             patches = torch.randn(load.items * math.prod(grid), patch, **options)
             return patches, torch.tensor([grid] * load.items, device=self.device)
         side = model.pretrained_cfg["input_size"][-1] if self.is_timm else model.config.image_size
-        own = (side, side) if isinstance(side, int) else (side[1], side[0])
-        width, height = load.size or own
-        if (width, height) != own and not getattr(model, "dynamic_img_size", False):
-            raise ValueError(f"it takes images of {own[0]}x{own[1]} only, so leave out --size")
+        default = (side, side) if isinstance(side, int) else (side[1], side[0])
+        width, height = load.size or default
+        if (width, height) != default and not getattr(model, "dynamic_img_size", False):
+            raise ValueError(f"it takes images of {default[0]}x{default[1]} only, so leave out --size")
         return (torch.randn(load.items, 3, height, width, **options),)
 
 
@@ -108,12 +108,12 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 
 def _tower_class(config: Any, auto: Any) -> Any:
-    """AutoModel does not know every model's tower, so it is looked for in the whole model."""
+    """Return the tower's constructor. AutoModel does not know every tower, so it is looked for in the full model."""
     from ...encoder.inspect import discover
 
     if not hasattr(config, "vision_config"):
         return auto.from_config
     with torch.device("meta"):
-        whole = auto.from_config(config)
-    names = discover.towers(whole)
-    return type(whole.get_submodule(names[0]))._from_config if names else auto.from_config  # type: ignore[attr-defined]
+        model = auto.from_config(config)
+    names = discover.towers(model)
+    return type(model.get_submodule(names[0]))._from_config if names else auto.from_config  # type: ignore[attr-defined]

@@ -35,21 +35,21 @@ def _on_local_columns(method: Callable[..., Any], *inputs: torch.Tensor) -> Any:
 class Rig:
     """One rank's tower, warmed up as by vLLM's profiling run. `variant` is STOCK or a mode."""
 
-    def __init__(self, subject: Subject, ranks: Group, variant: str) -> None:
+    def __init__(self, subject: Subject, group: Group, variant: str) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)  # as importing vLLM does
-        self.subject, self.ranks, self.model = subject, ranks, subject.build()
-        stock.embed_clips_by_a_product(self.model)
+        self.subject, self.group, self.model = subject, group, subject.build()
+        stock.embed_clips_by_matmul(self.model)
         start = time.perf_counter()
         if variant == STOCK:
-            (stock.split_timm_tower if subject.is_timm else stock.split_transformers_tower)(self.model, ranks)
+            (stock.split_timm_tower if subject.is_timm else stock.split_transformers_tower)(self.model, group)
             self.call = partial(_on_local_columns, getattr(self.model, subject.method))
         else:
             graphed = GRAPHED_ITEMS if subject.is_timm else GRAPHED_TRANSFORMERS_ITEMS
             kernel = packed_attention if importlib.util.find_spec("vllm") else None
             options = Options("bench", variant, graphed_items=graphed, kernel=kernel)
-            (self.tower,) = plan_towers({"": self.model}, ranks, options).apply()
-            if isinstance(ranks, ProjectedGroup):
-                ranks.follow(self.tower)
+            (self.tower,) = plan_towers({"": self.model}, group, options).apply()
+            if isinstance(group, ProjectedGroup):
+                group.follow(self.tower)
             self.call = getattr(self.model, subject.method)
         self.setup_seconds = time.perf_counter() - start
 
@@ -59,7 +59,7 @@ class Rig:
         self.setup_seconds += time.perf_counter() - start
 
     def split_of(self, inputs: Sequence[torch.Tensor]) -> str:
-        """Runs one call."""
+        """Run one call, and return its split label."""
         published: list[records.Record] = []
         events.readers["bench"] = published.append
         self.call(*inputs)
@@ -67,19 +67,19 @@ class Rig:
         return next((record.split for record in published if isinstance(record, records.CallRecord)), STOCK)
 
     def milliseconds(self, inputs: Sequence[torch.Tensor], seconds: float = SECONDS_PER_FIGURE) -> float:
-        return median_ms(lambda: self.call(*inputs), self.subject.device == "cuda", self.ranks.clock, seconds)
+        return median_ms(lambda: self.call(*inputs), self.subject.device == "cuda", self.group.clock, seconds)
 
     def milliseconds_in_a_graph(self, inputs: Sequence[torch.Tensor]) -> float:
-        assert isinstance(self.ranks, ProjectedGroup)
-        graph, before = torch.cuda.CUDAGraph(), self.ranks.link_seconds
+        assert isinstance(self.group, ProjectedGroup)
+        graph, before = torch.cuda.CUDAGraph(), self.group.link_seconds
         with torch.cuda.graph(graph):
             self.call(*inputs)
-        return (self.ranks.link_seconds - before) * 1000 + median_ms(graph.replay, True)
+        return (self.group.link_seconds - before) * 1000 + median_ms(graph.replay, True)
 
 
 @torch.inference_mode()
 def measure(subject: Subject, tp: int, variant: str, loads: Sequence[Load]) -> list[dict[str, Any]]:
-    """Figures for each load. Without torch.distributed, the ranks are projected."""
+    """Return the figures for each load. Without torch.distributed, the ranks are projected."""
     on_gpu, projected = subject.device == "cuda", not dist.is_initialized()
     gc.collect()
     before = torch.cuda.memory_allocated() if on_gpu else 0
@@ -103,7 +103,7 @@ def measure(subject: Subject, tp: int, variant: str, loads: Sequence[Load]) -> l
 
 @torch.no_grad()
 def floors_ms(subject: Subject, loads: Sequence[Load]) -> list[float]:
-    """Each load's arithmetic, at the rate of a large matrix product on this GPU."""
+    """Return the time of each load's FLOPs at the rate of a large matmul on this GPU."""
     from torch.utils.flop_counter import FlopCounterMode
 
     model, flops = subject.build().requires_grad_(False), {}
@@ -134,9 +134,8 @@ def median_ms(
         return clock() - start
 
     first = once()
-    first = (
-        max(TorchGroup().all_gather_object(first)) if dist.is_initialized() else first
-    )  # all ranks repeat equally often
+    if dist.is_initialized():  # all ranks have to repeat equally often
+        first = max(TorchGroup().all_gather_object(first))
     if first > 5:
         return first * 1000
     return statistics.median([first, *(once() for _ in range(min(24, max(2, int(seconds / first)))))]) * 1000

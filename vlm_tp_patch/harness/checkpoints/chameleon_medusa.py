@@ -19,7 +19,7 @@ MEDUSA_HEADS = 3
 
 
 def chameleon(folder: Path, dtype: str = "float32", **changes: Any) -> None:
-    """Its words are w300, w301 and so on."""
+    """Build a tokenizer whose words are w300, w301 and so on."""
     codes = ["IMGIMG" + "".join(chr(ord("A") + int(digit)) for digit in str(code)) + "Z" for code in range(CODES)]
     named = {**dict(enumerate(["<unk>", "<s>", "</s>", "<pad>", *codes])), **MARKERS}
     core = Tokenizer(models.WordLevel({named.get(i, f"w{i}"): i for i in range(VOCABULARY)}, unk_token="<unk>"))
@@ -48,7 +48,7 @@ def chameleon(folder: Path, dtype: str = "float32", **changes: Any) -> None:
 
 
 def medusa(folder: Path, token_map: bool = False) -> None:
-    """The target model, with the draft in the subfolder `draft`."""
+    """Save the target model, with the draft in the subfolder `draft`."""
     target, width, vocabulary = llama(), TEXT["hidden_size"], TEXT["vocab_size"]
     target.save_pretrained(folder)
     tokenizer().save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""What the tiny checkpoints share."""
+"""The parts that the tiny checkpoints have in common."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ CHAT_TEMPLATE = (
 
 
 def tokenizer(special: Sequence[str] = ("<image>",), **named: str) -> Any:
-    """One token for each byte. `special` get the ids from 4 on, and `named` become attributes."""
+    """Build a byte-level tokenizer. `special` get the ids from 4 on, and `named` become attributes."""
     reserved = ["<unk>", "<s>", "</s>", "<pad>", *special]
     vocabulary = {token: i for i, token in enumerate([*reserved, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
     core = Tokenizer(models.BPE(vocabulary, []))
@@ -58,7 +58,7 @@ def wrap_tokenizer(core: Any, **options: Any) -> Any:
 
 
 def roughen(model: Any) -> Any:
-    """Fresh norms are all ones and fresh biases all zeros, which would hide a wrong shard."""
+    """Randomize the weights. Fresh norms are all ones and fresh biases all zeros, which would hide a wrong shard."""
     with torch.no_grad():
         for name, param in model.named_parameters():
             if param.dim() == 1 or "norm" in name:
@@ -69,7 +69,7 @@ def roughen(model: Any) -> Any:
 
 
 def save(folder: Path, config: dict[str, Any], parts: dict[str, Any]) -> None:
-    """`parts` maps a name to a tensor, or a prefix to a module."""
+    """Write a checkpoint. `parts` maps a name to a tensor, or a prefix to a module."""
     tensors = {}
     for name, part in parts.items():
         found = (

@@ -1,4 +1,4 @@
-"""Models that vLLM serves by its own classes."""
+"""Models that vLLM implements natively."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def qwen_tokenizer() -> Any:
 
 
 def qwen2_5_vl(folder: Path) -> None:
-    """Its MLPs are as awkwardly wide as the real one's, and its images have up to 4096 patches, in windows."""
+    """Save a Qwen2.5-VL with MLPs as awkwardly wide as the real one's, and up to 4096 patches, in windows."""
     vision = {"depth": 4, "hidden_size": 160, "intermediate_size": 420, "num_heads": 2, "fullatt_block_indexes": [1, 3]}
     config = hf.Qwen2_5_VLConfig(
         vision_config={**vision, "out_hidden_size": TEXT["hidden_size"]},
@@ -40,7 +40,7 @@ def qwen2_5_vl(folder: Path) -> None:
 
 
 def qwen3_vl(folder: Path, heads: int = 2) -> None:
-    """Its tower also returns the features of an inner layer."""
+    """Save a Qwen3-VL, whose tower also returns the features of an inner layer."""
     vision: dict[str, Any] = {"depth": 2, "hidden_size": 32 * heads, "intermediate_size": 64, "num_heads": heads}
     vision.update(num_position_embeddings=16, out_hidden_size=TEXT["hidden_size"], deepstack_visual_indexes=[0])
     text = {**TEXT, "head_dim": 64, "rope_parameters": {**ROPE, "mrope_interleaved": True}}
@@ -52,7 +52,7 @@ def qwen3_vl(folder: Path, heads: int = 2) -> None:
 
 
 def as_published(folder: Path) -> None:
-    """vLLM's own classes need the names that transformers 4 gave, and Gemma's needs its tokens for new lines."""
+    """Give the weights transformers 4's names, which native classes need, and add Gemma's tokens for new lines."""
     weights = load_file(folder / "model.safetensors")
     renamed = {
         re.sub(r"(?<=vision_tower\.)(vision_model\.)?", "vision_model.", name.removeprefix("model.")): x.clone()

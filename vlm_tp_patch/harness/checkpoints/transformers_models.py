@@ -59,7 +59,7 @@ def llava_onevision(folder: Path) -> None:
 
 
 def gemma3(folder: Path) -> None:
-    """With one text layer, answers do not depend on whether image tokens see each other, which the stand-in lacks."""
+    """Save a Gemma 3. With one text layer, its answers don't need bidirectional attention, which the stand-in lacks."""
     tokens = {"boi_token": "<image>", "image_token": "<soft>", "eoi_token": "</image>"}
     config = hf.Gemma3Config(
         vision_config=hf.SiglipVisionConfig(**VISION, vision_use_head=False),

@@ -42,7 +42,10 @@ class _Built(BaseException):
 
 
 def attempt(engine_args: Mapping[str, Any], size: int, patched: bool) -> dict[str, Any]:
-    """It changes the process, so each call needs a fork of its own, in which vLLM's groups have one rank."""
+    """Build the model at one TP size, and describe the result.
+
+    This changes the process, so each call needs a fork of its own, in which vLLM's groups have one rank.
+    """
     if not patched:
         registry.uninstall()
     records: list[Any] = []
@@ -92,7 +95,7 @@ def _on_meta(config: Any) -> Any:
 
     loader = importlib.import_module(target_of(registry.patches["load-check"]) or "")
     edits = Edits()
-    edits.set(VllmGroup, "all_gather_object", lambda ranks, message: [message] * ranks.world_size)
+    edits.set(VllmGroup, "all_gather_object", lambda self, message: [message] * self.world_size)
     edits.set(VllmGroup, "barrier", lambda *_: None)
     edits.set(tower_plan, "device_memory", lambda _: sys.maxsize)  # the report says where `auto` would differ
     keep_scalars_readable(edits)
@@ -105,18 +108,23 @@ def _on_meta(config: Any) -> Any:
 
 
 def _describe_split(module: torch.nn.Module) -> dict[str, Any]:
-    divides = any(isinstance(vars(inner).get("forward"), SequenceParallelBlock) for inner in module.modules())
-    return _describe(vars(module)["_vlm_tp_tower"].plan, divides, registry.settings.mode == "auto")
+    has_sequence_parallelism = any(
+        isinstance(vars(inner).get("forward"), SequenceParallelBlock) for inner in module.modules()
+    )
+    return _describe(vars(module)["_vlm_tp_tower"].plan, has_sequence_parallelism, registry.settings.mode == "auto")
 
 
-def _describe(plan: TowerPlan, divides: bool = False, goes_by_memory: bool = False) -> dict[str, Any]:
-    """The splits that calls may get. Trials and the cost model, which need the weights, have the last word."""
+def _describe(plan: TowerPlan, has_sequence_parallelism: bool = False, goes_by_memory: bool = False) -> dict[str, Any]:
+    """Return a tower's entry in the public JSON, with the splits that its calls may get.
+
+    Validation and the cost model, which need the weights, have the last word.
+    """
     if plan.sharded_layers:
         one = several = TENSOR_PARALLEL
     elif plan.mode == "auto":
         one, several = STOCK, DATA_PARALLEL
     elif plan.mode == "data" and plan.ranks > 1:
-        one, several = SEQUENCE_PARALLEL if divides else UNSPLIT, DATA_PARALLEL
+        one, several = SEQUENCE_PARALLEL if has_sequence_parallelism else UNSPLIT, DATA_PARALLEL
     else:
         one = several = UNSPLIT
     is_auto = goes_by_memory and plan.mode == "data" and plan.ranks > 1

@@ -10,9 +10,9 @@ from ..tables import number, table
 SPLITS = {
     UNSPLIT: "every rank runs all of it",
     STOCK: "as on stock",
-    DATA_PARALLEL: "they are shared out among the ranks, if that holds for this tower and pays",
-    SEQUENCE_PARALLEL: "its tokens are divided among the ranks, if a trial holds and that is faster",
-    TENSOR_PARALLEL: "every rank runs its part of each layer",
+    DATA_PARALLEL: "data parallel, if the tower passes validation and that is faster",
+    SEQUENCE_PARALLEL: "sequence parallel, if the tower passes validation and that is faster",
+    TENSOR_PARALLEL: "tensor parallel",
 }
 
 
@@ -21,18 +21,16 @@ def text(plan: dict[str, Any]) -> str:
     sides = {side: plan[side] for side in ("stock", "patched")}
     cells = [
         (
-            *(
-                side,
-                "yes" if own["starts"] else "NO",
-                number(own["weight_bytes"] and own["weight_bytes"] / 1e6, ",.1f"),
-            ),
-            " ".join(map(str, own["sizes_that_work"])) or "none",
+            side,
+            "yes" if result["starts"] else "NO",
+            number(result["weight_bytes"] and result["weight_bytes"] / 1e6, ",.1f"),
+            " ".join(map(str, result["sizes_that_work"])) or "none",
         )
-        for side, own in sides.items()
+        for side, result in sides.items()
     ]
     lines += [table(("", "starts", "weights/rank, MB", "TP sizes that work"), cells), ""]
-    lines += [f"{side} does not start: {own['cause']}" for side, own in sides.items() if not own["starts"]]
-    lines += [f"{name}: {deed}" for name, deed in plan["patches"].items()]
+    lines += [f"{side} does not start: {result['cause']}" for side, result in sides.items() if not result["starts"]]
+    lines += [f"{name}: {action}" for name, action in plan["patches"].items()]
     if plan["why_unsplit"]:
         lines.append(f"{'No tower is split' if plan['patches'] else 'Nothing to do'}, because {plan['why_unsplit']}.")
     for tower in plan["towers"]:
@@ -45,7 +43,7 @@ def _tower(tower: dict[str, Any]) -> list[str]:
         f"{tower['name']}: {tower['bytes_per_rank'] / 1e6:,.1f} of {tower['whole_bytes'] / 1e6:,.1f} MB on each rank",
         f"  one image or tile: {SPLITS[tower['one_item']]}",
         f"  several: {SPLITS[tower['several_items']]}",
-        *(f"  some layers are left whole: {reason}" for reason in dict.fromkeys(tower["left_whole"].values())),
+        *(f"  some layers stay replicated: {reason}" for reason in dict.fromkeys(tower["left_whole"].values())),
     ]
     if (tower["weights_mode_below_bytes"] or 0) > 1e9:
         lines.append(f"  on a GPU with less than {tower['weights_mode_below_bytes'] / 1e9:.1f} GB: weights mode")

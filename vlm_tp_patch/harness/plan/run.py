@@ -20,13 +20,13 @@ def run(
         stock, patched = process.call(*job, env={environment.RECORDS: ""}).value
     except process.RunFailed as failure:
         raise ValueError(f"{model}: {str(failure).removeprefix('ValueError: ')}") from failure
-    own = patched[tp]
+    at_tp = patched[tp]
     return {
         "model": model,
         "vllm": environment.version("vllm"),
         "tp": tp,
-        "model_class": next(found["model_class"] for found in (own, *patched.values()) if found["starts"]),
-        **{name: own.get(name, empty) for name, empty in (("patches", {}), ("towers", []), ("why_unsplit", ""))},
+        "model_class": next(found["model_class"] for found in (at_tp, *patched.values()) if found["starts"]),
+        **{name: at_tp.get(name, empty) for name, empty in (("patches", {}), ("towers", []), ("why_unsplit", ""))},
         **{
             side: {
                 **{name: found[tp].get(name) for name in ("starts", "cause", "weight_bytes")},
@@ -51,7 +51,7 @@ def _try_sizes(model: str, sizes: list[int], words: list[str]) -> list[dict[int,
     found = [
         {size: on_ranks(1, _attempt, config, args, size, patched)[0] for size in sizes} for patched in (False, True)
     ]
-    if not any(own["starts"] for own in found[1].values()):
+    if not any(result["starts"] for result in found[1].values()):
         raise ValueError(f"it can't be built at any TP size, at least not without a GPU: {found[1][1]['cause']}")
     return found
 

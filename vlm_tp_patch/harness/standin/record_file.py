@@ -13,11 +13,11 @@ def _write(record: Any) -> None:
     path = os.environ.get("VLM_TP_HARNESS_RECORDS")
     if path:
         with open(path, "ab", buffering=0) as file:  # one write, so that ranks don't interleave
-            file.write(pickle.dumps(record) + _share(record))
+            file.write(pickle.dumps(record) + _local_shard(record))
 
 
-def _share(record: Any) -> bytes:
-    """A record does not say whose it is. After a call whose items were shared, this does."""
+def _local_shard(record: Any) -> bytes:
+    """Return this rank and its number of items after a data-parallel call, whose record does not name the rank."""
     distributed = sys.modules.get("torch.distributed")
     if getattr(record, "split", None) != "items" or not (distributed and distributed.is_initialized()):
         return b""

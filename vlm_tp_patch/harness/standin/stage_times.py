@@ -30,7 +30,7 @@ def _decoding(module: Any) -> None:
 
 
 def _preparation(module: Any) -> None:
-    """Each model's own processor class, since some replace `apply`."""
+    """Time each model's processor class, since some replace `apply`."""
 
     def construct(original: Any, instance: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Runs a model as stock and as patched, and holds both against a reference."""
+"""Runs a model as stock and as patched, and compares both with a reference."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .. import environment, model_level, process, runners
 from ..cases import Case
 from . import exercised, judge
 from .exercised import Exercised
-from .judge import CRASHES, HANGS, RIGHT, UNDIVIDED, WRONG, Outcome
+from .judge import CRASHES, HANGS, NOT_SPLIT, RIGHT, WRONG, Outcome
 
 STOCK = {"VLM_TP_PATCH": "0"}
 ONE_BATCH = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # else timing decides which prompts share a step
@@ -32,7 +32,7 @@ class NotApplicable(Exception):
 
 
 class Runs(NamedTuple):
-    """What a trial's runs gave, before any is judged."""
+    """What a comparison's runs gave, before any is judged."""
 
     reference: Any
     patched: dict[str, Run]  # by mode
@@ -60,8 +60,8 @@ class Row:
 
 
 @dataclass
-class Trial:
-    """One model. `job` gives the function and arguments that run it at a TP size."""
+class Comparison:
+    """The runs of one model. `job` gives the function and arguments that run it at a TP size."""
 
     name: str
     job: Callable[[int], tuple[Any, ...]]
@@ -82,7 +82,7 @@ class Trial:
     engine_args: Mapping[str, Any] = field(default_factory=dict)
     videos: int = 0
     audios: int = 0
-    stocks_modes: tuple[str, ...] = ()  # those in which the shim leaves its tower alone
+    stock_modes: tuple[str, ...] = ()  # those in which the shim leaves its tower alone
 
     @property
     def on_gpu(self) -> bool:
@@ -129,11 +129,11 @@ class Trial:
         self._excuse_crashes(runs, stock, list(subjects.values()))
         done = {mode: self._exercised(runs.patched.get(mode, runs.stock)) for mode in subjects}
         for mode, outcome in subjects.items():
-            must_split = patched and self.must_split and mode not in self.stocks_modes
+            must_split = patched and self.must_split and mode not in self.stock_modes
             if must_split and outcome.verdict == RIGHT and outcome.weights_per_rank is None:
                 outcome.verdict, outcome.detail = WRONG, "the answers agree, but the tower was not split"
-            if self.require_split and outcome.verdict == RIGHT and done[mode].why_undivided:
-                outcome.verdict, outcome.detail = UNDIVIDED, f"no tower was divided, because {done[mode].why_undivided}"
+            if self.require_split and outcome.verdict == RIGHT and done[mode].why_unsplit:
+                outcome.verdict, outcome.detail = NOT_SPLIT, f"no call was split, because {done[mode].why_unsplit}"
 
         level, device = "engine" if self.in_engine else "model", "GPU" if self.on_gpu else "CPU stand-in"
         expected = [answer.text for answer in runs.reference] if self.in_engine else []
@@ -148,7 +148,7 @@ class Trial:
         if runs.stock_at_tp_1 is None:
             return
         alone = self._outcome(runs.reference, runs.stock_at_tp_1)
-        if self.is_users and not self.on_gpu and all(NEEDS_A_GPU.search(own.detail) for own in subjects):
+        if self.is_users and not self.on_gpu and all(NEEDS_A_GPU.search(each.detail) for each in subjects):
             raise CannotRun(f"{self.name}: it needs a kernel that the CPU stand-in lacks: {subjects[0].detail}")
         if _alike(alone, *subjects):
             reason = f"stock fails on it at TP=1 too: {alone.detail}"
@@ -184,19 +184,19 @@ class Trial:
             outcome = judge.answers(reference, run.value, tolerance, self.tokens_only)
         else:
             outcome = judge.features(reference[0], run.value)
-        share = exercised.share_of_weights(run.records)
-        return replace(outcome, weights_per_rank=share, seconds=run.seconds, log=run.log)
+        fraction = exercised.fraction_of_weights(run.records)
+        return replace(outcome, weights_per_rank=fraction, seconds=run.seconds, log=run.log)
 
 
 def _alike(*outcomes: Outcome) -> bool:
-    """Whether they have one cause. Sizes and addresses in its text differ from run to run."""
+    """Return whether the outcomes have one cause. Sizes and addresses in its text differ from run to run."""
     return len({re.sub(r"0x\w+|\d+", "", outcome.detail) for outcome in outcomes}) == 1
 
 
-def trial_of(
+def comparison_of(
     case: Case, tp: int = 2, timeout: float = 180, modes: Sequence[str] = (), require_split: bool = False
-) -> Trial:
-    """`modes` and `require_split` bear only on a case with a tower."""
+) -> Comparison:
+    """Set up a built-in case. `modes` and `require_split` bear only on a case with a tower."""
     try:
         args, prompts = case.engine_args(), case.prompts()
     except process.RunFailed as failure:
@@ -208,7 +208,7 @@ def trial_of(
         return model_level.minicpm_features, args, size
 
     with_hf: tuple[Any, ...] = runners.generate_with_hf, args["model"], {}, prompts
-    return Trial(
+    return Comparison(
         case.name,
         job,
         with_hf if case.reference == "Hugging Face" else None,
@@ -226,12 +226,12 @@ def trial_of(
         engine_args=args,
         videos=sum(len(prompt.videos) for prompt in prompts),
         audios=sum(len(prompt.audios) for prompt in prompts),
-        stocks_modes=case.stocks_modes,
+        stock_modes=case.stock_modes,
     )
 
 
 def cause(failure: process.RunFailed) -> str:
-    """vLLM's front end reports that a worker failed; why is in the worker's traceback, which comes first."""
+    """Return why a run failed. vLLM's front end only reports a worker's failure, whose traceback comes first."""
     tracebacks = failure.log.partition("Traceback (most recent call last)")[2]
     first = re.search(r"\b\w*(?:Error|Exception|Mismatch)(?::.*)?$", tracebacks, re.MULTILINE)
     if failure.hung:

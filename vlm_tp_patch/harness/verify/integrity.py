@@ -8,7 +8,7 @@ from importlib import metadata
 
 
 def changed_files(package: str) -> list[str]:
-    """The package's own files that are missing or differ from its wheel."""
+    """Return the package's files that are missing or differ from its wheel."""
     changed = []
     record = metadata.distribution(package)
     for line in (record.read_text("RECORD") or "").splitlines():  # `files` would leave out the missing ones

@@ -1,4 +1,4 @@
-"""Holds what a run gave against the reference. Nothing is run here."""
+"""Compares what a run gave with the reference. Nothing is run here."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..answers import Answer, compare_logprobs, logprob_error
 
 RIGHT, WRONG, CRASHES, HANGS = "right", "wrong", "crashes", "hangs"
-UNDIVIDED = "undivided"  # right, but --require-split asks for more
+NOT_SPLIT = "undivided"  # right, but --require-split asks for more
 FEATURE_TOLERANCE = 1e-5
 
 
@@ -29,14 +29,14 @@ class Outcome:
     verdict: str
     error: float | None = None  # largest logprob difference, or relative L2 error of features
     detail: str = ""
-    weights_per_rank: float | None = None  # share of the towers' bytes
+    weights_per_rank: float | None = None  # fraction of the towers' bytes
     answers: list[str] = field(default_factory=list)
     seconds: float = 0.0
     log: str = ""
 
 
 def features(reference: Any, of_each_rank: Sequence[Any]) -> Outcome:
-    errors = [_norm(own - reference) / _norm(reference) for own in of_each_rank]
+    errors = [_norm(actual - reference) / _norm(reference) for actual in of_each_rank]
     for error in errors:
         if not error <= FEATURE_TOLERANCE:  # as for NaN
             return Outcome(WRONG, error, f"features differ by {error:.2g}")
@@ -46,7 +46,7 @@ def features(reference: Any, of_each_rank: Sequence[Any]) -> Outcome:
 def answers(reference: Sequence[Answer], actual: Sequence[Answer], tolerance: Tolerance, tokens_only: bool) -> Outcome:
     error = logprob_error(reference, actual)
     shown_error = error if math.isfinite(error) and not tokens_only else None
-    spelled = {tuple(answer.token_ids): answer.text for answer in reference}  # vLLM decodes spaces in its own way
+    spelled = {tuple(answer.token_ids): answer.text for answer in reference}  # vLLM decodes spaces in its actual way
     texts = [spelled.get(tuple(answer.token_ids), answer.text) for answer in actual]
     try:
         compare_logprobs(reference, actual, math.inf if tokens_only else tolerance.logprobs, tolerance.near_tie)

@@ -11,9 +11,11 @@ from xml.etree import ElementTree
 from . import report
 from .comparison import Row
 
+PROPERTY_NAMES = {"calls split": "calls divided", "calls unsplit": "calls run whole"}  # these are public
+
 
 class JUnitFile:
-    """From the start it holds an error, so that no earlier result outlasts a run that is cut short."""
+    """A report that holds an error from the start, so that no earlier result outlasts a run that is cut short."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -28,7 +30,7 @@ class JUnitFile:
             self.write([], ["verify: it did not finish"], None)
 
     def write(self, rows: Sequence[Row], errors: Sequence[str], changed: Sequence[str] | None) -> None:
-        """`changed` is None if the installed files were not checked."""
+        """Replace the report. `changed` is None if the installed files were not checked."""
         if self._is_regular:
             self._file.seek(0)
             self._file.truncate()
@@ -46,12 +48,12 @@ def _suite(rows: Sequence[Row], errors: Sequence[str], changed: Sequence[str] | 
         return test
 
     for row in rows:
-        own = row.patched
+        outcome = row.patched
         kind = "" if row.holds else "failure"
-        test = add(f"{row.case}[{row.mode}]", own.seconds, kind, own.detail, report.evidence(own))
+        test = add(f"{row.case}[{row.mode}]", outcome.seconds, kind, outcome.detail, report.evidence(outcome))
         properties = ElementTree.Element("properties")
         for name, value in {**row.exercised.facts(), "stock": row.stock.verdict}.items():
-            ElementTree.SubElement(properties, "property", name=name, value=_clean(value))
+            ElementTree.SubElement(properties, "property", name=PROPERTY_NAMES.get(name, name), value=_clean(value))
         test.insert(0, properties)
     if changed is not None:
         add("installed files", 0, "failure" if changed else "", "files differ from their wheels", "\n".join(changed))

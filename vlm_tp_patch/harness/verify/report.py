@@ -8,16 +8,17 @@ from typing import Any
 
 from ..tables import number, table
 from .comparison import Row
-from .judge import CRASHES, HANGS, RIGHT, UNDIVIDED, Outcome
+from .judge import CRASHES, HANGS, NOT_SPLIT, RIGHT, Outcome
 
 LOG_LINES = 40
+JSON_KEYS = {"why_unsplit": "why_undivided"}  # the public names of Exercised's fields
 
 
 def evidence(outcome: Outcome) -> str:
-    """After a hang, every process's stack. Otherwise the end of the log."""
+    """Return every process's stack after a hang, and the end of the log after another failure."""
     if outcome.verdict == HANGS:
         return outcome.log[outcome.log.find("--- stack of process") :]
-    return "" if outcome.verdict in (RIGHT, UNDIVIDED) else "\n".join(outcome.log.splitlines()[-LOG_LINES:])
+    return "" if outcome.verdict in (RIGHT, NOT_SPLIT) else "\n".join(outcome.log.splitlines()[-LOG_LINES:])
 
 
 def verify_text(rows: Sequence[Row], with_answers: bool) -> str:
@@ -38,7 +39,7 @@ def verify_text(rows: Sequence[Row], with_answers: bool) -> str:
             sides = {row.reference: row.expected, "stock": row.stock.answers, "patched": row.patched.answers}
             lines += [f"{side}: {text!r}" for side, texts in sides.items() for text in texts]
         if not row.holds:
-            kind = "UNDIVIDED" if row.patched.verdict == UNDIVIDED else "REGRESSION"
+            kind = NOT_SPLIT.upper() if row.patched.verdict == NOT_SPLIT else "REGRESSION"
             lines.append(f"\n{kind} in {row.case}, mode {row.mode}: {row.patched.detail}")
             lines += [evidence(row.patched)] if row.patched.verdict in (CRASHES, HANGS) else []
     return "\n".join(lines)
@@ -46,6 +47,7 @@ def verify_text(rows: Sequence[Row], with_answers: bool) -> str:
 
 def verify_json(row: Row) -> dict[str, Any]:
     record = {**dataclasses.asdict(row), "holds": row.holds}
+    record["exercised"] = {JSON_KEYS.get(name, name): value for name, value in record["exercised"].items()}
     for side in ("stock", "patched"):
         record[side]["log"] = evidence(getattr(row, side))
     return record

@@ -1,4 +1,4 @@
-"""`verify --model`: a trial of the user's own model, images and engine arguments."""
+"""`verify --model`: a comparison on the user's model, images and engine arguments."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import Any
 from ...patching.registry import registry
 from .. import engine_options, environment, images, process, runners
 from ..answers import Prompt
-from .comparison import CannotRun, Trial
+from .comparison import CannotRun, Comparison
 
 MAX_TOKENS = 16
 
 
-def trial_of(
+def comparison_of(
     model: str, tp: int, files: Sequence[str], text: str | None, trust: bool, extra: Sequence[str], timeout: float
-) -> Trial:
+) -> Comparison:
     try:
         for file in files:
             images.check(file)
@@ -40,7 +40,7 @@ def trial_of(
         "processor_kwargs": args.get("mm_processor_kwargs"),
     }
     hf_job = (runners.generate_with_hf, model, options, prompts, MAX_TOKENS) if has_hf else None
-    return Trial(
+    return Comparison(
         *(model, job, hf_job, tp, timeout, (registry.settings.mode,)),
         half_precision=dtype != "float32",
         needs_stock=True,
@@ -53,7 +53,7 @@ def trial_of(
 def _prepare(
     model: str, tp: int, trust: bool, extra: list[str], text: str | None, files: list[str]
 ) -> tuple[dict[str, Any], list[Prompt], str, bool]:
-    """The engine's arguments, the full prompts, the dtype, and whether transformers implements the model."""
+    """Return the engine's arguments, the full prompts, the dtype, and whether transformers implements the model."""
     from transformers import AutoConfig
     from vllm.engine.arg_utils import EngineArgs
 
@@ -71,13 +71,13 @@ def _prepare(
     if sees and not files and not text:  # text alone would never reach the tower
         pictures = [[images.pattern(640, 480, 0)], [images.pattern(400, 700, 1)]]
     text = text or ("Describe what you see." if pictures[0] else "Once upon a time")
-    prompts = [Prompt(_prompt(model, args["trust_remote_code"], text, len(own)), own) for own in pictures]
+    prompts = [Prompt(_prompt(model, args["trust_remote_code"], text, len(each)), each) for each in pictures]
     _check_size(args, tp)
     return args, prompts, str(config.dtype).removeprefix("torch."), has_hf
 
 
 def _check_size(args: dict[str, Any], tp: int) -> None:
-    """A size that only the shim refuses is left to the runs, which report a regression."""
+    """Raise if stock and the shim both refuse `tp`. If only the shim does, the runs report a regression."""
     args = {**args, "tensor_parallel_size": tp}
     try:
         runners.engine_config(args)
@@ -90,7 +90,7 @@ def _check_size(args: dict[str, Any], tp: int) -> None:
 
 
 def _prompt(model: str, trust: bool, text: str, count: int) -> str:
-    """`text` if it places the images itself; else the chat template's prompt; else the images, then `text`."""
+    """Return `text` if it places the images itself; else the chat template's prompt; else the images, then `text`."""
     from transformers import AutoProcessor
 
     token = "<image>"

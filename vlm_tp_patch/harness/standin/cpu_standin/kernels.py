@@ -1,4 +1,4 @@
-"""The PyTorch that stands in for vLLM's attention kernels."""
+"""Plain PyTorch versions of vLLM's attention kernels."""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ def _platform(cpu: Any) -> None:
 
 
 def _shrink_kv_cache(cache_config: Any) -> None:
-    """VLLM_CPU_KVCACHE_SPACE counts whole gigabytes. For a tiny model, zeroing one is most of the start-up."""
+    """Size the KV cache in MB. VLLM_CPU_KVCACHE_SPACE counts GB, and zeroing one is most of a tiny model's start-up."""
     megabytes = os.environ.get("VLM_TP_HARNESS_KV_MB")
     for name in ("cpu_kvcache_space_bytes", "kv_cache_memory_bytes"):
         if megabytes and getattr(cache_config, name, None):
