@@ -8,7 +8,7 @@ import transformers as hf
 from qwen import PLACEHOLDER
 
 from vlm_tp_patch.harness.checkpoints.common import CHAT_TEMPLATE, tokenizer
-from vlm_tp_patch.harness.checkpoints.native_models import QWEN_TOKEN_IDS, qwen_tokenizer
+from vlm_tp_patch.harness.checkpoints.own_models import QWEN_TOKEN_IDS, qwen_tokenizer
 from vlm_tp_patch.harness.checkpoints.timm_models import deepseek_vl2
 
 IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 3}

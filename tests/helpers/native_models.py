@@ -7,7 +7,7 @@ from qwen import save_qwen2_5_vl, save_qwen3_vl
 from support import OFF, engine_args
 
 from vlm_tp_patch.harness import environment, process
-from vlm_tp_patch.harness.checkpoints.native_models import as_published
+from vlm_tp_patch.harness.checkpoints.own_models import as_published
 
 
 @functools.cache

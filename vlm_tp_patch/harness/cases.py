@@ -190,7 +190,7 @@ def _backend(name: str, builder: str, **options: Any) -> Case:
 
 
 def _native(name: str, builder: str, since: tuple[int, ...] = (0, 35)) -> Case:
-    return Case(name, ("own-towers",), f"native_models:{builder}", {}, NATIVE_TOWER_MODES, "stock TP=1", since=since)
+    return Case(name, ("own-towers",), f"own_models:{builder}", {}, NATIVE_TOWER_MODES, "stock TP=1", since=since)
 
 
 def _chameleon(name: str, *patches: str, **options: Any) -> Case:
