@@ -16,8 +16,7 @@ from .call import Call
 from .cost_model import ItemSize
 from .inspect.items import GRID, Items, find_items, signature_of
 
-# Takes the indices of some items, and returns one tensor for each. A native encoder's also takes the model to run.
-Encode = Callable[..., Sequence[torch.Tensor]]
+Encode = Callable[[list[int]], Sequence[torch.Tensor]]  # the indices of some items -> one tensor for each
 
 
 class Batch(Protocol):

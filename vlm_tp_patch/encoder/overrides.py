@@ -28,6 +28,12 @@ class Override(NamedTuple):
         return self.owner._modules if isinstance(self.value, nn.Module) else vars(self.owner)
 
 
+def is_our_override(forward: Any) -> bool:
+    """Return whether this package has defined `forward`, which may be a method, a partial or a callable object."""
+    module = getattr(getattr(forward, "func", forward), "__module__", None) or ""
+    return module.partition(".")[0] == __name__.partition(".")[0]
+
+
 def apply_overrides(overrides: Iterable[Override]) -> None:
     """Apply `overrides` until they are removed."""
     for override in overrides:

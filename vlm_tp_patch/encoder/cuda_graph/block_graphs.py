@@ -65,14 +65,11 @@ class BlockGraphs:
     def overrides(self) -> list[Override]:
         """Begin a call of the tower, and return the blocks' forwards for it."""
         self._is_call_checked = False
-        blocks = self._forwards if self._is_observing else self.graphs
-        return [Override(block, "forward", self._forwards[block]) for block in blocks if "forward" not in vars(block)]
+        return [Override(block, "forward", forward) for block, forward in self._forwards.items()]
 
     def observe_like(self, other: BlockGraphs, breaks: GraphBreaks) -> None:
-        """Take the signatures that `other` has observed, for a replica of its blocks that has not run yet."""
-        pairs = zip(self.blocks, other.blocks)
-        self._candidates = {block: other._candidates[like] for block, like in pairs if like in other._candidates}
-        self._breaks = breaks
+        """Take the signatures that `other` has observed for the same blocks, which now have other weights."""
+        self._candidates, self._breaks = dict(other._candidates), breaks
 
     def capture(self, budget: int) -> int:
         """Capture the observed blocks, inside the overrides. Return the bytes that it takes, at most `budget`."""
@@ -80,7 +77,7 @@ class BlockGraphs:
         if not candidates:
             return 0
         if budget < MIN_BUDGET or foreign_hooks(all_hook_tables(self.blocks)):
-            self._drop(f"the KV cache can spare {budget / 1e6:.0f} MB" if budget < MIN_BUDGET else HOOKED)
+            self.drop(f"the KV cache can spare {budget / 1e6:.0f} MB" if budget < MIN_BUDGET else HOOKED)
             return 0
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
@@ -94,7 +91,7 @@ class BlockGraphs:
             reason = f"they would take {held / 1e6:.0f} MB, and the KV cache can spare {budget / 1e6:.0f}"
         except Unsupported as refusal:
             reason = str(refusal)
-        self._drop(reason)
+        self.drop(reason)
         return 0
 
     def _capture_first_valid(self, candidates: dict[nn.Module, list[BlockSignature]]) -> None:
@@ -162,7 +159,7 @@ class BlockGraphs:
             self.events.fell_back(f"{self.name} {NO_GRAPHS}", HOOKED)
             return False
         if guard.has_changed() or (not self._is_call_checked and self._reads.has_moved()):
-            self._drop("it has changed since they were captured")
+            self.drop("it has changed since they were captured")
             return False
         if not self._is_call_checked:
             is_other_mode = torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing()
@@ -170,7 +167,8 @@ class BlockGraphs:
             self._is_call_checked = True
         return self._call_allows_graphs
 
-    def _drop(self, reason: str) -> None:
+    def drop(self, reason: str) -> None:
+        """Free the graphs for good."""
         torch.cuda.synchronize()
         self.graphs, self._reads, self._guards = {}, AddressGuard([]), {}
         torch.cuda.empty_cache()

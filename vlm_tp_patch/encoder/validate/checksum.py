@@ -12,14 +12,15 @@ MAX_COPY_BYTES = 2**27  # the tensors are copied into tables of about this size
 
 def checksum(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     """Return the row and column sums of the tensors' bits, as one int64 vector. There has to be at least one tensor."""
-    sums = []
-    with torch._C.DisableTorchFunction():  # vLLM's parameters would send each step through Python
-        for chunk in _chunks(tensors):
-            padding = -sum(x.nbytes for x in chunk) % (8 * COLUMNS) // chunk[0].element_size()
-            flat = torch._C._nn.flatten_dense_tensors([*chunk, chunk[0].new_zeros(padding)])
-            table = flat.detach().view(torch.int64).view(-1, COLUMNS)
-            sums += [table.sum(0), table.sum(1)]
-    return torch.cat(sums)
+    with torch._C.DisableTorchFunction(), torch.no_grad():  # vLLM's parameters would send each step through Python
+        return torch.cat([sums for chunk in _chunks(tensors) for sums in _sums(chunk)])
+
+
+def _sums(chunk: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    padding = -sum(x.nbytes for x in chunk) % (8 * COLUMNS) // chunk[0].element_size()
+    flat = torch._C._nn.flatten_dense_tensors([*chunk, chunk[0].new_zeros(padding)])
+    table = flat.view(torch.int64).view(-1, COLUMNS)
+    return table.sum(0), table.sum(1)
 
 
 def _chunks(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

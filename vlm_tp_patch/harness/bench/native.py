@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -103,9 +104,7 @@ def _measure(config: Any, group: Group, calls: Sequence[list[Item]]) -> Figures:
         model = model_level.get_model(config)
         encoder = native_encoder_of(model)
 
-        def encode(items: list[Item], other_model: Any = None) -> list[torch.Tensor]:
-            return sample.encode(model if other_model is None else other_model, items, device)
-
+        encode = partial(sample.encode, model, device=device)
         with torch.inference_mode():
             for items in calls:  # as vLLM's profiling run
                 encoder.warm_up(items, encode, device) if encoder else encode(items)

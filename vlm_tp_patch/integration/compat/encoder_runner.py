@@ -5,7 +5,6 @@ There are two runners: the current one has an EncoderRunner, and the old GPUMode
 
 from __future__ import annotations
 
-import copy
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -15,7 +14,6 @@ from importlib import import_module
 from typing import Any, Protocol
 
 import torch
-from torch import nn
 
 from ...context import scoped
 from ...encoder.overrides import Override, overridden
@@ -23,6 +21,7 @@ from ...patching.edits import Edits
 from ...patching.modules import source_path
 
 Item = tuple[str, Any]  # a modality, and vLLM's inputs for one item of it
+Encode = Callable[[list[Item]], list[torch.Tensor]]  # returns one tensor for each item
 
 PREPARE, ENCODE = "prepare_mm_inputs", "execute_mm_encoder"
 ON_GPU, ON_CPU = "vllm.v1.worker.gpu.mm.encoder_runner", "vllm.v1.worker.cpu.encoder_runner"
@@ -30,11 +29,6 @@ OLD_RUNNER = "vllm.v1.worker.gpu_model_runner"
 BATCH, OLD_ENCODE, OLD_PROFILE = "group_and_batch_mm_kwargs", "_execute_mm_encoder", "profile_run"
 ROUTED = "_vlm_tp_routed"
 _is_postponing: ContextVar[bool] = ContextVar("inside the old runner's encoder call", default=False)
-
-
-class Encode(Protocol):
-    def __call__(self, items: list[Item], other_model: nn.Module | None = None, /) -> list[torch.Tensor]:
-        """Return one tensor for each item, from the runner's model or from `other_model`."""
 
 
 class Encoder(Protocol):
@@ -104,19 +98,12 @@ def _prepare(find: FindEncoder, original: Callable[..., Any], runner: Any, *args
 
 
 def _encode(find: FindEncoder, original: Callable[..., Any], runner: Any, mm_kwargs: list[Item]) -> Any:
-    def encode(items: list[Item], other_model: nn.Module | None = None) -> list[torch.Tensor]:
-        if other_model is None:
-            return original(runner, items)
-        other_runner = copy.copy(runner)
-        other_runner.model = other_model
-        return original(other_runner, items)
-
     encoder = find(runner.model)
     if encoder is None or not mm_kwargs:
         return original(runner, mm_kwargs)
     run = encoder.execute if isinstance(mm_kwargs, _Scheduled) else encoder.warm_up
     with torch.inference_mode():
-        return run(mm_kwargs, encode, runner.device)
+        return run(mm_kwargs, partial(original, runner), runner.device)
 
 
 # The old runner batches the items into tensors and then calls the model, with no method in between that takes items.
@@ -151,9 +138,8 @@ def _old_runner_call(
     stock = model.embed_multimodal
 
     def embed_postponed(items: list[Item], options: dict[str, Any]) -> list[torch.Tensor]:
-        def encode(some: list[Item], other_model: Any = None) -> list[torch.Tensor]:
-            embed = stock if other_model is None else other_model.embed_multimodal
-            return [output for *_, inputs in batch(some, **options) for output in embed(**inputs)]
+        def encode(some: list[Item]) -> list[torch.Tensor]:
+            return [output for *_, inputs in batch(some, **options) for output in stock(**inputs)]
 
         return list(getattr(encoder, method)(items, encode, runner.device))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import itemgetter
 from types import ModuleType
 from typing import Any
@@ -17,10 +17,10 @@ import torch
 from torch import nn
 
 from ...distributed.group import OutOfStep
-from ...distributed.sync import Unsupported, cause, run_at_startup, run_or_fall_back
+from ...distributed.sync import cause, run_at_startup, run_or_fall_back
 from ...encoder.cuda_graph.block_graphs import MIN_BUDGET, BlockGraphs
 from ...encoder.fused.mlp import Mlp
-from ...encoder.overrides import Override, apply_overrides, overridden
+from ...encoder.overrides import Override, apply_overrides, is_our_override, overridden
 from ...encoder.tower import tower_of
 from ...patching.edits import Edits
 from ...patching.modules import source_path
@@ -61,7 +61,7 @@ def apply(loader: ModuleType, edits: Edits) -> None:
             [Override(model, method, functools.update_wrapper(functools.partial(kernels.run, stock), stock))]
         )
         if replica := replica_of(model):
-            replica.make_kernels = functools.partial(FastKernels, config=config, edits=edits, name="the replica")
+            replica.kernels = kernels.of_replica = FastKernels(replica.towers, config, edits, is_replicas=True)
         memory.reserve(model, memory.Reservation(edits, kernels.capture))
         return model
 
@@ -73,11 +73,16 @@ def fast_kernels_of(model: Any) -> FastKernels | None:
 
 
 class FastKernels:
-    """Serves the modules of `model` outside its language model. A replica of its towers has another FastKernels."""
+    """Serves the modules of `model` outside its language model.
 
-    def __init__(self, model: nn.Module, config: VllmConfigView, edits: Edits, name: str = "the encoder") -> None:
-        self.model, self.config, self.edits = model, config, edits
-        self.events = TowerEvents(PATCH, name)
+    The towers' replica has a second FastKernels, for the same modules with other weights. While that is in force, its
+    overrides take the place of the first's.
+    """
+
+    def __init__(self, model: nn.Module, config: VllmConfigView, edits: Edits, is_replicas: bool = False) -> None:
+        self.model, self.config, self.edits, self.is_replicas = model, config, edits, is_replicas
+        self.events = TowerEvents(PATCH, "the replica" if is_replicas else "the encoder")
+        self.of_replica: FastKernels | None = None
         self.block_graphs: list[BlockGraphs] = []
         self._fused_ops: FusedOps | None = None  # None before the first call
         self._mlp_overrides: list[Override] = []
@@ -101,11 +106,21 @@ class FastKernels:
             with self.edits.fall_back_on_error():
                 if self.edits.active:
                     fused_ops = self._fused_ops or self._find_modules()
-                    mlps = [override for override in self._mlp_overrides if "forward" not in vars(override.owner)]
                     blocks = [override for graphs in self.block_graphs for override in graphs.overrides()]
                     stack.enter_context(fused_ops.in_force())
-                    stack.enter_context(overridden([*mlps, *blocks]))
+                    stack.enter_context(overridden(filter(self._may_apply, [*self._mlp_overrides, *blocks])))
             yield
+
+    def _may_apply(self, override: Override) -> bool:
+        """Leave a forward that is already overridden, unless the replica's kernels take over from the shard's."""
+        current = vars(override.owner).get("forward")
+        is_the_shards = isinstance(current, functools.partial) and is_our_override(current)
+        return current is None or (self.is_replicas and is_the_shards)
+
+    def drop_graphs(self, reason: str) -> None:
+        for graphs in self.block_graphs:
+            if graphs.sizes:
+                graphs.drop(reason)
 
     def capture(self, budget: int) -> int:
         """Capture CUDA graphs for the blocks that have run, and for their replica. Return the bytes that they hold."""
@@ -115,43 +130,37 @@ class FastKernels:
             return 0
         if self._fused_ops is None and self.config.allows_graphs:
             self._encode_a_sample(budget)
-        of_replica = self._replicas_kernels()
-        taken = self._capture_blocks(budget)
-        return taken + (of_replica._capture_blocks(budget - taken) if of_replica else 0)
+        replica = replica_of(self.model)
+        if not (replica and self.of_replica and replica.is_filled) or replica.has_other_layers():
+            return self._capture_blocks(budget, self.in_force)
 
-    def _capture_blocks(self, budget: int) -> int:
+        @contextmanager
+        def on_replica() -> Iterator[None]:
+            with replica.active(), self.in_force():
+                yield
+
+        observed = {graphs.blocks: graphs for graphs in self.block_graphs}
+        with on_replica(), single_rank_group():  # the replica has not run yet, but its blocks get the same arguments
+            for graphs in self.of_replica.block_graphs:
+                if graphs.blocks in observed:
+                    graphs.observe_like(observed[graphs.blocks], graph_breaks.find())
+        taken = self._capture_blocks(budget, self.in_force)
+        return taken + self.of_replica._capture_blocks(budget - taken, on_replica)
+
+    def _capture_blocks(self, budget: int, as_in_a_call: Callable[[], AbstractContextManager[None]]) -> int:
         group, taken = VllmGroup(self.config), 0
 
         def capture(graphs: BlockGraphs) -> tuple[int, set[int]]:
-            with self.in_force():
+            with as_in_a_call():
                 return graphs.capture(budget - taken), graphs.sizes
 
         for graphs in self.block_graphs:
             (held, _), sizes = run_at_startup(group, functools.partial(capture, graphs), itemgetter(1), "capturing")
             taken += held
             graphs.keep(set.intersection(*sizes))
-            with self.in_force():
+            with as_in_a_call():
                 graphs.snapshot()
         return taken
-
-    def _replicas_kernels(self) -> FastKernels | None:
-        """Return the kernels of the replica, if there is one, ready to capture with the signatures observed here."""
-        replica = replica_of(self.model)
-        if replica is None or not replica.is_filled:
-            return None
-        try:
-            copies = replica.modules()
-        except Unsupported:  # its first call reports that
-            return None
-        kernels = replica.kernels
-        assert isinstance(kernels, FastKernels)
-        kernels._find_modules()
-        observed = {copies.get(graphs.blocks): graphs for graphs in self.block_graphs}
-        with single_rank_group():
-            for graphs in kernels.block_graphs:
-                if graphs.blocks in observed:
-                    graphs.observe_like(observed[graphs.blocks], graph_breaks.find())
-        return kernels
 
     def _encode_a_sample(self, budget: int) -> None:
         """Run the encoder, which some model runners leave out of their profiling. Two images show the batch axis."""

@@ -1,5 +1,6 @@
 """The replica of a native tower: it is never stale, and using it disturbs neither other threads nor the compiler."""
 
+import gc
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from architectures import run
 from encoders import Encoder
 from native_models import qwen
 from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from vlm_tp_patch.encoder import executor
 from vlm_tp_patch.encoder.unshard import FullWeights
@@ -68,13 +70,30 @@ def _change_an_attribute(tower):
     tower.merger.norm.eps = 10.0
 
 
+def _wrap_a_forward_in_a_closure(tower):
+    mlp = tower.blocks[1].mlp
+    forward = mlp.forward
+    mlp.forward = lambda x: 2 * forward(x)
+
+
+def _add_a_hook_that_knows_its_module(tower):
+    scales = {tower.blocks[0].mlp: 3}
+    tower.blocks[0].mlp.register_forward_hook(lambda module, _, output: output * scales.get(module, 1))
+
+
+def _replace_the_parameter_dict(tower):
+    layer = tower.merger.linear_fc2
+    layer._parameters = {**layer._parameters, "weight": torch.nn.Parameter(-layer.weight)}
+
+
 def _replace_a_layer(tower):
     tower.merger.act_fn = torch.nn.Tanh()
 
 
 WRITES = [
     *(_write_to_a_shard_of_an_idle_rank, _reorder_rows, _point_data_elsewhere),
-    *(_replace_a_replicated_parameter, _change_an_attribute, _replace_a_layer),
+    *(_replace_a_replicated_parameter, _change_an_attribute, _wrap_a_forward_in_a_closure),
+    *(_add_a_hook_that_knows_its_module, _replace_the_parameter_dict, _replace_a_layer),
 ]
 
 
@@ -93,7 +112,11 @@ def _writes_by_unknown_paths(encoder):
 
 def test_the_weights_are_gathered_once_and_again_after_any_write():
     finished = play(_writes_by_unknown_paths, size=4)
-    steps = [([DATA_PARALLEL] * 2, 1), *(([DATA_PARALLEL], gathers) for gathers in (2, 3, 4, 5, 5)), ([STOCK], 5)]
+    steps = [
+        ([DATA_PARALLEL] * 2, 1),
+        *(([DATA_PARALLEL], gathers) for gathers in (2, 3, 4, 5, 5, 5, 6, 7)),
+        ([STOCK], 7),
+    ]
     assert [found for found, _ in finished.value] == [steps] * 4
     assert "has other layers than when it was built" in finished.log
 
@@ -150,9 +173,11 @@ def _sleep_and_wake_with_other_weights(encoder):
 
     splits, worker = checked_step(encoder), SimpleNamespace(get_model=lambda: encoder.model)
     memory.reserve(torch.nn.Module(), memory.reservations_of(encoder.model)[0])  # now that the GPU worker is imported
+    storages = [StorageWeakRef(x.untyped_storage()) for x in replica_of(encoder.model).weights.tensors.values()]
+    gc.freeze()  # as vLLM does after start-up, so that no reference cycle is ever collected
     with pytest.raises(AttributeError):  # in vLLM's part, which needs a GPU
         Worker.sleep(worker, level=2)
-    is_held = bool(replica_of(encoder.model).weights.tensors)
+    is_held = not (storages and all(storage.expired() for storage in storages))
     _reorder_rows(encoder.model.visual)
     return splits + checked_step(encoder), is_held
 

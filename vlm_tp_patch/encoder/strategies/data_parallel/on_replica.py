@@ -84,7 +84,7 @@ class OnReplica:
 
         def matches(got: torch.Tensor, run_stock: Callable[[], torch.Tensor]) -> bool:
             stock = run_stock()
-            exact = precision.in_float32(run_stock, self.replica.towers.values(), stock)
+            exact = precision.in_float32(run_stock, self.replica.towers, stock)
             return precision.is_same_result(got, stock, exact)
 
         def compare() -> bool:
@@ -108,8 +108,8 @@ class ItemsOnReplica:
 
     def offer(self, batch: ItemBatch) -> Offer:
         def encode(indices: list[int]) -> Sequence[torch.Tensor]:
-            with self.on_replica.replica.in_place_of_towers(self.inner.model) as model:
-                return batch.encode(indices, model)
+            with self.on_replica.replica.active():
+                return batch.encode(indices)
 
         def samples(outputs: Sequence[torch.Tensor]) -> list[Sample]:
             return [(outputs[item], partial(stock, item)) for item in smallest.values()]
@@ -134,9 +134,8 @@ class TowerOnReplica:
         replica, group = self.on_replica.replica, self.inner.state.group
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            tower = replica.modules()[batch.model]
-            with group.forbid_collectives(), replica.fast_kernels():
-                return tower.forward(*args, **kwargs)
+            with replica.active(), group.forbid_collectives(), group.as_single_rank():
+                return batch.call.function(*args, **kwargs)
 
         def samples(output: Any) -> list[Sample]:
             tensors, concats = pytree.flatten(output).tensors, self.inner.validate(batch).concats

@@ -98,13 +98,12 @@ class NativeEncoder:
 
     def release(self) -> None:
         """Give the replica's memory back to the device. The next data-parallel call, if any, gathers it again."""
-        if self.on_replica and self.on_replica.replica.weights.tensors:
+        if self.on_replica:
             self.on_replica.replica.release()
-            torch.cuda.empty_cache()
 
     def _execute(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
-        def encode_some(indices: list[int], other_model: nn.Module | None = None) -> list[torch.Tensor]:
-            return encode([items[index] for index in indices], other_model)
+        def encode_some(indices: list[int]) -> list[torch.Tensor]:
+            return encode([items[index] for index in indices])
 
         def run_stock() -> list[torch.Tensor]:
             with self.tower_calls.offered(modality):

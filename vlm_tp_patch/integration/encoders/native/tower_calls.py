@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -15,9 +16,8 @@ from ....encoder.batch import TowerBatch
 from ....encoder.call import Call, EntryPoint
 from ....encoder.executor import EncoderExecutor
 from ....encoder.local_runner import LocalRunner
-from ....encoder.module_copy import copy_modules
 from ....encoder.options import Options
-from ....encoder.overrides import Override, overridden
+from ....encoder.overrides import Override, is_our_override, overridden
 from ....encoder.strategies.base import Strategy
 from ....encoder.strategies.data_parallel.on_replica import OnReplica, TowerOnReplica
 from ....encoder.strategies.data_parallel.tower import TowerDataParallel
@@ -105,9 +105,10 @@ class TowerCalls:
 
     def _validate(self, tower: nn.Module, call: Call, num_items: int) -> BatchInvariance:
         group = self.executor.group
-        model, shared = _for_float32(self.on_replica.replica.modules()[tower] if self.on_replica else tower)
-        with group.forbid_collectives(), group.as_single_rank():
-            return validate_batch_invariance(model, shared, call, num_items, group.world_size)
+        with self.on_replica.replica.active() if self.on_replica else nullcontext():
+            overrides, shared = _as_stock_in_float32(tower)
+            with overridden(overrides), group.forbid_collectives(), group.as_single_rank():
+                return validate_batch_invariance(tower, shared, call, num_items, group.world_size)
 
 
 def _entry_point(tower: nn.Module, handler: Callable[..., Any]) -> Override:
@@ -120,15 +121,25 @@ def _is_stack(pixels: Any) -> bool:
     )
 
 
-def _for_float32(tower: nn.Module) -> tuple[nn.Module, list[Any]]:
-    """Return a shallow copy of `tower` whose clone can run in float32, and the objects that the clone has to share."""
-    copies, shared = copy_modules(tower.modules()), []
-    for module in copies.values():
+def _stock_forward(module: nn.Module) -> Any:
+    """Return the forward that `module` would have without our overrides. It may be the user's."""
+    forward = module.forward
+    while is_our_override(forward):
+        forward = getattr(forward, "__wrapped__", MethodType(type(module).forward, module))
+    return forward
+
+
+def _as_stock_in_float32(tower: nn.Module) -> tuple[list[Override], list[Any]]:
+    """Return the overrides under which `tower` can be cloned for float32, and the objects that the clone must share."""
+    overrides, shared = [], []
+    for module in tower.modules():
+        if "forward" in vars(module):
+            overrides.append(Override(module, "forward", _stock_forward(module)))
         if hasattr(module, "attn_backend") and "_forward_method" in vars(module):  # FlashAttention has no float32
-            module._forward_method = module.forward_native
+            overrides.append(Override(module, "_forward_method", module.forward_native))
         for name, value in vars(module).items():
             if isinstance(value, torch.dtype) and value.is_floating_point:
-                vars(module)[name] = torch.float32
-            elif type(value).__module__.startswith("vllm.") and name != "config" and not isinstance(value, nn.Module):
+                overrides.append(Override(module, name, torch.float32))
+            elif type(value).__module__.startswith("vllm.") and name != "config":
                 shared.append(value)  # a VllmConfig leads to the language model and its KV cache
-    return copies[tower], shared
+    return overrides, shared
