@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,13 +11,14 @@ from torch import nn
 
 from ....distributed.ragged import RaggedGather, RaggedLayout, TensorSpec
 from ....distributed.sync import Unsupported, on_local_shard, run_on_all_ranks
-from ....telemetry.records import RUNS_UNSPLIT
+from ....telemetry.records import RUNS_AS_STOCK, RUNS_UNSPLIT
 from ...batch import Encode, ItemBatch
 from ...inspect.items import assign_items
 from ...validate.randomness import RandomState
 from ...validate.user_hooks import all_hook_tables, foreign_hooks, without_collectives
 from ..base import Offer, SharedState
 from . import data_parallel_offer
+from .on_replica import OnReplica, Sample
 
 
 class ItemDataParallel:
@@ -69,3 +70,29 @@ class ItemDataParallel:
             random.restore()
             raise
         return RaggedGather.allocate(group, RaggedLayout(specs, batch.device), outputs).run(in_order)
+
+
+class ItemsOnReplica:
+    """Runs `inner` on the replica. Each rank's smallest item is the sample that is compared with stock."""
+
+    consequence = RUNS_AS_STOCK
+
+    def __init__(self, on_replica: OnReplica, inner: ItemDataParallel) -> None:
+        self.on_replica, self.inner = on_replica, inner
+
+    def offer(self, batch: ItemBatch) -> Offer:
+        def encode(indices: list[int]) -> Sequence[torch.Tensor]:
+            with self.on_replica.replica.active():
+                return batch.encode(indices)
+
+        def samples(outputs: Sequence[torch.Tensor]) -> list[Sample]:
+            return [(outputs[item], partial(stock, item)) for item in smallest.values()]
+
+        def stock(item: int) -> torch.Tensor:
+            return batch.encode([item])[0]
+
+        self.on_replica.check(batch)
+        shards = assign_items(batch.costs, self.inner.state.group.world_size)
+        encoded = {rank: [item for item in shard if batch.costs[item]] for rank, shard in enumerate(shards)}
+        smallest = {rank: min(items, key=batch.costs.__getitem__) for rank, items in encoded.items() if items}
+        return self.on_replica.wrap(self.inner.offer(batch, encode), batch, set(smallest), samples)

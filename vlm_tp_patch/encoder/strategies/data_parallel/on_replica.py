@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 import torch
 
 from ....distributed.sync import Retry, Unsupported, all_gather_values, cause, run_or_fall_back
-from ....telemetry.records import RUNS_AS_STOCK
-from ... import pytree
-from ...batch import Batch, ItemBatch, TowerBatch
+from ...batch import Batch
 from ...cuda_graph.block_graphs import paused
-from ...inspect.items import assign_items
 from ...replica import Replica
 from ...validate import precision
 from ..base import Offer, SharedState, not_applicable
-from .items import ItemDataParallel
-from .tower import TowerDataParallel
 
 # One item's features from the replica, and a function that computes them with vLLM's sharded tower.
 Sample = tuple[torch.Tensor, Callable[[], torch.Tensor]]
@@ -98,61 +93,3 @@ class OnReplica:
                 raise Unsupported(f"comparing the replica with stock raised {cause(errors[0])}")
             raise Unsupported("the replica gave other features than stock's sharded tower")
         checked |= covered
-
-
-class ItemsOnReplica:
-    consequence = RUNS_AS_STOCK
-
-    def __init__(self, on_replica: OnReplica, inner: ItemDataParallel) -> None:
-        self.on_replica, self.inner = on_replica, inner
-
-    def offer(self, batch: ItemBatch) -> Offer:
-        def encode(indices: list[int]) -> Sequence[torch.Tensor]:
-            with self.on_replica.replica.active():
-                return batch.encode(indices)
-
-        def samples(outputs: Sequence[torch.Tensor]) -> list[Sample]:
-            return [(outputs[item], partial(stock, item)) for item in smallest.values()]
-
-        def stock(item: int) -> torch.Tensor:
-            return batch.encode([item])[0]
-
-        self.on_replica.check(batch)
-        shards = assign_items(batch.costs, self.inner.state.group.world_size)
-        encoded = {rank: [item for item in shard if batch.costs[item]] for rank, shard in enumerate(shards)}
-        smallest = {rank: min(items, key=batch.costs.__getitem__) for rank, items in encoded.items() if items}
-        return self.on_replica.wrap(self.inner.offer(batch, encode), batch, set(smallest), samples)
-
-
-class TowerOnReplica:
-    consequence = RUNS_AS_STOCK
-
-    def __init__(self, on_replica: OnReplica, inner: TowerDataParallel) -> None:
-        self.on_replica, self.inner = on_replica, inner
-
-    def offer(self, batch: TowerBatch) -> Offer:
-        replica, group = self.on_replica.replica, self.inner.state.group
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            with replica.active(), group.forbid_collectives(), group.as_single_rank():
-                return batch.call.function(*args, **kwargs)
-
-        def samples(output: Any) -> list[Sample]:
-            tensors, concats = pytree.flatten(output).tensors, self.inner.validate(batch).concats
-            by_item = [x.chunk(batch.num_items, c.axis) for x, c in zip(tensors, concats) if c.axis is not None]
-            return [(_flat(parts[item] for parts in by_item), partial(stock, item)) for item in first.values()]
-
-        def stock(item: int) -> torch.Tensor:
-            tensors = pytree.flatten(batch.items.call_for(batch.call, [item]).run()).tensors
-            return _flat(x for x, concat in zip(tensors, self.inner.validate(batch).concats) if concat.axis is not None)
-
-        self.on_replica.check(batch)
-        offer = self.inner.offer(batch, batch.call._replace(function=forward))
-        first = {
-            rank: shard[0] for rank, shard in enumerate(assign_items(batch.items.costs, group.world_size)) if shard
-        }
-        return self.on_replica.wrap(offer, batch, set(first), samples)
-
-
-def _flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensor.flatten() for tensor in tensors])

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ....distributed.ragged import RaggedGather, RaggedLayout, TensorSpec
 from ....distributed.sync import Unsupported, on_local_shard, run_on_all_ranks
-from ....telemetry.records import NO_ITEM, ONE_ITEM, RUNS_UNSPLIT
+from ....telemetry.records import NO_ITEM, ONE_ITEM, RUNS_AS_STOCK, RUNS_UNSPLIT
 from ... import pytree
 from ...batch import TowerBatch
 from ...call import Call
@@ -19,6 +20,7 @@ from ...local_runner import LocalRunner
 from ...validate.batch_invariance import MIN_ITEMS, BatchInvariance
 from ..base import Offer, SharedState, not_applicable, remember
 from . import data_parallel_offer
+from .on_replica import OnReplica, Sample
 
 MAX_GATHER_BYTES = 2**28  # in one all-gather, unless one tensor is larger: every layer's output would double the peak
 Validate = Callable[[Call, int], BatchInvariance]  # takes the number of items to validate with
@@ -134,3 +136,39 @@ def _gather_rounds(specs: Sequence[Sequence[TensorSpec]], world_size: int) -> It
             start, total = index, 0
         total += gathered
     yield slice(start, None)
+
+
+class TowerOnReplica:
+    """Runs `inner` on the replica. Each rank's first item is the sample that is compared with stock."""
+
+    consequence = RUNS_AS_STOCK
+
+    def __init__(self, on_replica: OnReplica, inner: TowerDataParallel) -> None:
+        self.on_replica, self.inner = on_replica, inner
+
+    def offer(self, batch: TowerBatch) -> Offer:
+        replica, group = self.on_replica.replica, self.inner.state.group
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with replica.active(), group.forbid_collectives(), group.as_single_rank():
+                return batch.call.function(*args, **kwargs)
+
+        def samples(output: Any) -> list[Sample]:
+            tensors, concats = pytree.flatten(output).tensors, self.inner.validate(batch).concats
+            by_item = [x.chunk(batch.num_items, c.axis) for x, c in zip(tensors, concats) if c.axis is not None]
+            return [(_flat(parts[item] for parts in by_item), partial(stock, item)) for item in first.values()]
+
+        def stock(item: int) -> torch.Tensor:
+            tensors = pytree.flatten(batch.items.call_for(batch.call, [item]).run()).tensors
+            return _flat(x for x, concat in zip(tensors, self.inner.validate(batch).concats) if concat.axis is not None)
+
+        self.on_replica.check(batch)
+        offer = self.inner.offer(batch, batch.call._replace(function=forward))
+        first = {
+            rank: shard[0] for rank, shard in enumerate(assign_items(batch.items.costs, group.world_size)) if shard
+        }
+        return self.on_replica.wrap(offer, batch, set(first), samples)
+
+
+def _flat(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])

@@ -19,8 +19,8 @@ from ....encoder.replica import NativeTower, Replica
 from ....encoder.strategies.base import Strategy
 from ....encoder.strategies.baseline import StockReplicated, StockTensorParallel
 from ....encoder.strategies.data_parallel import MAX_PADDING
-from ....encoder.strategies.data_parallel.items import ItemDataParallel
-from ....encoder.strategies.data_parallel.on_replica import ItemsOnReplica, OnReplica
+from ....encoder.strategies.data_parallel.items import ItemDataParallel, ItemsOnReplica
+from ....encoder.strategies.data_parallel.on_replica import OnReplica
 from ....patching.registry import registry
 from ....telemetry.events import TowerEvents
 from ....telemetry.records import RUNS_AS_STOCK, TowerPlan

@@ -19,8 +19,8 @@ from ....encoder.local_runner import LocalRunner
 from ....encoder.options import Options
 from ....encoder.overrides import Override, is_our_override, overridden
 from ....encoder.strategies.base import Strategy
-from ....encoder.strategies.data_parallel.on_replica import OnReplica, TowerOnReplica
-from ....encoder.strategies.data_parallel.tower import TowerDataParallel
+from ....encoder.strategies.data_parallel.on_replica import OnReplica
+from ....encoder.strategies.data_parallel.tower import TowerDataParallel, TowerOnReplica
 from ....encoder.validate.batch_invariance import BatchInvariance, validate_batch_invariance
 from ..data_flag import OWN_TOWERS
 
