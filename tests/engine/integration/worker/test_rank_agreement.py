@@ -10,6 +10,7 @@ from support import call, engine_args, reference, towers_of
 
 import vlm_tp_patch
 from vlm_tp_patch.encoder import tower
+from vlm_tp_patch.encoder.fused import patch_embed
 from vlm_tp_patch.harness import RunFailed, compare_logprobs, model_level, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.ranks import on_ranks
@@ -75,14 +76,14 @@ def test_ranks_that_disagree_stop_within_a_minute(change, rank, message):
 
 
 def _generate_while_a_split_fails(args, prompts):
-    stock = tower.patch_embed.plan
+    stock = patch_embed.plan
 
     def plan(model):  # by now this rank has made its shards
         if is_rank(1):
             raise MemoryError("no room")
         return stock(model)
 
-    tower.patch_embed.plan = plan
+    patch_embed.plan = plan
     return runners.generate(args, prompts)
 
 
