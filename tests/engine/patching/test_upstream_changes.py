@@ -62,9 +62,11 @@ def errors_by_mode(args):
 
 
 def run_deepseek(folder, *edits):
-    code = f"import engine.test_upstream_changes as tests; tests.errors_by_mode({engine_args('deepseek-vl2')!r})"
+    code = f"import test_upstream_changes as tests; tests.errors_by_mode({engine_args('deepseek-vl2')!r})"
     env = {**CASES["deepseek-vl2"].env, **OFF}
-    printed = output(sys.executable, "-c", code, path=edited(folder, *edits), env=env, standin=True)
+    printed = output(
+        sys.executable, "-c", code, path=[*edited(folder, *edits), Path(__file__).parent], env=env, standin=True
+    )
     return json.loads(next(line for line in printed.splitlines() if line.startswith('{"data"')))
 
 
@@ -208,8 +210,15 @@ def test_medusa_heads_that_are_built_for_the_whole_vocabulary(tmp_path):
         (MEDUSA, "org_num_embeddings=self.truncated_vocab_size,", ""),
     )
     args = engine_args("medusa-token-map")
-    code = f"import engine.test_upstream_changes as tests; tests.print_medusa_heads({args!r})"
-    printed = output(sys.executable, "-c", code, path=path, env={**CASES["medusa"].env, **OFF}, standin=True)
+    code = f"import test_upstream_changes as tests; tests.print_medusa_heads({args!r})"
+    printed = output(
+        sys.executable,
+        "-c",
+        code,
+        path=[*path, Path(__file__).parent],
+        env={**CASES["medusa"].env, **OFF},
+        standin=True,
+    )
     without, with_it = json.loads(printed.rpartition("RESULT ")[2].splitlines()[0])
     assert "AssertionError" in without and with_it == wanted_medusa_tokens(args)
 
