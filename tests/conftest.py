@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from vlm_tp_patch.harness import RunFailed, environment
-from vlm_tp_patch.harness.verify.comparison import cause
+from vlm_tp_patch.harness.causes import cause
 from vlm_tp_patch.patching.modules import NEWEST_TESTED
 
 os.environ.update({name: value for name, value in environment.QUIET.items() if "HARNESS" not in name})

@@ -7,13 +7,9 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
-from .. import __version__, install, settings
-from .values import model, positive, size, text
-
-SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+from .. import __version__, install
+from .options import bench, plan, verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,48 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         made[name].set_defaults(action=action)
         if name in ("status", "plan", "verify", "bench"):
             made[name].add_argument("--json", action="store_true", help="print JSON")
-    _plan_options(made["plan"])
-    _verify_options(made["verify"])
-    _bench_options(made["bench"])
+    plan.add_to(made["plan"])
+    verify.add_to(made["verify"])
+    bench.add_to(made["bench"])
     return parser
-
-
-def _plan_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Arguments after `--` go to vLLM. Exit code: 0 it starts, 1 not at this TP size, 2 could not run."
-    parser.add_argument("model", type=model, metavar="MODEL", help="a name or a folder")
-    parser.add_argument("--tp", type=positive, default=2, metavar="N", help="tensor-parallel size (default: 2)")
-
-
-def _verify_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Arguments after `--` go to vLLM. Exit code: 0 all hold, 1 a regression, 2 could not run."
-    option = parser.add_argument
-    option("--case", **SEVERAL, help="run only these built-in cases")
-    option("--list", action="store_true", help="list the built-in cases")
-    option("--model", type=model, metavar="NAME_OR_FOLDER", help="check this model instead")
-    option("--tp", type=positive, default=2, metavar="N", help="tensor-parallel size (default: 2)")
-    option("--mode", **SEVERAL, choices=settings.MODES, help=f"default: data weights; with --model, {settings.MODE}")
-    option("--require-split", action="store_true", help="fail a run in which no call of a tower was split")
-    option("--image", **SEVERAL, type=text, metavar="FILE", help="images for the prompt")
-    option("--prompt", type=text, metavar="TEXT", help="put into the chat template, unless it has image placeholders")
-    option("--trust-remote-code", action="store_true", help="let the model run its own code")
-    option("--timeout", type=positive, metavar="SECONDS", help="for each run (default: 300; with --model, 1800)")
-    option("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
-
-
-def _bench_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "With --requests, arguments after `--` go to `vllm serve`."
-    option = parser.add_argument
-    option(
-        "--model", type=model, metavar="NAME_OR_FOLDER", help="timm's or Hugging Face's (default: DeepSeek-VL2's tower)"
-    )
-    option("--tp", type=positive, nargs="+", metavar="N", help="default: 1 2 4 8; on a CPU, 1 2; with --requests, 1")
-    option("--size", type=size, nargs="+", metavar="WxH", help="in pixels (default: the tower's default, or 1280x960)")
-    option("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16; on a CPU, float32")
-    option = parser.add_argument_group("a tower alone").add_argument
-    option("--tiles", type=positive, nargs="+", metavar="N", help="or images; default: 10 2; on a CPU, 2")
-    option("--mode", nargs="+", choices=settings.MODES, help="default: auto weights")
-    option = parser.add_argument_group("end-to-end requests, through `vllm serve`").add_argument
-    option(
-        "--requests", type=positive, nargs="?", const=32, metavar="N", help="N in turn, then 4N at once (default: 32)"
-    )
-    option("--image", **SEVERAL, type=text, metavar="FILE", help="in place of generated photographs")

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 from argparse import ArgumentTypeError
+from typing import Any
+
+SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
 
 def text(value: str) -> str:

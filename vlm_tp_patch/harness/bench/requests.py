@@ -10,8 +10,8 @@ from typing import Any
 from ... import settings
 from ...preprocess import cores
 from .. import environment, process
+from ..causes import cause
 from ..tables import table
-from ..verify.comparison import cause
 from . import load
 
 TIMEOUT = 4 * 3600

@@ -11,6 +11,7 @@ from ... import settings
 from ...patching.registry import registry
 from .. import environment, model_level, process, runners
 from ..cases import Case
+from ..causes import cause
 from . import exercised, judge
 from .exercised import Exercised
 from .judge import CRASHES, HANGS, NOT_SPLIT, RIGHT, WRONG, Outcome
@@ -228,12 +229,3 @@ def comparison_of(
         audios=sum(len(prompt.audios) for prompt in prompts),
         stock_modes=case.stock_modes,
     )
-
-
-def cause(failure: process.RunFailed) -> str:
-    """Return why a run failed. vLLM's front end only reports a worker's failure, whose traceback comes first."""
-    tracebacks = failure.log.partition("Traceback (most recent call last)")[2]
-    first = re.search(r"\b\w*(?:Error|Exception|Mismatch)(?::.*)?$", tracebacks, re.MULTILINE)
-    if failure.hung:
-        return f"{failure}, after {first[0]}" if first else str(failure)
-    return first[0] if first else str(failure)
