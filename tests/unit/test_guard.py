@@ -1,6 +1,7 @@
 """A shallow ModuleGuard notices changes of structure and settings, and tolerates weights and our own shards."""
 
 import copy
+import functools
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ from timm.layers import Mlp
 from torch import nn
 
 from vlm_tp_patch.distributed.group import Group
+from vlm_tp_patch.encoder.overrides import is_our_override
 from vlm_tp_patch.encoder.strategies.tensor_parallel.linear import ColumnLinear
 from vlm_tp_patch.encoder.validate.guard import ModuleGuard
 
@@ -49,3 +51,10 @@ def test_new_weights_and_a_shard_are_no_change_and_the_full_weight_is_freed():
     full = weakref.ref(mlp.fc1)
     mlp.fc1 = ColumnLinear(mlp.fc1, "fc1", Group(0, 2), 8, 1).eval()
     assert not guard.has_changed() and guard.can_inline_parts() and full() is None
+
+
+def test_a_users_wrapper_of_our_forward_is_not_taken_for_ours():
+    ours = ModuleGuard(nn.Linear(1, 1)).has_changed
+    wrapper = functools.wraps(ours)(lambda: not ours())
+    assert is_our_override(ours) and is_our_override(functools.partial(ours)) and is_our_override(ours.__self__)
+    assert not is_our_override(wrapper) and not is_our_override(functools.partial(wrapper))

@@ -66,11 +66,11 @@ class CostModel(NamedTuple):
         replicated, split = self._compute(sizes)
         return self._with_launches(replicated + split, EAGER_LAUNCHES * (len(sizes) > self.max_graphed))
 
-    def data_parallel(self, sizes: Sequence[ItemSize]) -> float:
+    def data_parallel(self, sizes: Sequence[ItemSize], shards: Sequence[Sequence[int]] = ()) -> float:
         if not sizes:
             return 0
         units = [size.units for size in sizes]
-        shards = assign_items(units, self.world_size)
+        shards = shards or assign_items(units, self.world_size)
         padded = max(max(units) * self.world_size, sum(units))
         gather = self._all_gather(padded, self.profile.outputs * self.profile.width)
         return max(self.unsplit([sizes[item] for item in shard]) for shard in shards) + gather
@@ -153,11 +153,6 @@ class CostModels:
         if (device, dtype) not in self.rates:
             self.rates[device, dtype] = rates.measure(self.group, device, dtype)
         self.profiled[key] = CostModel(profile, self.rates[device, dtype], self.group.world_size, dtype, *graphed)
-
-
-def busiest_load(costs: Sequence[int], world_size: int) -> int:
-    """Return the total cost of the busiest rank's items under data parallelism."""
-    return max(sum(costs[item] for item in shard) for shard in assign_items(costs, world_size))
 
 
 def bounds_along_segments(segments: Sequence[int], world_size: int) -> tuple[int, ...]:

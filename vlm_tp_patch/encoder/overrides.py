@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -29,8 +30,12 @@ class Override(NamedTuple):
 
 
 def is_our_override(forward: Any) -> bool:
-    """Return whether this package has defined `forward`, which may be a method, a partial or a callable object."""
-    module = getattr(getattr(forward, "func", forward), "__module__", None) or ""
+    """Return whether this package has defined `forward`, which may be a method, a partial or a callable object.
+
+    It goes by where the code is, and not by `__module__`, which `functools.wraps` copies to a user's wrapper.
+    """
+    inner = forward.func if isinstance(forward, partial) else forward
+    module = getattr(inner, "__globals__", {}).get("__name__", type(inner).__module__)
     return module.partition(".")[0] == __name__.partition(".")[0]
 
 

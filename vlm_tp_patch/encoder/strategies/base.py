@@ -10,7 +10,7 @@ The last one before that gives the reason for an unsplit call.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ...distributed.group import Group
@@ -33,6 +33,7 @@ class Offer(NamedTuple):
     key: Hashable = None  # under which the ValidationCache keeps a refusal by `run`
     reason: str = ""  # why the batch is not split, from a baseline that has no competitor
     is_stock: bool = False  # `run` is vLLM's own code
+    shards: Sequence[Sequence[int]] = ()  # each rank's items, in a data-parallel offer
 
 
 class Strategy(Protocol[B]):
@@ -49,6 +50,13 @@ class SharedState:
         self.group = group
         self.validations = ValidationCache(group)
         self.cost_models = CostModels(group)
+        self.largest_calls: dict[str, int] = {}  # by batch name: the cost of the largest whose memory vLLM has seen
+
+    def note_call(self, name: str, cost: int) -> bool:
+        """Note a call that stock's code may run. Return whether it is larger than all of that name before it."""
+        largest = self.largest_calls.get(name, 0)
+        self.largest_calls[name] = max(largest, cost)
+        return cost > largest
 
 
 def not_applicable(reason: str) -> Unsupported:

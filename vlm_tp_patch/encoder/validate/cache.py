@@ -17,7 +17,7 @@ MAX_FAILED_SHAPES = 3  # on which one validation may raise an error before its r
 class ValidationCache:
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.results: dict[Hashable, Any] = {}
+        self._results: dict[Hashable, Any] = {}
         self.on_clear: list[Callable[[], None]] = []  # for state that follows from the results
         self.num_calls = 0
         self._num_validations = 0
@@ -33,8 +33,8 @@ class ValidationCache:
     def validate(self, key: Hashable, shape: Hashable, run: Callable[[], T], findings: Callable[[T], Hashable]) -> T:
         """Return the result for `key`. If there is none, `run` it on all ranks, whose `findings` have to agree."""
         self.check(key, shape)
-        if key in self.results:
-            return self.results[key]
+        if key in self._results:
+            return self._results[key]
         if self._num_validations >= FREE_VALIDATIONS + self.num_calls // CALLS_PER_VALIDATION:
             reason = "it has needed too many validations: its options or its attributes keep changing"
             raise Unsupported(reason, Retry.NEXT_CALL)
@@ -51,8 +51,19 @@ class ValidationCache:
                 self._failed_shapes.setdefault(key, set()).add(shape)
             raise Unsupported(str(refusal), Retry.NEXT_CALL) from None
         self._refusals.pop(key, None)
-        self.results[key] = result
+        self._results[key] = result
         return result
+
+    def setdefault(self, key: Hashable, result: T) -> T:
+        """Return the result for `key`. If there is none, keep `result`, which all ranks have found by other means."""
+        return self._results.setdefault(key, result)
+
+    def pop(self, key: Hashable) -> Any:
+        """Return the result for `key` and forget it, so that the next call validates again."""
+        return self._results.pop(key)
+
+    def has_result_of(self, kind: type) -> bool:
+        return any(isinstance(result, kind) for result in self._results.values())
 
     def refuse(self, key: Hashable, reason: str) -> None:
         """Refuse `key` until the model changes."""
@@ -64,7 +75,7 @@ class ValidationCache:
 
     def clear(self) -> None:
         """Forget everything, because the model or its weights have changed."""
-        self.results.clear()
+        self._results.clear()
         self._refusals.clear()
         self._failed_shapes.clear()
         for callback in self.on_clear:

@@ -63,9 +63,9 @@ class ProjectedGroup(Group):
         """Watch the tower's data-parallel calls: to answer for the peers, this has to know which items each has."""
         run_items = tower.data_parallel.run_items
 
-        def noting(batch: Any, call: Any, chosen: Sequence[int], layout: Any) -> Any:
+        def noting(batch: Any, call: Any, chosen: Sequence[int], shards: Any, layout: Any) -> Any:
             self._shards = assign_items([1] * len(chosen), self.world_size)
-            return run_items(batch, call, chosen, layout)
+            return run_items(batch, call, chosen, shards, layout)
 
         tower.data_parallel.run_items = noting  # type: ignore[method-assign]
 

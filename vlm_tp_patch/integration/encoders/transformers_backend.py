@@ -137,13 +137,12 @@ def _run_images_data_parallel(backend: Any, tower: Tower, is_quantized: bool) ->
     vLLM's profiling run comes first, and is left to the tower, which validates and captures in it. A quantized tower
     has neither; there, any call that is larger than all before it runs stock's way, so that vLLM sees its memory.
     """
-    stock, largest = backend.embed_multimodal, 0
+    stock, state = backend.embed_multimodal, tower.executor.state
     strategies = image_strategies(tower, backend)
     if is_quantized:
-        strategies[-1] = StockReplicated(tower.executor.state)
+        strategies[-1] = StockReplicated(state)
 
     def batch_of(inputs: dict[str, Any]) -> ItemBatch | None:
-        nonlocal largest
         images = releases.images_in(inputs) if is_quantized or not tower.needs_warm_up else None
         if images is None:
             return None
@@ -151,13 +150,10 @@ def _run_images_data_parallel(backend: Any, tower: Tower, is_quantized: bool) ->
         def encode(chosen: list[int]) -> Any:
             return stock(**{**inputs, **{name: take(inputs[name], rows, chosen) for name, rows in images.rows.items()}})
 
-        batch, total = (
-            ItemBatch("encoder", images.costs, encode, tower.device, partial(stock, **inputs)),
-            sum(images.costs),
-        )
+        batch = ItemBatch("encoder", images.costs, encode, tower.device, partial(stock, **inputs))
         if is_quantized:
-            batch.max_padded_size = MAX_PADDING * total if total <= largest else 0
-            largest = max(largest, total)
+            total = sum(images.costs)
+            batch.max_padded_size = 0 if state.note_call(batch.name, total) else MAX_PADDING * total
         return batch
 
     def embed_multimodal(**inputs: Any) -> Any:

@@ -15,6 +15,8 @@ from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from vlm_tp_patch.encoder import executor
+from vlm_tp_patch.encoder.replica import Replica
+from vlm_tp_patch.encoder.strategies.data_parallel import on_replica
 from vlm_tp_patch.encoder.unshard import FullWeights
 from vlm_tp_patch.harness import model_level, process
 from vlm_tp_patch.harness.ranks import on_ranks
@@ -137,14 +139,30 @@ def _dummy_weights_and_then_real_ones(encoder):
     splits += checked_step(encoder) + checked_step(encoder)
     is_held = bool(replica_of(encoder.model).weights.tensors)
     bias.zero_()
-    return splits + checked_step(encoder), is_held
+    splits += checked_step(encoder)
+    bias.fill_(1)
+    return splits + checked_step(encoder), is_held, _checksums_until_accepted(encoder, bias)
+
+
+def _checksums_until_accepted(encoder, bias):
+    """Return the checksums in a long run of refused calls, and the next call's splits after the weights are right."""
+    checks = []
+    Edits().after(Replica, "start_staleness_check", checks.append)
+    for _ in range(on_replica.RECHECK_EVERY):
+        encoder.step(encoder.images)
+    bias.zero_()
+    return len(checks), checked_step(encoder)
 
 
 def test_no_verdict_outlives_its_weights_and_a_refused_replica_is_freed():
     finished = play(
         _dummy_weights_and_then_real_ones, load_format="dummy", limit_mm_per_prompt={"image": 4, "video": 0}
     )
-    assert finished.value == [([DATA_PARALLEL, STOCK, STOCK, DATA_PARALLEL], False)] * 2
+    assert (
+        finished.value
+        == [([DATA_PARALLEL, STOCK, STOCK, DATA_PARALLEL, STOCK], False, (on_replica.FIRST_RECHECKS, [DATA_PARALLEL]))]
+        * 2
+    )
 
 
 def _out_of_memory_once(encoder):

@@ -6,23 +6,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from ....telemetry.records import DATA_PARALLEL
 from ...batch import Batch
-from ...cost_model import busiest_load
 from ...inspect.items import assign_items
 from ..base import Offer, SharedState, not_applicable
 
+Shards = list[list[int]]  # each rank's items
 MAX_PADDING = 2  # the all-gather, in which each rank sends as much as the busiest, over the largest call's outputs
 
 
-def data_parallel_offer(state: SharedState, batch: Batch, run: Callable[[], Any], key: Hashable) -> Offer:
-    """Offer to `run` the batch data-parallel, if memory allows."""
-    group, costs = state.group, [size.units for size in batch.sizes]
-    if busiest_load(costs, group.world_size) * group.world_size > batch.max_padded_size:
+def data_parallel_offer(state: SharedState, batch: Batch, run: Callable[[Shards], Any], key: Hashable) -> Offer:
+    """Assign the items to the ranks, and offer to `run` them so, if memory allows."""
+    group, sizes = state.group, batch.sizes
+    shards = assign_items([size.units for size in sizes], group.world_size)
+    if max(sum(sizes[item].units for item in shard) for shard in shards) * group.world_size > batch.max_padded_size:
         raise not_applicable("data parallelism might need more memory than vLLM has set aside")
-    local_items = len(assign_items(costs, group.world_size)[group.rank])
-    return Offer(
-        DATA_PARALLEL, lambda: state.cost_models[batch.cost_key].data_parallel(batch.sizes), run, local_items, key
-    )
+
+    def estimate() -> float:
+        return state.cost_models[batch.cost_key].data_parallel(sizes, shards)
+
+    return Offer(DATA_PARALLEL, estimate, partial(run, shards), len(shards[group.rank]), key, shards=shards)

@@ -13,11 +13,10 @@ from ....distributed.ragged import RaggedGather, RaggedLayout, TensorSpec
 from ....distributed.sync import Unsupported, on_local_shard, run_on_all_ranks
 from ....telemetry.records import RUNS_AS_STOCK, RUNS_UNSPLIT
 from ...batch import Encode, ItemBatch
-from ...inspect.items import assign_items
 from ...validate.randomness import RandomState
 from ...validate.user_hooks import all_hook_tables, foreign_hooks, without_collectives
 from ..base import Offer, SharedState
-from . import data_parallel_offer
+from . import Shards, data_parallel_offer
 from .on_replica import OnReplica, Sample
 
 
@@ -46,9 +45,8 @@ class ItemDataParallel:
         run = partial(self._run, batch, encode or batch.encode)
         return data_parallel_offer(self.state, batch, run, self.key(batch.name))
 
-    def _run(self, batch: ItemBatch, encode: Encode) -> list[torch.Tensor]:
+    def _run(self, batch: ItemBatch, encode: Encode, shards: Shards) -> list[torch.Tensor]:
         group, random = self.state.group, RandomState(batch.device)
-        shards = assign_items(batch.costs, group.world_size)
         local = shards[group.rank]
 
         def encode_local() -> list[torch.Tensor]:
@@ -92,7 +90,7 @@ class ItemsOnReplica:
             return batch.encode([item])[0]
 
         self.on_replica.check(batch)
-        shards = assign_items(batch.costs, self.inner.state.group.world_size)
-        encoded = {rank: [item for item in shard if batch.costs[item]] for rank, shard in enumerate(shards)}
+        offer = self.inner.offer(batch, encode)
+        encoded = {rank: [item for item in shard if batch.costs[item]] for rank, shard in enumerate(offer.shards)}
         smallest = {rank: min(items, key=batch.costs.__getitem__) for rank, items in encoded.items() if items}
-        return self.on_replica.wrap(self.inner.offer(batch, encode), batch, set(smallest), samples)
+        return self.on_replica.wrap(offer, batch, set(smallest), samples)

@@ -18,6 +18,8 @@ from ..base import Offer, SharedState, not_applicable
 # One item's features from the replica, and a function that computes them with vLLM's sharded tower.
 Sample = tuple[torch.Tensor, Callable[[], torch.Tensor]]
 Samples = Callable[[Any], list[Sample]]  # takes the output of the data-parallel call
+# Which calls look for new weights after a mismatch. The others run as stock, without a checksum or a message.
+FIRST_RECHECKS, RECHECK_EVERY = 4, 32
 
 
 class OnReplica:
@@ -26,7 +28,7 @@ class OnReplica:
     def __init__(self, state: SharedState, replica: Replica) -> None:
         self.state, self.replica = state, replica
         self.lacks_memory = "vLLM has not profiled the engine's memory"  # empty once it has been reserved
-        self._has_mismatch = False
+        self._calls_since_mismatch: int | None = None  # None unless the comparison with stock has failed
 
     def check(self, batch: Batch) -> None:
         """Raise Unsupported if the replica is of no use for `batch`. Call it before the inner strategy offers."""
@@ -34,9 +36,10 @@ class OnReplica:
             raise not_applicable(self.lacks_memory)
         if batch.cost_key not in self.state.cost_models.profiled:
             raise not_applicable("the cost model is learnt from the first call of each modality")
-        if self._has_mismatch:  # that may be down to dummy weights, which are replaced later
-            is_stale = self.replica.start_staleness_check()
-            self._revalidate_if(is_stale())
+        if (calls := self._calls_since_mismatch) is not None:  # it may be down to dummy weights, soon to be replaced
+            self._calls_since_mismatch = calls + 1
+            if calls < FIRST_RECHECKS or calls % RECHECK_EVERY == 0:
+                self._revalidate_if(self.replica.start_staleness_check()())
 
     def wrap(self, offer: Offer, batch: Batch, covered: set[int], samples: Samples) -> Offer:
         """Return `offer`, on a fresh replica. `samples` of its output vouch for the replicas of the `covered` ranks."""
@@ -63,7 +66,7 @@ class OnReplica:
     def _revalidate_if(self, is_stale: bool) -> None:
         """Discard the replica's contents and all validation results, if the weights have changed on any rank."""
         if any(all_gather_values(self.state.group, is_stale)):
-            self.replica.is_filled = self._has_mismatch = False
+            self.replica.is_filled, self._calls_since_mismatch = False, None
             raise Unsupported("its weights have changed", Retry.REVALIDATE)
 
     def _compare_with_stock(self, key: Hashable, covered: set[int], samples: Callable[[], list[Sample]]) -> None:
@@ -73,7 +76,7 @@ class OnReplica:
         vLLM has profiled, so their float32 activations fit in that call's memory.
         """
         group, errors = self.state.group, list[Exception]()
-        checked = self.state.validations.results.setdefault(("replica", key), set())
+        checked = self.state.validations.setdefault(("replica", key), set[int]())
         if covered <= checked:
             return
 
@@ -88,7 +91,7 @@ class OnReplica:
             return all(verdicts)
 
         if not all(all_gather_values(group, run_or_fall_back(group, compare, lambda: False, errors.append))):
-            self._has_mismatch = True
+            self._calls_since_mismatch = 0
             if errors:
                 raise Unsupported(f"comparing the replica with stock raised {cause(errors[0])}")
             raise Unsupported("the replica gave other features than stock's sharded tower")

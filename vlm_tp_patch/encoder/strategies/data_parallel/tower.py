@@ -14,12 +14,11 @@ from ....telemetry.records import NO_ITEM, ONE_ITEM, RUNS_AS_STOCK, RUNS_UNSPLIT
 from ... import pytree
 from ...batch import TowerBatch
 from ...call import Call
-from ...inspect.items import assign_items
 from ...inspect.joins import OutputLayout
 from ...local_runner import LocalRunner
 from ...validate.batch_invariance import MIN_ITEMS, BatchInvariance
 from ..base import Offer, SharedState, not_applicable, remember
-from . import data_parallel_offer
+from . import Shards, data_parallel_offer
 from .on_replica import OnReplica, Sample
 
 MAX_GATHER_BYTES = 2**28  # in one all-gather, unless one tensor is larger: every layer's output would double the peak
@@ -49,8 +48,8 @@ class TowerDataParallel:
             raise not_applicable(ONE_ITEM if len(batch.items) else NO_ITEM)
         self.state.validations.check(self.key(batch), batch.call.pixels.shape)
 
-        def run() -> Any:
-            return self.run_items(batch, call or batch.call, range(batch.num_items), self.validate(batch))
+        def run(shards: Shards) -> Any:
+            return self.run_items(batch, call or batch.call, range(batch.num_items), shards, self.validate(batch))
 
         return data_parallel_offer(self.state, batch, run, self.key(batch))
 
@@ -71,13 +70,17 @@ class TowerDataParallel:
             lambda x: x.layout.concats,
         )
         if found.covers_unequal_items:
-            validations.results.setdefault(self.key(batch, are_unequal=True), found)
+            validations.setdefault(self.key(batch, are_unequal=True), found)
         return found.layout
 
-    def run_items(self, batch: TowerBatch, call: Call, chosen: Sequence[int], layout: OutputLayout) -> Any:
-        """Return the output for the `chosen` items. Raises Unsupported on all ranks if it differs from validation's."""
+    def run_items(
+        self, batch: TowerBatch, call: Call, chosen: Sequence[int], shards: Shards, layout: OutputLayout
+    ) -> Any:
+        """Return the output for the `chosen` items, which `shards` number from 0.
+
+        Raises Unsupported on all ranks if its structure differs from that in validation.
+        """
         group, device, costs = self.state.group, call.pixels.device, batch.items.only(chosen).costs
-        shards = assign_items(costs, group.world_size)
         local, busy = [chosen[n] for n in shards[group.rank]], [rank for rank, shard in enumerate(shards) if shard]
         shape = batch.signature, call.pixels.shape, tuple(batch.items.extents), tuple(chosen)
         expected = self._last_sent.get(shape)
@@ -164,9 +167,7 @@ class TowerOnReplica:
 
         self.on_replica.check(batch)
         offer = self.inner.offer(batch, batch.call._replace(function=forward))
-        first = {
-            rank: shard[0] for rank, shard in enumerate(assign_items(batch.items.costs, group.world_size)) if shard
-        }
+        first = {rank: shard[0] for rank, shard in enumerate(offer.shards) if shard}
         return self.on_replica.wrap(offer, batch, set(first), samples)
 
 

@@ -14,11 +14,12 @@ from ....telemetry.records import MIXED, NO_ITEM, NO_SEQUENCE_PARALLELISM, SEQUE
 from ... import pytree
 from ...batch import TowerBatch
 from ...call import Call
-from ...cost_model import CostModel, busiest_load
+from ...cost_model import CostModel
 from ...inspect.items import assign_items
 from ...inspect.joins import OutputLayout
 from ...local_runner import LocalRunner
 from ..base import Offer, SharedState, not_applicable, remember
+from ..data_parallel import Shards
 from ..data_parallel.tower import TowerDataParallel
 from .forward import BlockTrace, sequence_parallel_call
 from .validation import ValidationResult
@@ -47,9 +48,8 @@ class SequenceParallel:
 
     def offer(self, batch: TowerBatch) -> Offer:
         layout, group, costs = self._output_layout(batch), self.state.group, batch.items.costs
-        if not batch.is_warm_up and busiest_load(costs, group.world_size) * group.world_size <= MIN_IMBALANCE * sum(
-            costs
-        ):
+        busiest = max(sum(costs[item] for item in shard) for shard in assign_items(costs, group.world_size))
+        if not batch.is_warm_up and busiest * group.world_size <= MIN_IMBALANCE * sum(costs):
             raise not_applicable(TOO_SLOW)
         key = "sequence parallel", batch.signature  # each block is validated by itself, so the items don't matter
         result = self._validated(key, batch)
@@ -59,8 +59,9 @@ class SequenceParallel:
             call = self._local_call(batch.call, result.trace)
             self.local.prepare(call, batch.is_warm_up, self.local.sequence_parallel_graphs)
         rest = [item for item in range(len(costs)) if item not in chosen]
-        local_items = len(chosen) + len(assign_items(batch.items.only(rest).costs, group.world_size)[group.rank])
-        run = partial(self._run, key, batch, result.trace, layout, list(chosen), rest)
+        shards = assign_items([costs[item] for item in rest], group.world_size)
+        local_items = len(chosen) + len(shards[group.rank])
+        run = partial(self._run, key, batch, result.trace, layout, list(chosen), rest, shards)
         return Offer(MIXED if rest else SEQUENCE_PARALLEL, lambda: seconds, run, local_items, key)
 
     def _output_layout(self, batch: TowerBatch) -> OutputLayout:
@@ -106,6 +107,7 @@ class SequenceParallel:
         layout: OutputLayout,
         chosen: list[int],
         rest: list[int],
+        shards: Shards,
     ) -> Any:
         group, call = self.state.group, batch.call
         shape = batch.signature, call.pixels.shape, tuple(batch.items.extents), tuple(chosen)
@@ -118,12 +120,12 @@ class SequenceParallel:
         except Unsupported as refusal:
             self._schedules.clear()  # so that the next call finds out before it sends anything
             if refusal.retry is Retry.NOW:
-                self._too_narrow[key] = self.state.validations.results.pop(key).trace
+                self._too_narrow[key] = self.state.validations.pop(key).trace
             raise
         remember(self._schedules, shape, schedule)
         if not rest:
             return output
-        outputs = [output, self.data_parallel.run_items(batch, call, rest, layout)]
+        outputs = [output, self.data_parallel.run_items(batch, call, rest, shards, layout)]
         del output
         return run_on_all_ranks(group, lambda: _join(outputs, [chosen, rest], batch.items.costs, layout))[0]
 

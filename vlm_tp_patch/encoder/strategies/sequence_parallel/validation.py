@@ -20,6 +20,7 @@ from ...call import Call
 from ...cost_model import TowerProfile
 from ...inspect.items import Items
 from ...inspect.plans import plan_for
+from ...overrides import is_our_override
 from ...validate import tolerances
 from ...validate.batch_invariance import run_on_clone
 from ...validate.layer_check import is_library_code
@@ -38,7 +39,6 @@ from .partition import Partition
 
 ITEMS, RANKS = 2, 3  # one item would hide which axis holds the tokens
 SAME_ON_A_SHARD = (Tensor.dim, Tensor.dtype.__get__, Tensor.device.__get__)  # type: ignore[attr-defined]
-OUR_PACKAGE = __name__.partition(".")[0]
 INTERMEDIATE_ESCAPES = "it uses something from inside a block"
 
 
@@ -141,7 +141,7 @@ def _check_known(modules: set[nn.Module]) -> None:
     for module in sorted(modules, key=lambda module: type(module).__name__):
         is_known = is_library_code(type(module).forward) or plan_for(module)
         replacement = vars(module).get("forward")
-        if not is_known or (replacement and not type(replacement).__module__.startswith(OUR_PACKAGE)):
+        if not is_known or (replacement and not is_our_override(replacement)):
             raise Unsupported(f"{type(module).__name__} has a forward of its own; see register_plan()")
 
 

@@ -63,7 +63,6 @@ class NativeEncoder:
         ]
         self.tower_calls = TowerCalls(self.executor, self.towers, self.on_replica, baseline, self._max_padded_size)
         self.executor.on_release.append(self.release)
-        self._largest: dict[str, int] = {}  # by modality: the cost of the largest call that has run stock's way
         self._output_bytes = 0  # of the largest call in warm-up
 
     def warm_up(self, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
@@ -118,12 +117,13 @@ class NativeEncoder:
 
     def _is_replica_useless(self) -> bool:
         """Return whether data parallelism has been refused for every modality so far, and serves no tiles either."""
-        is_refused = self.executor.state.validations.is_refused
-        return all(is_refused(ItemDataParallel.key(name)) for name in self._largest) and not self.tower_calls.are_in_use
+        state = self.executor.state
+        keys = map(ItemDataParallel.key, state.largest_calls)
+        return all(map(state.validations.is_refused, keys)) and not self.tower_calls.are_in_use
 
     def _max_padded_size(self, modality: str, total: int) -> float:
         """Return the limit on a rank's items, times the number of ranks, in a batch that costs `total`."""
-        largest = self._largest.get(modality, 0)
+        largest = self.executor.state.largest_calls.get(modality, 0)
         if self.on_replica:  # its activations are as wide as all ranks' together
             return largest
         return MAX_PADDING * max(total, largest)
@@ -131,7 +131,7 @@ class NativeEncoder:
     def _run_stock(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         """Encode `items` stock's way. The first call of a modality is profiled, for the cost model."""
         costs, cost_models = list(map(cost_of, items)), self.executor.state.cost_models
-        self._largest[modality] = max(self._largest.get(modality, 0), sum(costs))
+        self.executor.state.note_call(modality, sum(costs))
         with self.tower_calls.observed(modality):
             if not self.on_replica or modality in cost_models.profiled or not all(costs):
                 return encode(items)

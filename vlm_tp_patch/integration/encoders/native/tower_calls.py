@@ -76,7 +76,7 @@ class TowerCalls:
     @property
     def are_in_use(self) -> bool:
         """Whether some tower's call has passed validation."""
-        return any(isinstance(result, BatchInvariance) for result in self.executor.state.validations.results.values())
+        return self.executor.state.validations.has_result_of(BatchInvariance)
 
     def offered(self, modality: str) -> AbstractContextManager[None]:
         """Route the towers' calls to the executor, in an encoder call that all ranks make."""
