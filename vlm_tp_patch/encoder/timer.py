@@ -1,4 +1,4 @@
-"""Times the towers' calls without waiting for the GPU: a time is published by the first call after its end."""
+"""Times an encoder's calls without waiting for the GPU: a time is published by the first call after its end."""
 
 from __future__ import annotations
 
@@ -10,15 +10,27 @@ from typing import Any
 
 import torch
 
-from ..telemetry import events
-from ..telemetry.records import EncoderTime
+from ..context import scoped
+from ..telemetry import events, shortcuts
+from ..telemetry.records import EncoderRan, EncoderTime
 
 _queued: deque[tuple[Any, Any]] = deque(maxlen=1024)  # the CUDA events before and after each call
 
 
 @contextmanager
 def timing(device: torch.device) -> Iterator[None]:
-    """Time the `with` block on `device`, which has to be the current device."""
+    """Time the `with` block on the current `device` and publish its shortcuts, unless an enclosing block does."""
+    if shortcuts.taken.get() is not None:
+        yield
+        return
+    taken: set[str] = set()
+    with scoped(shortcuts.taken, taken), _on_device(device):
+        yield
+    events.publish(EncoderRan(frozenset(taken)))
+
+
+@contextmanager
+def _on_device(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         start = time.perf_counter()
         yield

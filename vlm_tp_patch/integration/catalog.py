@@ -283,6 +283,15 @@ PATCHES = (
         absent=_NO_V1,
     ),
     Patch(
+        "metrics-offline",
+        ("vllm.v1.engine.llm_engine",),
+        f"{_HERE}.worker.metrics:export_offline",
+        fault="As for metrics.",
+        remedy="adds them to `LLM.get_metrics()`",
+        needed_if="`LLM` has metrics",
+        absent=_NO_V1,
+    ),
+    Patch(
         "metrics-engine",
         ("vllm.v1.engine.core",),
         f"{_HERE}.worker.metrics:answer",
@@ -296,7 +305,7 @@ PATCHES = (
         _MODEL_BUILD,
         f"{_HERE}.worker.metrics:report",
         fault="As for metrics.",
-        remedy="has an engine's first worker write its counts where the engine reads them",
+        remedy="has an engine's first worker time the encoder, and write its counts where the engine reads them",
     ),
     Patch(
         "compile-cache",

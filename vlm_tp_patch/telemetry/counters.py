@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from . import records
-from .records import CallRecord, EncoderTime, Fallback, GaveUp, Prepared, Record
+from . import records, shortcuts
+from .records import CallRecord, EncoderRan, EncoderTime, Fallback, GaveUp, Prepared, Record
 
 Count = tuple[str, tuple[str, ...], float]  # a metric's name, its labels' values, and what to add
 # Name -> its labels, and what it counts.
 METRICS = {
     "encoder_calls": (("split",), "Calls of the towers that the shim has split"),
     "encoder_items": (("split",), "Images or tiles in those calls"),
-    "encoder_seconds": ((), "Time that those calls took on the first rank's device"),
     "undivided_calls": (("reason",), "Those calls that the shim did not parallelize"),
+    "encoder_runs": ((), "Calls of the model's encoder, at any TP size"),
+    "encoder_seconds": ((), "Time that they took on the first rank's device"),
+    "shortcut_calls": (("shortcut",), "Calls of the encoder or the processor that took a shortcut"),
     "fallbacks": (("reason",), "Fast paths and patches that were given up, each counted once in a process"),
     "preparations": (("threads",), "Requests whose images or videos went through vLLM's processor"),
     "preparation_seconds": (("threads",), "Time that they took there"),
@@ -26,6 +28,12 @@ _NOT_PARALLEL_LABELS = {
     records.ONE_ITEM: "one_item",
     records.NO_ITEM: "no_item",
     records.TOO_SLOW: "not_faster",
+}
+_SHORTCUTS_OF_SPLIT = {
+    records.DATA_PARALLEL: (shortcuts.DATA_PARALLEL,),
+    records.SEQUENCE_PARALLEL: (shortcuts.SEQUENCE_PARALLEL,),
+    records.MIXED: (shortcuts.DATA_PARALLEL, shortcuts.SEQUENCE_PARALLEL),
+    records.TENSOR_PARALLEL: (shortcuts.TENSOR_PARALLEL,),
 }
 _FALLBACK_LABELS = {
     records.RUNS_UNSPLIT: "runs_whole",
@@ -44,6 +52,10 @@ def counts_of(record: Record) -> Iterator[Count]:
         yield "encoder_items", (record.split,), record.items
         if record.split in (records.UNSPLIT, records.STOCK):
             yield "undivided_calls", (_NOT_PARALLEL_LABELS.get(record.reason, "fallback"),), 1
+        yield from _shortcut_counts(_SHORTCUTS_OF_SPLIT.get(record.split, ()))
+    elif isinstance(record, EncoderRan):
+        yield "encoder_runs", (), 1
+        yield from _shortcut_counts(record.shortcuts)
     elif isinstance(record, EncoderTime):
         yield "encoder_seconds", (), record.seconds
     elif isinstance(record, Fallback):
@@ -55,6 +67,11 @@ def counts_of(record: Record) -> Iterator[Count]:
         threads = ("several" if record.threads > 1 else "one",)
         yield "preparations", threads, 1
         yield "preparation_seconds", threads, record.seconds
+        yield from _shortcut_counts([shortcuts.THREADED_PREPROCESSING] * (record.threads > 1))
+
+
+def _shortcut_counts(names: Iterable[str]) -> Iterator[Count]:
+    return (("shortcut_calls", (name,), 1) for name in names)
 
 
 class Counters:

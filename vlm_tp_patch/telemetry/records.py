@@ -70,6 +70,12 @@ class CallRecord(NamedTuple):
     reason: str  # why the split is UNSPLIT or STOCK
 
 
+class EncoderRan(NamedTuple):
+    """One call of a model's encoder in an engine, whether or not it was split."""
+
+    shortcuts: frozenset[str]  # besides those that its CallRecords name
+
+
 class EncoderTime(NamedTuple):
     """The time of one call in an engine, on this rank's device."""
 
@@ -103,7 +109,7 @@ class GaveUp(NamedTuple):
     reason: str
 
 
-Record = Union[ModelBuilt, TowerPlan, CallRecord, EncoderTime, Fallback, Prepared, GaveUp]
+Record = Union[ModelBuilt, TowerPlan, CallRecord, EncoderRan, EncoderTime, Fallback, Prepared, GaveUp]
 
 
 def summary_of(error: BaseException) -> str:

@@ -99,6 +99,8 @@ def test_deepseek_vl2(mode, tmp_path):
             answers = list(pool.map(server.chat, map(content, case.prompts())))
         counts = server.counts() - before
     assert counts["encoder_calls_total", "items" if mode == "data" else "weights"] in (1, 2, 3)
+    shortcut = "data_parallel" if mode == "data" else "tensor_parallel"
+    assert counts["shortcut_calls_total", shortcut] > 0 and counts["shortcut_calls_total", "fused_kernels"] > 0
     assert counts["preparations_total", "one"] == 3 and counts["encoder_seconds_total",] > 0
     assert [{__version__, "weights"} <= set(key) for key in before if key[0] == "info"] == [True]
     assert answers == [like(answer) for answer in reference(case.name)]

@@ -22,7 +22,7 @@ from vlm_tp_patch.harness.bench.subject import Load
 from vlm_tp_patch.harness.images import pattern
 from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
 from vlm_tp_patch.patching.modules import source_path
-from vlm_tp_patch.telemetry import records
+from vlm_tp_patch.telemetry import records, shortcuts
 
 pytestmark = pytest.mark.gpu
 MODELS = {"qwen2.5": qwen2_5, "qwen3": lambda: qwen(2), "gemma3": lambda: native("gemma3")}
@@ -96,6 +96,9 @@ def _stream(args, port, placeholder):
 
     published, chance, answers = recorded(), random.Random(0), {}
     engine = started(args, port, dtype="bfloat16", enable_prefix_caching=False).llm_engine
+    torch.cuda.synchronize()
+    timer.settle()
+    published[:] = [record for record in published if isinstance(record, records.Fallback)]  # the rest is start-up's
     replays, replay = [], PiecewiseGraph.__call__
     PiecewiseGraph.__call__ = lambda *args: replays.append(1) or replay(*args)
     picture = functools.cache(lambda seed: pattern(*random.Random(seed).choices(range(60, 200), k=2), seed))
@@ -121,6 +124,8 @@ def _stream(args, port, placeholder):
     torch.cuda.synchronize()
     timer.settle()
     times = [record.seconds for record in published if isinstance(record, records.EncoderTime)]
+    graphed = [r for r in published if isinstance(r, records.EncoderRan) and shortcuts.CUDA_GRAPHS in r.shortcuts]
+    assert bool(graphed) == bool(replays)
     fallbacks = [record.describe() for record in published if isinstance(record, records.Fallback)]
     finished = [answers[number] for number in range(40) if number not in aborted]
     return finished, calls_in(published), times, fallbacks, len(replays)

@@ -13,6 +13,7 @@ from torch import nn
 
 from ...context import scoped
 from ...distributed.sync import Unsupported, cause
+from ...telemetry import shortcuts
 from ...telemetry.events import TowerEvents
 from ...telemetry.records import NO_GRAPHS
 from ..overrides import Override
@@ -149,6 +150,7 @@ class BlockGraphs:
         rows = signature.rows_in(values)
         size = signature.size_for(rows)
         if size in self._agreed_sizes and signature.matches(values, keywords, rows) and self._may_replay(block):
+            shortcuts.took(shortcuts.CUDA_GRAPHS)
             return partial(self.graphs[block][size], values, rows)
         return None
 

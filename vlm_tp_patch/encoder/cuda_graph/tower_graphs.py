@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ...distributed.sync import Unsupported, cause
+from ...telemetry import shortcuts
 from ...telemetry.events import TowerEvents
 from ...telemetry.records import NO_GRAPHS
 from .. import pytree
@@ -68,6 +69,7 @@ class TowerGraphs:
         first()
 
         def finish() -> Any:
+            shortcuts.took(shortcuts.CUDA_GRAPHS)
             for step in rest:
                 step()
             return pytree.unflatten(output.outline, [x.clone() for x in output.tensors], output.classes)

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from ...distributed.sync import Unsupported
+from ...telemetry import shortcuts
 from .. import pytree
 from ..inspect import layers
 from ..overrides import Override
@@ -73,6 +74,7 @@ class FusedBlock:
         arguments = {**dict(zip(self.defaults, args)), **kwargs}
         x = arguments.pop(next(iter(self.defaults)), None)
         if len(arguments) + 1 == len(args) + len(kwargs) and self.can_fuse(x, arguments):
+            shortcuts.took(shortcuts.FUSED_KERNELS)
             return self.run_fused(x, arguments)
         return type(self.block).forward(self.block, *args, **kwargs)
 

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ...distributed.sync import Unsupported
+from ...telemetry import shortcuts
 from .. import pytree
 from ..inspect.layers import TOKENS
 from ..overrides import Override, overridden
@@ -93,6 +94,8 @@ class Mlp:
         padding = self._padding(extra) if extra else []
         with overridden(padding):
             hidden = self._activations(x) if self.fuses else None
+        if padding or self.fuses:
+            shortcuts.took(shortcuts.FUSED_KERNELS)
 
         def finish() -> Any:
             with overridden(padding):

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ...distributed.sync import Unsupported
+from ...telemetry import shortcuts
 from .. import attend
 from ..inspect import layers
 from ..overrides import Override
@@ -45,6 +46,7 @@ class PackedAttention:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(self.defaults, args)), **kwargs}
         if len(arguments) == len(args) + len(kwargs) and self.can_fuse(arguments):
+            shortcuts.took(shortcuts.FUSED_KERNELS)
             return self.run(arguments)
         with attend.intercepting_sdpa():
             return type(self.layer).forward(self.layer, *args, **kwargs)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
@@ -27,7 +28,7 @@ PREPARE, ENCODE = "prepare_mm_inputs", "execute_mm_encoder"
 ON_GPU, ON_CPU = "vllm.v1.worker.gpu.mm.encoder_runner", "vllm.v1.worker.cpu.encoder_runner"
 OLD_RUNNER = "vllm.v1.worker.gpu_model_runner"
 BATCH, OLD_ENCODE, OLD_PROFILE = "group_and_batch_mm_kwargs", "_execute_mm_encoder", "profile_run"
-ROUTED = "_vlm_tp_routed"
+ROUTED, ENCLOSED = "_vlm_tp_routed", "_vlm_tp_enclosed"
 _is_postponing: ContextVar[bool] = ContextVar("inside the old runner's encoder call", default=False)
 
 
@@ -86,6 +87,24 @@ def route(edits: Edits, find: FindEncoder) -> None:
         edits.set(module, BATCH, partial(_batch_or_postpone, batch))
         edits.wrap(module.GPUModelRunner, OLD_ENCODE, partial(_old_runner_step, find, batch))
         edits.wrap(module.GPUModelRunner, OLD_PROFILE, partial(_old_runner_call, find, batch, "warm_up"))
+
+
+def enclose(edits: Edits, context: Callable[[torch.device], AbstractContextManager[None]]) -> None:
+    """Run each call of an EncoderRunner in `context`. vLLM's encoder graphs replay there without the model's method."""
+
+    def encode(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+        with context(runner.device):
+            return original(runner, *args, **kwargs)
+
+    for runner_class in _classes():
+        if hasattr(runner_class, ENCODE) and ENCLOSED not in vars(runner_class):
+            edits.set(runner_class, ENCLOSED, None)
+            edits.wrap(runner_class, ENCODE, encode)
+
+
+def model_method(model: Any) -> str | None:
+    """Return the name of the method by which a runner calls `model`'s encoder, if it has one."""
+    return next((name for name in ("embed_multimodal", "get_multimodal_embeddings") if hasattr(model, name)), None)
 
 
 class _Scheduled(list[Item]):

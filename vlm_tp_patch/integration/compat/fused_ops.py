@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ...encoder.overrides import Override, overridden
+from ...telemetry import shortcuts
 from .config_view import VllmConfigView
 
 HOMES = ("vllm.model_executor.layers.layernorm", "vllm.model_executor.layers.activation")
@@ -17,7 +18,7 @@ FUSED, PLAIN = "vllm_c", "native"
 class FusedOps:
     """Inside `in_force`, the norms and activations among `modules` run as vLLM runs them with `--enforce-eager`."""
 
-    def __init__(self, modules: Iterable[Any], engine: VllmConfigView) -> None:
+    def __init__(self, modules: Collection[Any], engine: VllmConfigView) -> None:
         from vllm.platforms import current_platform
 
         compiles = engine.get("compilation_config.mode", "compilation_config.level") and current_platform.is_cuda()
@@ -33,15 +34,22 @@ class FusedOps:
             for name, op in (self._ir.IrOp.registry.items() if self._ir else ())
             if "norm" in name and op.get_priority() == [PLAIN] and FUSED in op.impls and f"-{name}" not in refused
         ]
+        self._serves_a_module = bool(self._overrides or (self._norms and any(map(_is_vllms_op, modules))))
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
         with overridden(self._overrides), ExitStack() as stack:
+            if self._serves_a_module:
+                shortcuts.took(shortcuts.FUSED_KERNELS)
             for op in self._norms:
                 stack.enter_context(op.set_priority([FUSED, PLAIN]))
             if self._ir is not None and hasattr(self._ir, "enable_torch_wrap"):
                 stack.enter_context(self._ir.enable_torch_wrap(False))  # only a compiler needs it
             yield
+
+
+def _is_vllms_op(module: Any) -> bool:
+    return type(module).__module__ in HOMES
 
 
 def _has_kernel(op: Any) -> bool:

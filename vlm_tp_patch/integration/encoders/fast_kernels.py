@@ -28,7 +28,7 @@ from ...patching.patch import Absent
 from ...patching.registry import registry
 from ...telemetry.events import TowerEvents
 from ...telemetry.records import NO_GRAPHS, NO_PADDING, RUNS_AS_STOCK
-from ..compat import graph_breaks, sample
+from ..compat import encoder_runner, graph_breaks, sample
 from ..compat.collectives import single_rank_group
 from ..compat.config_view import VllmConfigView
 from ..compat.fused_ops import FusedOps
@@ -39,7 +39,6 @@ from ..worker import memory
 from .native.encoder import replica_of
 
 PATCH, ATTRIBUTE = "fast-kernels", "_vlm_tp_kernels"
-ENCODE = ("embed_multimodal", "get_multimodal_embeddings")  # its earlier name
 SAMPLE_SIZE = 1792, 1792  # as many patches as the largest graph takes
 
 
@@ -49,7 +48,7 @@ def apply(loader: ModuleType, edits: Edits) -> None:
 
     def stage(build: ModelBuild, proceed: Callable[[], nn.Module]) -> nn.Module:
         config, model = build.config, proceed()
-        method = next((name for name in ENCODE if hasattr(model, name)), None)
+        method = encoder_runner.model_method(model)
         if config.multimodal is None or method is None or any(map(tower_of, model.modules())):
             return model
         if config.kernel_obstacle:

@@ -23,7 +23,7 @@ from . import rebuild
 
 # Outermost first: each stage encloses those below it.
 ORDER = (
-    "metrics-worker",  # opens the counter file once, before anything is recorded
+    "metrics-worker",  # opens the counter file before anything is recorded, and times the finished encoder
     "load-check",  # brings an error in any stage below to all ranks, and may run them again as stock
     "act-order-check",  # validates the finished model's quantized kernels
     "head-padding-build",  # hands the padded config to the stages below, so that all their builds agree

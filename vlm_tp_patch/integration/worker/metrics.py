@@ -1,7 +1,7 @@
-"""Puts the shim's counts on vLLM's /metrics.
+"""Puts the shim's counts on vLLM's /metrics, and into `LLM.get_metrics()`.
 
-Only an API server exports metrics. Whenever it logs its statistics, it asks each engine, which reads what its first
-worker has written. Each count is handed over once, so several API servers add up to the total.
+Only a front end exports metrics. An API server asks each engine whenever it logs its statistics, and an engine reads
+what its first worker has written. Each count is handed over once, so several API servers add up to the total.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -53,6 +53,37 @@ def export(module: ModuleType, edits: Edits) -> None:
     edits.wrap(front_end, "do_log_stats", do_log_stats)
 
 
+def export_offline(module: ModuleType, edits: Edits) -> None:
+    """Make `LLM.get_metrics()` return the counts too. vLLM's own list holds only names that begin with `vllm:`."""
+    engine_class = need(module, "LLMEngine")
+    if not hasattr(engine_class, "get_metrics"):
+        raise Absent("this vLLM's LLM has no metrics")
+
+    def get_metrics(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        metrics = original(engine, *args, **kwargs)
+        with edits.fall_back_on_error():
+            client = engine.engine_core
+            in_process = getattr(client, "engine_core", None)
+            _add(getattr(in_process, RPC_NAME)() if in_process else client.call_utility(RPC_NAME))
+            _add(tally.take())
+            return [*metrics, *_snapshot()]
+        return metrics
+
+    edits.wrap(engine_class, "get_metrics", get_metrics)
+
+
+def _snapshot() -> Iterator[Any]:
+    """Yield our metrics as vLLM's classes, named as it names its own: counters without `_total`."""
+    from vllm.v1.metrics.reader import Counter, Gauge
+
+    for metric in _metrics().values():
+        for family in metric.collect():
+            for sample in family.samples:
+                if not sample.name.endswith("_created"):
+                    kind = Counter if family.type == "counter" else Gauge
+                    yield kind(name=family.name, labels=sample.labels, value=sample.value)
+
+
 async def _ask_engines(client: Any, is_quiet: bool) -> bool:
     """Add each engine's counts, and return whether all answered. Only the first failure in a row is logged."""
     try:
@@ -66,20 +97,21 @@ async def _ask_engines(client: Any, is_quiet: bool) -> bool:
 
 
 def _add(counts: Iterable[Count]) -> None:
-    counters = _counters()
+    counters = _metrics()
     for name, labels, amount in counts:
         (counters[name].labels(*labels) if labels else counters[name]).inc(amount)
 
 
 @functools.cache
-def _counters() -> dict[str, Any]:
+def _metrics() -> dict[str, Any]:
     """Create the metrics on first use: with several API servers, vLLM must first set prometheus_client's folder."""
     from prometheus_client import Counter, Gauge
 
     facts = {name.removeprefix("VLM_TP_PATCH").strip("_").lower(): v for name, v in registry.settings.facts().items()}
     facts = {"version": __version__, **{name: value for name, value in facts.items() if name}}
-    Gauge(f"{PREFIX}info", "The version and the settings", list(facts), multiprocess_mode="max").labels(**facts).set(1)
-    return {name: Counter(PREFIX + name, text, labels) for name, (labels, text) in METRICS.items()}
+    info = Gauge(f"{PREFIX}info", "The version and the settings", list(facts), multiprocess_mode="max")
+    info.labels(**facts).set(1)
+    return {"info": info, **{name: Counter(PREFIX + name, text, labels) for name, (labels, text) in METRICS.items()}}
 
 
 def answer(module: ModuleType, edits: Edits) -> None:
@@ -99,7 +131,7 @@ def answer(module: ModuleType, edits: Edits) -> None:
 
 
 def report(loader: ModuleType, edits: Edits) -> None:
-    """Make an engine's first worker write its counts to the counter file."""
+    """Make an engine's first worker time the model's encoder, and write its counts to the counter file."""
 
     @edits.fall_back_on_error()
     def open_the_file() -> None:
@@ -113,9 +145,39 @@ def report(loader: ModuleType, edits: Edits) -> None:
 
     def stage(build: ModelBuild, proceed: Proceed) -> Any:
         open_the_file()
-        return proceed()
+        model = proceed()
+        with edits.fall_back_on_error():
+            if READER in events.readers and build.config.multimodal is not None:
+                _time_the_encoder(model, build.config.get("device_config.device"), edits)
+        return model
 
     add_stage(loader, edits, stage)
+
+
+def _time_the_encoder(model: Any, device: Any, edits: Edits) -> None:
+    """Time the calls that no executor sees, such as all those at TP=1."""
+    from ...encoder import timer  # not in a front end, which has no use for the encoder's code
+    from ...encoder.overrides import Override, apply_overrides
+    from ..compat import encoder_runner
+
+    @contextmanager
+    def timed(device: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            with edits.fall_back_on_error():
+                if edits.active:
+                    stack.enter_context(timer.timing(device))
+            yield
+
+    if method := encoder_runner.model_method(model):
+        stock = getattr(model, method)
+
+        @functools.wraps(stock)
+        def encode(*args: Any, **kwargs: Any) -> Any:
+            with timed(device):
+                return stock(*args, **kwargs)
+
+        apply_overrides([Override(model, method, encode)])
+        encoder_runner.enclose(edits, timed)
 
 
 def _is_first_worker() -> bool:
