@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..telemetry.records import Record
-from . import environment, preload
+from . import causes, environment, preload
 
 
 class Finished(NamedTuple):
@@ -97,7 +97,7 @@ def call(
     if not reply:
         _server.cache_clear()
         output = (environment.scratch() / "server.log").read_text(errors="replace")
-        raise RunFailed(f"the harness could not start: {output.strip().rpartition(chr(10))[2]}", output)
+        raise RunFailed(f"the harness could not start: {causes.in_log(output) or 'it ended without an error'}", output)
     group, start, hung = int(reply), time.monotonic(), False
     try:
         while not (folder / "result").exists() and os.path.exists(f"/proc/{group}") and not hung:
@@ -111,11 +111,18 @@ def call(
     if hung:
         raise RunFailed(f"no result within {timeout:.0f} s", log, hung=True)
     if not (folder / "result").exists():
-        raise RunFailed("the process died", log)
+        raise RunFailed(_death_of(group), log)
     error, value = pickle.loads((folder / "result").read_bytes())
     if error:
-        raise RunFailed(error, log)
+        raise RunFailed(causes.explain(error, log) if causes.is_symptom(error) else causes.without_pydantic(error), log)
     return Finished(value, log, time.monotonic() - start, list(_unpickle_all(folder / "records")))
+
+
+def _death_of(pid: int) -> str:
+    """Say how a process that left no result has ended, from the file that the server writes before it reaps one."""
+    with contextlib.suppress(OSError, ValueError):
+        return f"the process {causes.ending(int((environment.scratch() / f'exit-{pid}').read_text()))}"
+    return "the process died"
 
 
 def _unpickle_all(path: Path) -> Iterator[Any]:
@@ -154,7 +161,7 @@ def serve(on_gpu: bool) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     preload.run(on_gpu)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
+    signal.signal(signal.SIGCHLD, _reap)
     group = 0
     try:
         for line in sys.stdin:
@@ -169,6 +176,16 @@ def serve(on_gpu: bool) -> None:
     finally:
         if group and os.getsid(group) == os.getpid():  # still ours, so the parent died during a call
             end_group(group)
+
+
+def _reap(*_: Any) -> None:
+    """Record the exit code of each child that has ended, and only then let it disappear from /proc."""
+    with contextlib.suppress(ChildProcessError):
+        while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            code = child.si_status if child.si_code == os.CLD_EXITED else -child.si_status
+            with contextlib.suppress(OSError):
+                Path(os.environ["TMPDIR"], f"exit-{child.si_pid}").write_text(str(code))
+            os.waitpid(child.si_pid, 0)
 
 
 def _work(folder: Path) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .causes import ending
 from .environment import gpu_count
 
 RAISED = 70  # the exit code of a rank that has recorded its exception
@@ -33,7 +34,7 @@ def on_ranks(size: int, function: Callable[..., Any], *args: Any, backend: str =
         results = _results(folder, size)
         for rank, process in enumerate(ranks.processes):
             if not results[rank].exists() and process.exitcode not in (RAISED, -signal.SIGTERM):
-                raise RuntimeError(f"rank {rank}: it died")
+                raise RuntimeError(f"rank {rank}: it died; its process {ending(process.exitcode)}")
         if (folder / "failures").exists():
             raise RuntimeError(pickle.loads((folder / "failures").read_bytes()))  # reads the first only
         if not all(result.exists() for result in results):
