@@ -9,17 +9,15 @@ import traceback
 from collections.abc import Sequence
 
 from .. import __version__, install
+from . import deployment
 from .options import bench, plan, verify
+
+TAKE_A_MODEL = {"plan": plan, "verify": verify, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    cut = words.index("--") if "--" in words else len(words)
-    args = _parser().parse_args(words[:cut])
-    args.rest = words[cut + 1 :]
     try:
-        if args.rest and args.command in ("status", "enable", "disable"):
-            raise ValueError(f"{args.command} takes no arguments after `--`")
+        args = parse(list(sys.argv[1:] if argv is None else argv))
         install()
         return int(pkgutil.resolve_name(f"{__package__}.{args.action}")(args))
     except (ValueError, OSError) as error:
@@ -30,6 +28,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    """Read the command line. `rest` has the words after `--`, less those that `deployment.resolve` takes."""
+    cut = words.index("--") if "--" in words else len(words)
+    args, unknown = _parser().parse_known_args(words[:cut])
+    args.rest = words[cut + 1 :]
+    if unknown:
+        _refuse(unknown, args.command)
+    if args.command in TAKE_A_MODEL:
+        deployment.resolve(args, several_sizes=args.command == "bench")
+    elif args.rest and args.command != "run":
+        raise ValueError(f"{args.command} takes no arguments after `--`")
+    return args
+
+
+def _refuse(unknown: list[str], command: str) -> None:
+    from ..harness.causes import without_values
+
+    advice = "; vLLM's arguments go after `--`" if command in TAKE_A_MODEL else ""
+    raise ValueError(without_values(f"unrecognized arguments: {' '.join(unknown)}") + advice)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         made[name].set_defaults(action=action)
         if name in ("status", "plan", "verify", "bench"):
             made[name].add_argument("--json", action="store_true", help="print JSON")
-    plan.add_to(made["plan"])
-    verify.add_to(made["verify"])
-    bench.add_to(made["bench"])
+    for name, options in TAKE_A_MODEL.items():
+        options.add_to(made[name])
+        deployment.add_to(made[name])
     return parser
