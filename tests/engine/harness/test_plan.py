@@ -1,11 +1,15 @@
 """`plan` says what the engine then does."""
 
 import json
+import os
+import re
+import signal
 
 import pytest
-from support import COMMAND, call, engine_args, run
+from support import call, engine_args
 
-from vlm_tp_patch.harness import runners
+from vlm_tp_patch.cli.main import main
+from vlm_tp_patch.harness import engine_options, environment, process, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.plan import report
 from vlm_tp_patch.harness.plan import run as planning
@@ -55,13 +59,79 @@ def test_the_engine_does_what_was_planned_for_a_tower_that_vllm_implements():
     assert "one image or tile: as on stock\n  several: data parallel" in report.text(plan)
 
 
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Run `vlm-tp-patch` in this process, whose fork server has already imported vLLM."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    yield lambda *words: (main(list(map(str, words))), *capsys.readouterr())
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
 @pytest.mark.vllm("0.5.4")
-def test_nothing_to_do_is_an_answer_and_so_is_a_size_that_can_not_work(tmp_path):
+def test_nothing_to_do_is_an_answer_and_so_is_a_size_that_can_not_work(command, tmp_path):
     config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_layer": 1, "n_head": 12, "vocab_size": 256}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    done = run(COMMAND, "plan", tmp_path)
-    assert done.returncode == 0 and "Nothing to do, because the model takes no images." in done.stdout
-    done = run(COMMAND, "plan", tmp_path, "--tp", "5", "--json")
-    plan = json.loads(done.stdout)
-    assert done.returncode == 1 and "heads (12)" in plan["patched"]["cause"]
+    code, text, _ = command("plan", tmp_path)
+    assert code == 0 and "at TP=2" in text and "Nothing to do, because the model takes no images." in text
+    code, text, _ = command("plan", "--json", "--", "vllm", "serve", tmp_path, "--port", "8001", "-tp", "5")
+    plan = json.loads(text)
+    assert code == 1 and "heads (12)" in plan["patched"]["cause"]
     assert (plan["stock"]["sizes_that_work"], plan["patched"]["sizes_that_work"]) == ([1, 2, 4], [1, 2, 3, 4, 6])
+
+
+def _read_serve_lines(lines):
+    found = []
+    for words in lines:
+        try:
+            found.append(engine_options.parse(words))
+        except ValueError as error:
+            found.append(str(error))
+    return found, engine_options.model_position(["--tokenizer", "m", "--enforce-eager", "m", "--port", "8001"])
+
+
+@pytest.mark.vllm("0.5.4", "0.9.2", "newest")
+def test_vllms_parser_reads_the_servers_options_and_they_are_left_out(tmp_path):
+    (tmp_path / "serve.yaml").write_text("model: m\ntensor-parallel-size: 2\nport: 8001\nmax-model-len: 99\n")
+    words = ["--port=8001", "--served-model-name", "a", "b", "--max_model_len", "99", "--dtype", "half"]
+    lines = [words, ["--api-kye", "hunter2"]]
+    if environment.release() >= (0, 9):
+        lines.append(["--config", str(tmp_path / "serve.yaml"), "--api-server-count", "2", "--dtype", "half"])
+    (given, refusal, *from_file), position = process.call(_read_serve_lines, lines).value
+    assert all(args == {"max_model_len": 99, "dtype": "half"} for args in (given, *from_file))
+    assert refusal.endswith("unrecognized arguments: --api-kye") and position == 3
+
+
+def test_a_refusal_of_the_configuration_is_vllms_sentence(command):
+    code, _, errors = command("plan", "--", CASES[CASE].checkpoint(), "--api-key", "hunter2", "--max-model-len=999999")
+    assert code == 2 and "max_model_len (999999) is greater than" in errors.splitlines()[-1]
+    assert not re.search("hunter2|validation error|pydantic", errors)
+
+
+def _save_hybrid(folder):
+    """Qwen3.5 in small. Its linear attention and its tower rule out sizes that its other counts allow."""
+    import transformers as hf
+
+    from vlm_tp_patch.harness.checkpoints import own_models
+
+    own_models.qwen3_vl(folder)
+    text = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 96}
+    text.update(linear_num_key_heads=2, linear_num_value_heads=6, linear_key_head_dim=32, linear_value_head_dim=32)
+    text.update(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    vision = {"depth": 1, "out_hidden_size": 96, "deepstack_visual_indexes": []}
+    more = {"architectures": ["Qwen3_5ForConditionalGeneration"], **own_models.QWEN_TOKEN_IDS}
+    hf.Qwen3_5Config(text_config=text, vision_config=vision, **more).save_pretrained(folder)
+
+
+def test_the_layer_and_the_count_at_fault_are_named_and_only_the_table_lists_sizes(tmp_path):
+    process.call(_save_hybrid, tmp_path)
+    found = process.call(planning._try_sizes, str(tmp_path), [1, 2, 3, 4], [], env={environment.RECORDS: ""}).value
+    stock, patched = ({size: result["cause"] for size, result in side.items()} for side in found)
+    assert [size for size, cause in patched.items() if not cause] == [1]  # though its counts fit 3 and 6
+    assert "TP=3 does not divide num_heads=16 in visual.blocks.0.attn" in stock[3]
+    assert re.match(r"TP=3 .*=320 in \S*layers.0.linear_attn\S* .* linear_num_key_heads=2", patched[3])
+    assert re.match(r"TP=2 does not divide total_num_kv_heads=3 in \S*layers.1.self_attn", stock[2])
+    assert patched[2].startswith(stock[2]) and "can't pad it, because" in patched[2]
+    assert stock[4].startswith("in the language model: Total number of attention heads (6)")
+    assert "6 query heads" in patched[4] and not any("sizes" in cause for cause in patched.values())

@@ -20,7 +20,7 @@ from ...encoder.tower import tower_of
 from ...integration.compat.vllm_group import VllmGroup
 from ...integration.encoders.native.encoder import native_encoder_of
 from ...integration.encoders.native.tp1_diff import keep_scalars_readable
-from ...integration.model_build import stages
+from ...integration.model_build import rebuild, stages
 from ...patching.edits import Edits
 from ...patching.modules import target_of
 from ...patching.registry import registry
@@ -34,7 +34,8 @@ from ...telemetry.records import (
     ModelBuilt,
     TowerPlan,
 )
-from .. import engine_options, model_level, runners
+from .. import model_level, runners
+from . import fault
 
 
 class _Built(BaseException):
@@ -50,11 +51,12 @@ def attempt(engine_args: Mapping[str, Any], size: int, patched: bool) -> dict[st
         registry.uninstall()
     records: list[Any] = []
     events.readers["plan"] = records.append
+    config = None
     try:
         config = runners.engine_config({**engine_args, "tensor_parallel_size": size})
         model = _on_meta(config)
     except Exception as error:
-        return {"starts": False, "cause": engine_options.refusal_text(error)}
+        return {"starts": False, "cause": fault.describe(error, size, config and config.model_config)}
     built = next((record for record in records if isinstance(record, ModelBuilt)), None)
     return {
         "starts": True,
@@ -98,6 +100,7 @@ def _on_meta(config: Any) -> Any:
     edits.set(VllmGroup, "all_gather_object", lambda self, message: [message] * self.world_size)
     edits.set(VllmGroup, "barrier", lambda *_: None)
     edits.set(tower_plan, "device_memory", lambda _: sys.maxsize)  # the report says where `auto` would differ
+    edits.wrap(rebuild, "build_or_stock", _keeping_the_first_error)
     keep_scalars_readable(edits)
     edits.wrap(loader, stages.function_name(loader), build)
     try:
@@ -105,6 +108,24 @@ def _on_meta(config: Any) -> Any:
             return model_level.get_model(config)
     except _Built as built:
         return built.args[0]
+
+
+def _keeping_the_first_error(original: Callable[..., Any], group: Any, build: Callable[[], Any], *args: Any) -> Any:
+    """Raise the patched build's error if the stock build after it fails too: that may be at a layer the shim mends."""
+    errors: list[Exception] = []
+
+    def recorded() -> Any:
+        try:
+            return build()
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    try:
+        return original(group, recorded, *args)
+    except Exception as error:
+        errors.append(error)
+    raise errors[0]
 
 
 def _describe_split(module: torch.nn.Module) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .. import engine_options, environment, model_level, process, runners
+from ..causes import cause
 from ..ranks import on_ranks
 
 SIZES = range(1, 9)
@@ -19,7 +20,7 @@ def run(
     try:
         stock, patched = process.call(*job, env={environment.RECORDS: ""}).value
     except process.RunFailed as failure:
-        raise ValueError(f"{model}: {str(failure).removeprefix('ValueError: ')}") from failure
+        raise ValueError(f"{model}: {cause(failure).removeprefix('ValueError: ')}") from failure
     at_tp = patched[tp]
     return {
         "model": model,

@@ -23,6 +23,7 @@ from .plan import PLAIN, Counts, Padding
 PATCH, BUILDING = "head-padding", "head-padding-build"
 PLAN, REFUSAL = "vlm_tp_patch_padding", "vlm_tp_patch_refusal"  # attributes of vLLM's ModelConfig
 LISTED_SIZES = range(1, 17)
+SIZES_THAT_FIT = "These TP sizes fit its counts:"
 NEED_STOCKS_SHAPES = {
     "lora_config": "LoRA adapters would not fit",
     "speculative_config": "a draft model may not fit",
@@ -76,6 +77,11 @@ def padded(model_config: Any) -> Any:
     return config
 
 
+def without_sizes(text: str) -> str:
+    """Cut the list of sizes off a refusal. It goes by the decoder's counts, and other layers may rule some out."""
+    return text.partition(SIZES_THAT_FIT)[0].rstrip()
+
+
 def _decide(config: Any) -> None:
     model, size = config.model_config, config.parallel_config.tensor_parallel_size
     if model is None or lookup(padding_of(model), "tp_size") == size:  # vLLM checks a configuration more than once
@@ -103,7 +109,7 @@ def _decide(config: Any) -> None:
         sizes = ", ".join(str(n) for n in LISTED_SIZES if not stock_obstacle(n))
         text = (
             f"TP={size} does not divide the language model's {stock_obstacle(size)}, and vlm_tp_patch can't pad it, "
-            f"because {reason}. These TP sizes fit its counts: {sizes}."
+            f"because {reason}. {SIZES_THAT_FIT} {sizes}."
         )
         if counts.heads % size:
             raise Refusal(text) from None
