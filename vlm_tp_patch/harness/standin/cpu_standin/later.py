@@ -64,9 +64,9 @@ def _message_queue(module: Any) -> None:
     module.sched_yield = lambda: time.sleep(0.001)
 
 
-def _teardown(parallel_state: Any) -> None:
-    """A worker that is about to exit collects garbage to free its GPU. In a fork, that copies the whole heap."""
-    parallel_state.gc = SimpleNamespace(**{**vars(gc), "collect": lambda *_: 0})
+def _teardown(_: Any) -> None:
+    """Keep the heap frozen. A process that shuts down thaws it to free its GPU, and a fork then copies all of it."""
+    gc.unfreeze = lambda: None
 
 
 def _custom_op(module: Any) -> None:
