@@ -8,14 +8,16 @@ import torch
 import torch.nn.functional as F
 
 
-def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, window: int | None = None) -> torch.Tensor:
-    """Causal attention of one sequence's last len(q) tokens. All are [tokens, heads, head size]."""
+def attend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, window: int | None = None, causal: bool = True
+) -> torch.Tensor:
+    """Compute the attention of one sequence's last len(q) tokens. All are [tokens, heads, head size]."""
     k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
     positions = torch.arange(len(k))
     back = positions[len(k) - len(q) :, None] - positions
     visible = (back >= 0) & (back < (window if window and window > 0 else len(k)))
     q, k, v = (t.transpose(0, 1)[None] for t in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1)
+    return F.scaled_dot_product_attention(q, k, v, visible if causal else None, scale=scale)[0].transpose(0, 1)
 
 
 def attend_prompts(q: Any, k: Any, v: Any, lengths: list[int], scale: float, window: int | None = None) -> torch.Tensor:
@@ -38,14 +40,21 @@ def cpu_attn_reshape_and_cache(
 
 
 def cpu_attention_with_kv_cache(query: Any, key_cache: Any, value_cache: Any, output: Any, **given: Any) -> None:
-    if not given["causal"] or given["softcap"] or given["alibi_slopes"] is not None or given["s_aux"] is not None:
-        raise NotImplementedError("the CPU stand-in has plain causal attention only")
+    if given["softcap"] or given["alibi_slopes"] is not None or given["s_aux"] is not None:
+        raise NotImplementedError("the CPU stand-in has plain attention only")
     window, starts = given["sliding_window"], given["query_start_loc"].tolist()
     window = window[0] + 1 if isinstance(window, tuple) else window
+    if not given["causal"] and window and window > 0:
+        raise NotImplementedError("the CPU stand-in has sliding windows in causal attention only")
     for table, length, a, b in zip(given["block_table"], given["seq_lens"].tolist(), starts, starts[1:]):
         block, offset = locate(table, length, key_cache.shape[2])
         output[a:b] = attend(
-            query[a:b], key_cache[block, :, offset], value_cache[block, :, offset], given["scale"], window
+            query[a:b],
+            key_cache[block, :, offset],
+            value_cache[block, :, offset],
+            given["scale"],
+            window,
+            given["causal"],
         )
 
 
