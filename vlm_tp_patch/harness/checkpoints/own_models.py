@@ -20,8 +20,10 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]
 
 def qwen_tokenizer() -> Any:
     words = tokenizer(list(QWEN_TOKENS.values()), **{f"{name}_token": token for name, token in QWEN_TOKENS.items()})
-    marked = "{vision_start}{image}{vision_end}".format(**QWEN_TOKENS)  # or two images in a row would count as one
-    words.chat_template = CHAT_TEMPLATE.replace("IMAGE", marked)
+    image, video = (  # without the marks, two images in a row would count as one
+        repr(QWEN_TOKENS["vision_start"] + QWEN_TOKENS[kind] + QWEN_TOKENS["vision_end"]) for kind in ("image", "video")
+    )
+    words.chat_template = CHAT_TEMPLATE.replace("'IMAGE'", f"({video} if 'video' in part['type'] else {image})")
     return words
 
 
