@@ -16,7 +16,6 @@ from typing import Any
 from environments import HOME, RELEASES, ROOT, create
 
 RESULTS, PAGE, MARK = HOME / "matrix", ROOT / "docs/compatibility.md", "<!-- scripts/matrix.py writes the rest -->\n"
-OWN_CASE = "own-llava"  # of those that run only when they are named, the one that most releases can build
 IN_EVERY_RUN = ("rank-check", "load-check")  # not `processes`: the stand-in forks its workers, which so have the shim
 
 
@@ -24,21 +23,11 @@ def ask(command: Path, *words: str) -> Any:
     return json.loads(subprocess.run([command, *words, "--json"], stdout=subprocess.PIPE).stdout)
 
 
-def applies(command: Path, name: str) -> bool:
-    return any(case["name"] == name and case["applies"] for case in ask(command, "verify", "--list")["cases"])
-
-
 def run(release: str) -> bool:
     existed = (HOME / release).exists()
     try:
         command = create(release, "--no-cache").with_name("vlm-tp-patch")
         found = {action: ask(command, action) for action in ("status", "verify")}
-        if applies(command, OWN_CASE):
-            own = ask(command, "verify", "--case", OWN_CASE)
-            found["verify"]["rows"] += own["rows"]
-            found["verify"]["exit_code"] |= own["exit_code"]
-        else:
-            found["verify"]["not_applicable"][OWN_CASE] = ""
     except (subprocess.CalledProcessError, json.JSONDecodeError):  # the cause is printed above
         (RESULTS / f"{release}.json").unlink(missing_ok=True)
         return False

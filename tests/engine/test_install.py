@@ -41,4 +41,5 @@ def test_install_and_verify(form, tmp_path):
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # vLLM, without a second download
     where = output(command.with_name("python"), "-c", "import vlm_tp_patch as p; print(p.__file__)", env=clean)
     assert where.startswith(str(site))
-    assert "2 of 2 hold" in output(command, "verify", "--case", "deepseek-vl2", env=clean)
+    printed = output(command, "verify", "--case", "deepseek-vl2", "--require-split", env=clean)
+    assert printed.endswith("2 of 2 hold") and "engine arguments" not in printed

@@ -13,14 +13,15 @@ from ..harness import environment
 from ..harness.cases import CASES
 from ..harness.tables import table
 from ..harness.verify import integrity, report, user_model
-from ..harness.verify.comparison import CannotRun, Comparison, NotApplicable, Row, comparison_of
+from ..harness.verify.comparison import MAX_TOKENS, CannotRun, Comparison, NotApplicable, Row, comparison_of
 from ..harness.verify.junit import JUnitFile
 from .long_runs import CANNOT_RUN, OK, REGRESSION, begin
 
 
 def _user_comparison(args: argparse.Namespace) -> Comparison:
-    request = args.model, args.tp, args.image, args.prompt, args.trust_remote_code, args.rest
-    comparison = user_model.comparison_of(*request, args.timeout or 1800)
+    asked = args.prompt, args.image, args.video, args.max_tokens
+    request = user_model.Request(args.model, args.tp, args.rest, *asked, args.trust_remote_code)
+    comparison = user_model.comparison_of(request, args.timeout or 1800)
     return replace(
         comparison, modes=tuple(dict.fromkeys(args.mode)) or comparison.modes, require_split=args.require_split
     )
@@ -32,20 +33,19 @@ def _comparisons(args: argparse.Namespace) -> tuple[list[Callable[[], Comparison
         if args.case:
             raise ValueError("--case picks built-in cases, so it can't go with --model")
         return [partial(_user_comparison, args)], {}
-    if args.image or args.prompt or args.rest:
-        raise ValueError("--image, --prompt and arguments after `--` need --model")
+    if args.image or args.video or args.prompt or args.rest:
+        raise ValueError("--image, --video, --prompt and arguments after `--` need --model")
     for name in args.case:
         if name not in CASES:
             raise ValueError(f"there is no case {name!r}. Valid: {', '.join(CASES)}")
         if CASES[name].obstacle():
             raise ValueError(f"case {name} does not apply: {CASES[name].obstacle()}")
-    names = args.case or [name for name, case in CASES.items() if not case.is_native]
-    obstacles = {name: CASES[name].obstacle() for name in names}
+    obstacles = {name: CASES[name].obstacle() for name in args.case or CASES}
     cases = [CASES[name] for name, why in obstacles.items() if not why]
     if (args.mode or args.require_split) and not any(case.has_tower for case in cases):
         raise ValueError("--mode and --require-split need a case that has a vision tower")
     options = args.tp, args.timeout or 300, list(dict.fromkeys(args.mode)), args.require_split
-    comparisons = [partial(comparison_of, case, *options) for case in cases]
+    comparisons = [partial(comparison_of, case, *options, args.max_tokens or MAX_TOKENS) for case in cases]
     return list(comparisons), {name: why for name, why in obstacles.items() if why}
 
 
@@ -53,13 +53,12 @@ def _list(as_json: bool) -> int:
     obstacles = {name: case.obstacle() for name, case in CASES.items()}
     if as_json:
         cases = [
-            {"name": name, "applies": not why, "reason": why or "", "by_default": not CASES[name].is_native}
+            {"name": name, "applies": not why, "reason": why or "", "by_default": True}
             for name, why in obstacles.items()
         ]
         print(json.dumps({"cases": cases}, indent=2))
     else:
-        applies = {name: "applies" + ", if --case names it" * case.is_native for name, case in CASES.items()}
-        print(table(("case", "here"), [(name, why or applies[name]) for name, why in obstacles.items()]))
+        print(table(("case", "here"), [(name, why or "applies") for name, why in obstacles.items()]))
     return OK
 
 
@@ -95,8 +94,10 @@ def command(args: argparse.Namespace) -> int:
         print(json.dumps(record, indent=2, default=str))
     elif rows:
         print(", ".join(f"{name} {version}" for name, version in versions.items() if version))
-        print(report.verify_text(rows, with_answers=bool(args.model)))
+        print(report.verify_text(rows, bool(args.model), args.verbose))
         files = f"differ from their wheels: {', '.join(changed)}" if changed else "match their wheels"
         print(f"Files of {' and '.join(checked)} {files}.")
+        if absent := len(left_out) - len(fail_at_tp_1):
+            print(f"{absent} of the {len(CASES)} cases don't apply to these packages; --list says why.")
         print(f"{sum(row.holds for row in rows)} of {len(rows)} hold" + f", {len(errors)} could not run" * bool(errors))
     return code

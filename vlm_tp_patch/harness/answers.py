@@ -14,7 +14,7 @@ TOP = 5
 class Prompt:
     """`text` holds the model's placeholder for each of `images`, which are PIL images or file paths.
 
-    Only vLLM takes `videos`, each (frames, metadata), and `audios`, each (samples, sampling rate).
+    Only vLLM takes `videos`, each a file path or (frames, metadata), and `audios`, each (samples, sampling rate).
     """
 
     text: str
@@ -33,6 +33,20 @@ class Answer:
     token_ids: list[int]
     text: str
     logprobs: list[dict[int, float]]  # the likeliest tokens at each step
+
+
+@dataclass
+class Pooled:
+    """What a pooling model gives for one prompt: an embedding, class probabilities or a score."""
+
+    task: str  # vLLM's name for it
+    dtype: str
+    values: Any  # a numpy array; with a row for each token if the task is token-wise
+
+    @property
+    def text(self) -> str:
+        first = ", ".join(f"{value:.6g}" for value in self.values.flat[:4])
+        return f"{self.task} {list(self.values.shape)}: {first}" + ", ..." * (self.values.size > 4)
 
 
 def compare_tokens(expected: Sequence[Answer], actual: Sequence[Answer], near_tie: float = 0.0) -> None:

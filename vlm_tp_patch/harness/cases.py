@@ -45,7 +45,7 @@ class Case:
 
     @property
     def is_native(self) -> bool:
-        """Whether vLLM implements the tower. Such a case runs only when it is named."""
+        """Whether vLLM implements the tower."""
         return self.patches[0] == "own-towers"
 
     @property

@@ -1,14 +1,17 @@
-"""Greedy answers from Hugging Face and from vLLM, in the same format."""
+"""Greedy answers from Hugging Face and from vLLM, in the same format, and the outputs of vLLM's pooling models."""
 
 from __future__ import annotations
 
+import inspect
 import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from . import environment, images, process
-from .answers import TOP, Answer, Prompt
+from . import environment, images, process, video_files
+from .answers import TOP, Answer, Pooled, Prompt
+
+POOLING_TASKS = ("embed", "classify", "score", "token_embed", "token_classify", "encode")  # the first that a model has
 
 
 class EngineStarted(NamedTuple):
@@ -47,7 +50,7 @@ class HfRunner:
     def generate(self, prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer]:
         return [self._answer(prompt, max_tokens) for prompt in prompts]
 
-    def _answer(self, prompt: Prompt, max_tokens: int) -> Answer:
+    def _answer(self, prompt: Prompt, max_tokens: int, max_model_len: int | None = None) -> Answer:
         if prompt.media().keys() - {"image"}:
             raise ValueError("HfRunner takes no videos or audios")
         pictures = {"images": [images.load(i) for i in prompt.images], **self.processor_kwargs} if prompt.images else {}
@@ -58,9 +61,12 @@ class HfRunner:
             inputs = self.postprocess_inputs(inputs)
         if not hasattr(self.model.config, "vision_config"):
             inputs.pop("token_type_ids", None)
+        length = inputs["input_ids"].shape[1]
+        if max_model_len and length + max_tokens > max_model_len:  # vLLM would stop early, and so seem wrong
+            raise ValueError(f"{length} prompt tokens and {max_tokens} new ones exceed max_model_len, {max_model_len}")
         greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "max_new_tokens": max_tokens}
         output = self.model.generate(**inputs, **greedy, output_logits=True, return_dict_in_generate=True)
-        ids = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
+        ids = output.sequences[0, length:].tolist()
         tops = [step[0].float().log_softmax(-1).topk(TOP) for step in output.logits]
         logprobs = [dict(zip(top.indices.tolist(), top.values.tolist())) for top in tops]
         return Answer(ids, self.processor.decode(ids, skip_special_tokens=True), logprobs)
@@ -134,15 +140,28 @@ def start_engine(engine_args: Mapping[str, Any]) -> Any:
     return LLM(**{**engine_defaults(), **engine_args})
 
 
+def is_pooling(model_config: Any) -> bool:
+    """Return whether vLLM runs the model for embeddings, classes or scores, and not to generate."""
+    return getattr(model_config, "runner_type", "") == "pooling" or getattr(model_config, "embedding_mode", False)
+
+
+def _request(llm: Any, prompt: Prompt) -> dict[str, Any]:
+    """Return `prompt` as vLLM's `LLM` takes it, with its files decoded."""
+    data = {modality: list(items) for modality, items in prompt.media().items()}
+    if pictures := [images.load(image) for image in prompt.images]:
+        data["image"] = pictures if len(pictures) > 1 else pictures[0]
+    for video in data.pop("video", ()):
+        is_file = isinstance(video, (str, os.PathLike))
+        decoded = video_files.load(video, llm.llm_engine.model_config).data if is_file else {"video": [video]}
+        for modality, items in decoded.items():
+            data.setdefault(modality, []).extend(items)
+    return {"prompt": prompt.text, **({"multi_modal_data": data} if data else {})}
+
+
 def ask(llm: Any, prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer]:
     from vllm import SamplingParams
 
-    requests: list[dict[str, Any]] = []
-    for prompt in prompts:
-        data = {modality: list(items) for modality, items in prompt.media().items()}
-        if pictures := [images.load(image) for image in prompt.images]:
-            data["image"] = pictures if len(pictures) > 1 else pictures[0]
-        requests.append({"prompt": prompt.text, **({"multi_modal_data": data} if data else {})})
+    requests = [_request(llm, prompt) for prompt in prompts]
     sampling = SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=TOP)
     outputs = [request.outputs[0] for request in llm.generate(requests, sampling, use_tqdm=False)]
     return [
@@ -151,18 +170,42 @@ def ask(llm: Any, prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer
     ]
 
 
-def generate(engine_args: Mapping[str, Any], prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer]:
+def _start_and_record(engine_args: Mapping[str, Any]) -> Any:
     llm = start_engine(engine_args)
     with open(os.environ.get(environment.RECORDS) or os.devnull, "ab") as records:
         pickle.dump(EngineStarted(), records)
-    return ask(llm, prompts, max_tokens)
+    return llm
+
+
+def generate(engine_args: Mapping[str, Any], prompts: Sequence[Prompt], max_tokens: int = 8) -> list[Answer]:
+    return ask(_start_and_record(engine_args), prompts, max_tokens)
+
+
+def pool(engine_args: Mapping[str, Any], prompts: Sequence[Prompt]) -> list[Pooled]:
+    """Start an engine, and return a pooling model's output for each prompt, in the task that the engine serves."""
+    import torch
+
+    llm = _start_and_record(engine_args)
+    options = {}
+    if "pooling_task" in inspect.signature(llm.encode).parameters:
+        offered = [task for task in POOLING_TASKS if task in getattr(llm, "supported_tasks", POOLING_TASKS)]
+        task = options["pooling_task"] = getattr(llm, "pooling_task", None) or offered[0]
+    else:
+        task = getattr(llm.llm_engine.model_config, "task", "embed")
+    outputs = [each.outputs for each in llm.encode([_request(llm, p) for p in prompts], use_tqdm=False, **options)]
+    tensors = [torch.as_tensor(out.data if hasattr(out, "data") else out.embedding) for out in outputs]
+    return [Pooled(task, str(tensor.dtype).removeprefix("torch."), tensor.cpu().double().numpy()) for tensor in tensors]
 
 
 def generate_with_hf(
-    model: str, options: Mapping[str, Any], prompts: Sequence[Prompt], max_tokens: int = 8
+    model: str,
+    options: Mapping[str, Any],
+    prompts: Sequence[Prompt],
+    max_tokens: int = 8,
+    max_model_len: int | None = None,
 ) -> list[Answer]:
     def cast_pixels(inputs: Any) -> Any:
         return {name: x.to(runner.model.dtype) if name == "pixel_values" else x for name, x in inputs.items()}
 
     runner = HfRunner(model, postprocess_inputs=cast_pixels, **options)
-    return runner.generate(prompts, max_tokens)
+    return [runner._answer(prompt, max_tokens, max_model_len) for prompt in prompts]

@@ -1,12 +1,14 @@
 """`vlm-tp-patch verify` with no arguments: each fault shows on stock and is gone with the shim."""
 
+import functools
 import json
 from xml.etree import ElementTree
 
 import pytest
-from support import COMMAND, run
+from support import COMMAND, output, run
 
 from vlm_tp_patch.harness import environment
+from vlm_tp_patch.harness.cases import CASES
 
 pytestmark = pytest.mark.vllm("0.5.4", "0.9.2", "newest")
 
@@ -32,21 +34,31 @@ STOCK = {
         "chameleon-dtype": ("wrong", ""),
         "medusa": (FAILS, ""),
         "medusa-token-map": (FAILS, ""),
+        "own-llava": ("right", ""),
     },
     "0.36.0": {
         **dict.fromkeys(["deepseek-vl2", "openvla", "llava-onevision", "gemma3"], ("right", "")),
         "minicpm-v": ("crashes", "has no attribute"),
         **dict.fromkeys(["llava-3-heads", "internvl", "pixtral"], ("crashes", "")),
+        **dict.fromkeys(["own-llava", "own-qwen2.5-vl", "own-qwen3-vl"], ("right", "")),
+        **dict.fromkeys(["own-gemma3", "own-internvl", "own-qwen2-audio"], ("right", "")),
     },
 }.get(environment.version("vllm"), {})
 
 
-@pytest.fixture(scope="module")
-def result(tmp_path_factory):
-    home = tmp_path_factory.mktemp("home")
+@functools.cache
+def default_run():
+    """Run the command once for the session. Return its process, its JSON and its home folder."""
+    home = environment.scratch() / "home"
+    home.mkdir(exist_ok=True)
     env = {"HOME": home, "XDG_CACHE_HOME": None, "HF_HUB_OFFLINE": "1"}
     done = run(COMMAND, "verify", "--json", "--junit", home / "reports/junit.xml", env=env, timeout=850)
     return done, json.loads(done.stdout), home
+
+
+@pytest.fixture(scope="module")
+def result():
+    return default_run()
 
 
 @pytest.mark.parametrize("case", STOCK)
@@ -57,7 +69,9 @@ def test_case(case, result):
         assert row["patched"]["verdict"] == "right", row["patched"]
         assert row["stock"]["verdict"] in STOCK[case][0] and STOCK[case][1] in row["stock"]["detail"], row["stock"]
         assert row["stock"]["weights_per_rank"] is None
-        if row["mode"] != "auto":
+        if CASES[case].is_native and environment.release() < (0, 19):
+            assert row["patched"]["weights_per_rank"] is None
+        elif row["mode"] != "auto":
             assert (row["patched"]["weights_per_rank"] < 1) == (row["mode"] == "weights")
 
 
@@ -67,8 +81,13 @@ def test_reports(result):
     assert {row["case"] for row in report["rows"]} == set(STOCK) and "patched" in done.stderr
     suite = ElementTree.parse(home / "reports/junit.xml").getroot()
     assert (suite.get("tests"), suite.get("failures")) == (str(len(report["rows"]) + 1), "0")
-    assert report["fails_at_tp_1"] == []
+    assert report["fails_at_tp_1"] == [] and set(report["not_applicable"]) == set(CASES) - set(STOCK)
     assert list(home.glob(".*/vllm")) == []  # the user's caches are left alone
+
+
+def test_the_list_names_the_cases_that_run_by_default():
+    cases = json.loads(output(COMMAND, "verify", "--list", "--json"))["cases"]
+    assert {case["name"] for case in cases if case["applies"] and case["by_default"]} == set(STOCK)
 
 
 def test_checkpoints_are_built_once_for_the_whole_run(result):

@@ -1,24 +1,16 @@
-"""`vlm-tp-patch verify` on native towers: stock's tokens, with the items run data-parallel."""
-
-import json
+"""`vlm-tp-patch verify` with no arguments, on native towers: stock's tokens, with the items run data-parallel."""
 
 import pytest
-from support import COMMAND, run
+from test_cases import default_run
 
 from vlm_tp_patch.harness.cases import CASES
 
-SLOW = {"own-qwen2.5-vl", "own-qwen2-audio", "own-internvl", "own-gemma3", "own-llava"}
-NATIVE = [name for name, case in CASES.items() if case.is_native]
 
-
-@pytest.mark.parametrize(
-    "case", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in NATIVE]
-)
+@pytest.mark.parametrize("case", [name for name, case in CASES.items() if case.is_native])
 def test_each_rank_encodes_its_shard(case):
-    done = run(COMMAND, "verify", "--json", "--case", case, "--mode", "data", "--require-split")
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
-    [row] = json.loads(done.stdout)["rows"]
+    [row] = [row for row in default_run()[1]["rows"] if (row["case"], row["mode"]) == (case, "data")]
     assert (row["stock"]["verdict"], row["patched"]["verdict"]) == ("right", "right")
     exercised = row["exercised"]
+    assert exercised["why_undivided"] == ""
     by_rank, sent = exercised["items_by_rank"], sum(exercised[kind] for kind in ("images", "videos", "audios"))
     assert len(by_rank) == 2 and sum(by_rank) == sent and max(by_rank) <= 0.7 * sent, exercised

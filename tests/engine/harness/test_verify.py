@@ -1,6 +1,7 @@
 """The `verify` command and the harness's Python API, as users meet them."""
 
 import contextlib
+import io
 import json
 import re
 import signal
@@ -14,10 +15,25 @@ import pytest
 from PIL import Image
 from support import COMMAND, OFF, call, engine_args, reference, run, started, variables
 
+from vlm_tp_patch.cli.main import main
 from vlm_tp_patch.harness import RunFailed, VllmRunner, compare_logprobs, images, runners
 from vlm_tp_patch.harness.cases import CASES
 
 CASE = "llava-3-heads"
+
+
+def verify(*words, env=CASES[CASE].env):
+    """Run the command in this process, whose fork server has already imported vLLM."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        for name, value in env.items():
+            patch.setenv(name, str(value))
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            code = main(["verify", *map(str, words)])
+    return subprocess.CompletedProcess(words, code, out.getvalue(), err.getvalue())
 
 
 def logging_to(file):
@@ -45,10 +61,10 @@ def test_a_users_model_with_images_as_people_have_them(tmp_path):
     """Stock can't start this model at TP=2."""
     model, files = CASES[CASE].checkpoint(), awkward_images(tmp_path)
     extra = ["--", "--model-impl", "transformers", "--max-model-len", "512"]
-    extra = ["--require-split", "--junit", tmp_path / "junit.xml", *extra]
+    extra = ["--require-split", "--verbose", "--junit", tmp_path / "junit.xml", *extra]
     (tmp_path / "log.json").write_text(json.dumps(logging_to(tmp_path / "vllm.log")))
-    env = {"VLLM_LOGGING_CONFIG_PATH": tmp_path / "log.json"}
-    done = run(COMMAND, "verify", "--model", model, "--image", *files, "--prompt", "What are these?", *extra, env=env)
+    env = {**CASES[CASE].env, "VLLM_LOGGING_CONFIG_PATH": tmp_path / "log.json"}
+    done = verify("--model", model, "--image", *files, "--prompt", "What are these?", *extra, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     row = next(line.split() for line in done.stdout.splitlines() if line.startswith(model))
     assert row[-4:-2] == ["crashes", "right"] and "CPU stand-in" in done.stdout
@@ -62,7 +78,7 @@ def test_a_users_model_with_images_as_people_have_them(tmp_path):
 @pytest.mark.vllm("0.9.2")
 def test_text_alone_divides_no_tower_though_the_engines_start_does():
     request = ["--model", CASES[CASE].checkpoint(), "--prompt", "Hello", "--require-split", "--mode", "weights"]
-    done = run(COMMAND, "verify", *request, "--json", "--", "--model-impl=transformers", env=CASES[CASE].env)
+    done = verify(*request, "--json", "--", "--model-impl=transformers")
     [row] = json.loads(done.stdout)["rows"]
     assert (done.returncode, row["mode"], row["patched"]["verdict"]) == (1, "weights", "undivided")
     assert (row["exercised"]["calls"], row["exercised"]["why_undivided"]) == ({}, "no image was sent")
@@ -71,7 +87,7 @@ def test_text_alone_divides_no_tower_though_the_engines_start_does():
 @pytest.mark.vllm("0.5.4")
 def test_a_size_that_can_not_work_is_no_regression(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
-    done = run(COMMAND, "verify", "--model", tmp_path, "--tp", "5")
+    done = verify("--model", tmp_path, "--tp", "5")
     assert done.returncode == 2 and "TP=5 can't work: Total number of attention heads" in done.stderr.splitlines()[0]
 
 
@@ -107,6 +123,7 @@ def test_bad_input_is_refused_at_once_and_by_name(tmp_path):
         (["--case", "lava"], "there is no case 'lava'"),
         (["--case", "medusa"], "is the last release that has it"),
         (["--image", "a.png"], "need --model"),
+        (["--video", "a.mp4"], "need --model"),
         (["--tp", "0"], "not a positive integer"),
     ]:  # fmt: skip
         done = run(COMMAND, "verify", *arguments, timeout=15)

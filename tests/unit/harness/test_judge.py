@@ -5,11 +5,13 @@ import hashlib
 import runpy
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import torch
 from support import ROOT
 
 from vlm_tp_patch.harness import Answer, RunFailed, compare_logprobs, compare_tokens
+from vlm_tp_patch.harness.answers import Pooled
 from vlm_tp_patch.harness.process import Finished
 from vlm_tp_patch.harness.runners import EngineStarted
 from vlm_tp_patch.harness.verify import integrity, judge, junit, report
@@ -105,8 +107,61 @@ def test_only_calls_for_the_prompts_count_as_split():
         [row] = users_rows(finished(1, records), finished(1), images=1)
         assert row.holds and row.exercised.calls == calls and row.exercised.why_unsplit.startswith(why)
         assert users_rows(finished(1, records), finished(1), images=1, require_split=True)[0].holds == (not why)
-    assert "a patch (failed: no room)" in report.verify_text([row], True)
-    assert "No call was split" in report.verify_text([row], True)
+    assert "a patch (failed: no room)" in report.verify_text([row], True, verbose=True)
+    assert "a patch was skipped (failed: no room)" in report.verify_text([row], True)
+    assert all("No call was split" in report.verify_text([row], True, verbose) for verbose in (False, True))
+
+
+def test_the_report_is_the_table_and_the_failures_unless_it_is_verbose():
+    rows = [*rows_of(finished(1), finished(2)), *rows_of(finished(2), finished(2))]
+    assert report.verify_text(rows[:1]).splitlines()[2:] == ["", "a model, stock: prompt 0, token 0: expected 1, got 2"]
+    brief, verbose = report.verify_text(rows), report.verify_text(rows, verbose=True)
+    assert all("REGRESSION in a model" in text and "actual top logprobs" in text for text in (brief, verbose))
+    assert "engine arguments" in verbose and "engine arguments" not in brief
+
+
+def test_junit_stays_xml_whatever_a_file_is_called(tmp_path):
+    junit.JUnitFile(tmp_path / "report.xml").write([], ["video <a>&\x1b\udcff.mp4 is empty"], None)
+    assert ElementTree.parse(tmp_path / "report.xml").find("*/error").get("message") == "video <a>&.mp4 is empty"
+
+
+def pooled(values, dtype="float32"):
+    return [Pooled("embed", dtype, np.array(each, float)) for each in values]
+
+
+@pytest.mark.parametrize(
+    "actual, detail",
+    [
+        (pooled([[1, 0], [0, 1 + 5e-6]]), ""),
+        (pooled([[1, 0], [0, 1 + 5e-5]]), "outputs differ by 3.5e-05, more than 1e-05; most for prompt 1"),
+        (pooled([[0, 1], [1, 0]]), "outputs differ by 1.4"),
+        (pooled([[1, 0], [0, np.nan]]), "outputs differ by inf"),
+        (pooled([[1, 0]]), "expected 2 outputs, got 1"),
+        (pooled([[1, 0], [1]]), "prompt 1: expected embed [2] in float32, got embed [1]"),
+        (pooled([[1, 0], [0, 1]], "float16"), "prompt 0: expected embed [2] in float32, got embed [2] in float16"),
+    ],
+)
+def test_pooled_outputs_need_the_same_values_order_shape_and_type(actual, detail):
+    outcome = judge.pooled(pooled([[1, 0], [0, 1]]), actual, judge.FLOAT32_ON_CPU)
+    assert outcome.verdict == ("wrong" if detail else "right") and outcome.detail.startswith(detail)
+
+
+def test_in_half_precision_stocks_own_error_sets_the_limit():
+    def verdict(size, own, errors):
+        stock, actual = (pooled([[1 + error] * size for error in side]) for side in (own, errors))
+        return judge.pooled(stock, actual, judge.HALF_PRECISION, pooled([[1] * size] * 2)).verdict
+
+    assert [verdict(64, (0.01, 0.01), (error, error)) for error in (-0.014, 0.016)] == ["right", "wrong"]
+    assert [verdict(size, (0, 0.01), (0.014, 0.014)) for size in (1, 64)] == ["right", "wrong"]
+    assert verdict(1, (0, 0.01), (0.016, 0.016)) == "wrong"
+
+
+def test_a_pooling_model_that_can_not_run_in_float32_gets_a_fixed_tolerance():
+    options = {"half_precision": True, "is_pooling": True}
+    comparison = Comparison("a model", lambda size: (), None, 2, 60, ("auto",), **options)
+    near, far = (Finished(pooled([[value]]), "", 1.0) for value in (1.04, 1.06))
+    [row] = comparison.judge(Runs(pooled([[1]]), {"auto": near}, far, None))
+    assert (row.reference, row.patched.verdict, row.stock.verdict) == ("stock TP=1", "right", "wrong")
 
 
 def test_json_and_junit_keep_their_public_names(tmp_path):

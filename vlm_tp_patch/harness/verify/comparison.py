@@ -20,6 +20,8 @@ STOCK = {"VLM_TP_PATCH": "0"}
 ONE_BATCH = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # else timing decides which prompts share a step
 # How a kernel that the stand-in does not replace fails.
 NEEDS_A_GPU = re.compile(r"_OpNamespace|_C::|no NVIDIA driver|No CUDA GPUs|active drivers|libcuda")
+ASKED_TO_SKIP = f"named in {settings.SKIP}"
+MAX_TOKENS = 8
 Progress = Callable[[str], None]
 Run = Union[process.Finished, process.RunFailed]
 
@@ -39,6 +41,7 @@ class Runs(NamedTuple):
     patched: dict[str, Run]  # by mode
     stock: Run
     stock_at_tp_1: Run | None  # only if it may explain why all the others crashed
+    exact: Any = None  # the reference in float32, for a pooling model in half precision
 
 
 @dataclass
@@ -84,6 +87,8 @@ class Comparison:
     videos: int = 0
     audios: int = 0
     stock_modes: tuple[str, ...] = ()  # those in which the shim leaves its tower alone
+    is_pooling: bool = False
+    float32_job: tuple[Any, ...] | None = None  # gives `Runs.exact`
 
     @property
     def on_gpu(self) -> bool:
@@ -108,6 +113,7 @@ class Comparison:
         if isinstance(reference, process.RunFailed):
             message = f"{self.name}: the reference ({self.reference_name}) failed: {cause(reference)}"
             raise CannotRun(message) from reference
+        exact = self._in_float32(progress)
 
         patched = {}
         for mode in self.modes if registry.settings.enabled else ():
@@ -121,11 +127,22 @@ class Comparison:
 
         all_crashed = all(isinstance(run, process.RunFailed) and not run.hung for run in (stock, *patched.values()))
         stock_at_tp_1 = self._call(self.job(1), STOCK, self.timeout) if self.needs_stock and all_crashed else None
-        return Runs(reference.value, patched, stock, stock_at_tp_1)
+        return Runs(reference.value, patched, stock, stock_at_tp_1, exact)
+
+    def _in_float32(self, progress: Progress) -> Any:
+        """Return stock's outputs in float32, or None if they are not needed or the model can't run so."""
+        if not self.float32_job:
+            return None
+        progress(f"{self.name}: reference in float32")
+        run = self._call(self.float32_job, STOCK, self.timeout)
+        if isinstance(run, process.RunFailed):  # it is quantized, or too large
+            progress(f"{self.name}: a fixed tolerance applies, because float32 failed: {cause(run)}")
+            return None
+        return run.value
 
     def judge(self, runs: Runs) -> list[Row]:
-        stock = self._outcome(runs.reference, runs.stock)
-        patched = {mode: self._outcome(runs.reference, run) for mode, run in runs.patched.items()}
+        stock = self._outcome(runs, runs.stock)
+        patched = {mode: self._outcome(runs, run) for mode, run in runs.patched.items()}
         subjects = patched or {"off": replace(stock)}
         self._excuse_crashes(runs, stock, list(subjects.values()))
         done = {mode: self._exercised(runs.patched.get(mode, runs.stock)) for mode in subjects}
@@ -137,8 +154,8 @@ class Comparison:
                 outcome.verdict, outcome.detail = NOT_SPLIT, f"no call was split, because {done[mode].why_unsplit}"
 
         level, device = "engine" if self.in_engine else "model", "GPU" if self.on_gpu else "CPU stand-in"
-        expected = [answer.text for answer in runs.reference] if self.in_engine else []
-        setting = self.tp, level, device, self.reference_name
+        expected = [answer.text for answer in runs.exact or runs.reference] if self.in_engine else []
+        setting = self.tp, level, device, self.reference_name + ", float32" * bool(runs.exact)
         return [
             Row(self.name, mode, *setting, stock, outcome, expected, self.patches, done[mode])
             for mode, outcome in subjects.items()
@@ -148,7 +165,7 @@ class Comparison:
         """Raise if the runs crashed for a reason that says nothing about the shim."""
         if runs.stock_at_tp_1 is None:
             return
-        alone = self._outcome(runs.reference, runs.stock_at_tp_1)
+        alone = self._outcome(runs, runs.stock_at_tp_1)
         if self.is_users and not self.on_gpu and all(NEEDS_A_GPU.search(each.detail) for each in subjects):
             raise CannotRun(f"{self.name}: it needs a kernel that the CPU stand-in lacks: {subjects[0].detail}")
         if _alike(alone, *subjects):
@@ -165,7 +182,7 @@ class Comparison:
             "there is one rank": self.tp == 1,
         }
         why = next((text for text, holds in obstacles.items() if holds), "")
-        skipped = dict.fromkeys(registry.settings.skip, f"named in {settings.SKIP}")
+        skipped = dict.fromkeys(registry.settings.skip, ASKED_TO_SKIP)
         engine_args = {**self.engine_args, "tensor_parallel_size": self.tp}
         asked = Exercised(self.images, {}, why, skipped, engine_args, self.videos, self.audios)
         return exercised.read(getattr(run, "records", ()), asked, self.tp)
@@ -176,15 +193,17 @@ class Comparison:
         except process.RunFailed as failure:
             return failure
 
-    def _outcome(self, reference: Any, run: Run) -> Outcome:
+    def _outcome(self, runs: Runs, run: Run) -> Outcome:
         if isinstance(run, process.RunFailed):
             return Outcome(HANGS if run.hung else CRASHES, detail=cause(run), log=run.log)
-        if self.in_engine:
-            in_float32 = judge.FLOAT32_ON_GPU if self.on_gpu else judge.FLOAT32_ON_CPU
-            tolerance = judge.HALF_PRECISION if self.half_precision else in_float32
-            outcome = judge.answers(reference, run.value, tolerance, self.tokens_only)
+        in_float32 = judge.FLOAT32_ON_GPU if self.on_gpu else judge.FLOAT32_ON_CPU
+        tolerance = judge.HALF_PRECISION if self.half_precision else in_float32
+        if self.is_pooling:
+            outcome = judge.pooled(runs.reference, run.value, tolerance, runs.exact)
+        elif self.in_engine:
+            outcome = judge.answers(runs.reference, run.value, tolerance, self.tokens_only)
         else:
-            outcome = judge.features(reference[0], run.value)
+            outcome = judge.features(runs.reference[0], run.value)
         fraction = exercised.fraction_of_weights(run.records)
         return replace(outcome, weights_per_rank=fraction, seconds=run.seconds, log=run.log)
 
@@ -195,7 +214,12 @@ def _alike(*outcomes: Outcome) -> bool:
 
 
 def comparison_of(
-    case: Case, tp: int = 2, timeout: float = 180, modes: Sequence[str] = (), require_split: bool = False
+    case: Case,
+    tp: int = 2,
+    timeout: float = 180,
+    modes: Sequence[str] = (),
+    require_split: bool = False,
+    max_tokens: int = MAX_TOKENS,
 ) -> Comparison:
     """Set up a built-in case. `modes` and `require_split` bear only on a case with a tower."""
     try:
@@ -205,10 +229,10 @@ def comparison_of(
 
     def job(size: int) -> tuple[Any, ...]:
         if case.in_engine:
-            return runners.generate, {**args, "tensor_parallel_size": size}, prompts
+            return runners.generate, {**args, "tensor_parallel_size": size}, prompts, max_tokens
         return model_level.minicpm_features, args, size
 
-    with_hf: tuple[Any, ...] = runners.generate_with_hf, args["model"], {}, prompts
+    with_hf: tuple[Any, ...] = runners.generate_with_hf, args["model"], {}, prompts, max_tokens, args["max_model_len"]
     return Comparison(
         case.name,
         job,

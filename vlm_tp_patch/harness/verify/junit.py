@@ -65,4 +65,4 @@ def _suite(rows: Sequence[Row], errors: Sequence[str], changed: Sequence[str] | 
 
 
 def _clean(text: str) -> str:
-    return re.sub(r"[\x00-\x08\x0b-\x1f]", "", text)  # XML has no way to write these
+    return re.sub(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", "", text)  # XML has no way to write these
