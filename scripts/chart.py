@@ -7,10 +7,11 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 STAGES = {"decoding": "0.45", "preparation": "tab:orange", "prefill": "tab:blue", "queue": "0.8", "other": "0.8"}
-SIDES = {"stock": "stock", "patched": "patched", "flags": "stock with flags"}  # a row need not have the last
+SIDES = {"stock": "stock", "patched": "patched", "best-flags": "stock with flags"}  # a row need not have the last
 
 results = [json.loads(Path(file).read_text(encoding="utf-8")) for file in sys.argv[1:]]
-rows = [(f"{Path(result['model']).name}\n{row['image']}", row) for result in results for row in result["rows"]]
+rows = [(f"{Path(result['model']).name}\n{row['title']}", row) for result in results for row in result["rows"]]
+rows = [(name, row) for name, row in rows if "stages_ms" in row["stock"]]
 figure, panel = plt.subplots(figsize=(9, 1.0 * len(rows) + 1.2), layout="constrained")
 for place, (_, row) in enumerate(rows):
     for number, side in enumerate(side for side in SIDES if side in row):

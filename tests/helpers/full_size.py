@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import transformers as hf
-from qwen import PLACEHOLDER
 
 from vlm_tp_patch.harness.checkpoints.common import CHAT_TEMPLATE, tokenizer
 from vlm_tp_patch.harness.checkpoints.own_models import QWEN_TOKEN_IDS, qwen_tokenizer
@@ -19,9 +18,11 @@ def decoder(width, inner, depth, heads, kv_heads, **more):
     return {**sizes, "num_attention_heads": heads, "num_key_value_heads": kv_heads, **IDS, **more}
 
 
-def save(folder, architecture, config, processor, placeholder):
+def save(folder, architecture, config, processor, placeholder=None):
     config.architectures = [f"{architecture}ForConditionalGeneration"]
-    processor.chat_template = CHAT_TEMPLATE.replace("IMAGE", placeholder)
+    processor.chat_template = (
+        CHAT_TEMPLATE.replace("IMAGE", placeholder) if placeholder else processor.tokenizer.chat_template
+    )
     config.save_pretrained(folder)
     processor.save_pretrained(folder)
 
@@ -37,7 +38,6 @@ def qwen2_5_vl_7b(folder):
         "Qwen2_5_VL",
         hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **QWEN_TOKEN_IDS),
         processor,
-        PLACEHOLDER,
     )
 
 
@@ -49,13 +49,8 @@ def qwen3_vl_4b(folder):
         text_config=text, vision_config={**vision, "deepstack_visual_indexes": [5, 11, 17]}, **QWEN_TOKEN_IDS
     )
     pixels = hf.Qwen2VLImageProcessor(size={"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}, patch_size=16)
-    save(
-        folder,
-        "Qwen3VL",
-        config,
-        hf.Qwen3VLProcessor(pixels, qwen_tokenizer(), hf.Qwen3VLVideoProcessor()),
-        PLACEHOLDER,
-    )
+    frames = hf.Qwen3VLVideoProcessor(size={"shortest_edge": 4096, "longest_edge": 25165824})
+    save(folder, "Qwen3VL", config, hf.Qwen3VLProcessor(pixels, qwen_tokenizer(), frames))
 
 
 def gemma3_4b(folder):

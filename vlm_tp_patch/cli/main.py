@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def parse(words: list[str]) -> argparse.Namespace:
     """Read the command line. `rest` has the words after `--`, less those that `deployment.resolve` takes."""
     cut = words.index("--") if "--" in words else len(words)
-    args, unknown = _parser().parse_known_args(words[:cut])
+    args, unknown = _parser().parse_known_args(bench.attach_values(words[:cut]))
     args.rest = words[cut + 1 :]
     if unknown:
         _refuse(unknown, args.command)

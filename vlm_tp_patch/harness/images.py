@@ -7,26 +7,31 @@ import os
 import random
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 
 def check(path: str | os.PathLike[str]) -> None:
     """Raise ValueError, naming the file, unless it is a complete image of a size that Pillow accepts."""
-    from PIL import Image
-
     if os.path.exists(path) and not os.path.isfile(path):  # reading a named pipe may never end
         raise ValueError(f"image {path} is not a regular file")
+    check_bytes(path, f"image {path}")
+
+
+def check_bytes(file: str | os.PathLike[str] | IO[bytes], name: str) -> None:
+    """Raise ValueError, beginning with `name`, unless Pillow decodes all of `file`."""
+    from PIL import Image
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(path) as image:
+            with Image.open(file) as image:
                 image.load()
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
-        raise ValueError(f"image {path} is too large: over {Image.MAX_IMAGE_PIXELS:,} pixels") from None
+        raise ValueError(f"{name} is too large: over {Image.MAX_IMAGE_PIXELS:,} pixels") from None
     except FileNotFoundError:
-        raise ValueError(f"image {path} does not exist") from None
+        raise ValueError(f"{name} does not exist") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise ValueError(f"image {path} can't be read: {error}") from None
+        raise ValueError(f"{name} can't be read: {error}") from None
 
 
 def load(image: Any) -> Any:

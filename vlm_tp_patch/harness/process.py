@@ -84,6 +84,21 @@ def call(
     on_gpu: bool = False,
 ) -> Finished:
     """Run an importable function. The shim is on unless `env` or this process has VLM_TP_PATCH=0."""
+    with started(function, *args, env=env, on_gpu=on_gpu) as running:
+        while running.is_alive() and time.monotonic() - running.start <= timeout:
+            time.sleep(0.02)
+        if hung := running.is_alive():
+            _dump_stacks(running.group, running.folder / "log")
+    if hung:
+        raise RunFailed(f"no result within {timeout:.0f} s", running.log, hung=True)
+    return running.finish()
+
+
+@contextlib.contextmanager
+def started(
+    function: Callable[..., Any], *args: Any, env: Mapping[str, str] | None = None, on_gpu: bool = False
+) -> Iterator[Running]:
+    """Start a function as `call` does, and end its process group after the block. Several may run at once."""
     folder = Path(tempfile.mkdtemp(dir=environment.scratch()))
     variables = {"VLM_TP_PATCH": "1", **environment.variables(on_gpu), **(env or {})}
     variables.setdefault(environment.RECORDS, str(folder / "records"))
@@ -98,24 +113,34 @@ def call(
         _server.cache_clear()
         output = (environment.scratch() / "server.log").read_text(errors="replace")
         raise RunFailed(f"the harness could not start: {causes.in_log(output) or 'it ended without an error'}", output)
-    group, start, hung = int(reply), time.monotonic(), False
     try:
-        while not (folder / "result").exists() and os.path.exists(f"/proc/{group}") and not hung:
-            time.sleep(0.02)
-            hung = time.monotonic() - start > timeout
-        if hung:
-            _dump_stacks(group, folder / "log")
+        yield Running(int(reply), folder)
     finally:
-        end_group(group)
-    log = (folder / "log").read_text(errors="replace")
-    if hung:
-        raise RunFailed(f"no result within {timeout:.0f} s", log, hung=True)
-    if not (folder / "result").exists():
-        raise RunFailed(_death_of(group), log)
-    error, value = pickle.loads((folder / "result").read_bytes())
-    if error:
-        raise RunFailed(causes.explain(error, log) if causes.is_symptom(error) else causes.without_pydantic(error), log)
-    return Finished(value, log, time.monotonic() - start, list(_unpickle_all(folder / "records")))
+        end_group(int(reply))
+
+
+class Running:
+    def __init__(self, group: int, folder: Path) -> None:
+        self.group, self.folder, self.start = group, folder, time.monotonic()
+
+    def is_alive(self) -> bool:
+        return not (self.folder / "result").exists() and os.path.exists(f"/proc/{self.group}")
+
+    @property
+    def log(self) -> str:
+        return (self.folder / "log").read_text(errors="replace")
+
+    def finish(self) -> Finished:
+        """Return the result of a function that is no longer alive, or raise RunFailed."""
+        folder, log = self.folder, self.log
+        if not (folder / "result").exists():
+            raise RunFailed(_death_of(self.group), log)
+        error, value = pickle.loads((folder / "result").read_bytes())
+        if error:
+            raise RunFailed(
+                causes.explain(error, log) if causes.is_symptom(error) else causes.without_pydantic(error), log
+            )
+        return Finished(value, log, time.monotonic() - self.start, list(_unpickle_all(folder / "records")))
 
 
 def _death_of(pid: int) -> str:
@@ -162,7 +187,7 @@ def serve(on_gpu: bool) -> None:
     os.dup2(2, 1)
     preload.run(on_gpu)
     signal.signal(signal.SIGCHLD, _reap)
-    group = 0
+    groups = []
     try:
         for line in sys.stdin:
             folder = Path(line.rstrip("\n"))
@@ -172,10 +197,13 @@ def serve(on_gpu: bool) -> None:
                 replies.close()
                 _work(folder)
             os.setpgid(group, group)
+            groups.append(group)
             print(group, file=replies, flush=True)
     finally:
-        if group and os.getsid(group) == os.getpid():  # still ours, so the parent died during a call
-            end_group(group)
+        for group in groups:
+            with contextlib.suppress(ProcessLookupError):
+                if os.getsid(group) == os.getpid():  # still ours, so the parent died during a call
+                    end_group(group)
 
 
 def _reap(*_: Any) -> None:

@@ -62,7 +62,7 @@ def serving(folder, model, *options, env, before=(), tp=2):
     command = [*before, VLLM, "serve", model, *server.server_options, f"-tp={tp}", *STANDIN, *options]
     env = variables({**env, "WORK": server.work, "VLLM_LOG_STATS_INTERVAL": "0.5"})
     with server.log.open("w") as file, started(command, env, stdout=file, stderr=file, cwd=folder) as child:
-        assert server.wait_for(child), server.log.read_text()[-8000:]
+        assert server.wait_for(lambda: child.poll() is None, 400), server.log.read_text()[-8000:]
         work.begin(server.work)
         server.pid = child.pid
         yield server

@@ -1,6 +1,7 @@
 """vLLM's own towers in its engine: faster kernels, and items shared over NCCL."""
 
 import functools
+import inspect
 import random
 
 import pytest
@@ -64,7 +65,7 @@ def _features(args, port):
         )
         exact = _exact(reference, inputs)
         ours, launched = profiled(lambda: torch.cat(list(model.embed_multimodal(**inputs))))
-        stock, stocks = profiled(lambda: torch.cat(list(model.embed_multimodal.__wrapped__(**inputs))))
+        stock, stocks = profiled(lambda: torch.cat(list(inspect.unwrap(model.embed_multimodal)(**inputs))))
         width = exact.shape[-1]  # Qwen3-VL's inner features follow
         return error(ours[:, :width].float(), exact) / error(stock[:, :width].float(), exact), stocks, launched
 

@@ -1,32 +1,67 @@
-"""Appends how long vLLM takes to decode and to prepare each image to the file that VLM_TP_HARNESS_STAGES names.
+"""Appends the start and end of each decoding, preparation and encoder call to the file VLM_TP_HARNESS_STAGES.
 
-It times stock and the shim alike, from outside both.
+It times stock and the shim alike, from outside both. vLLM's own timers for these stages are not exported by a server,
+and the encoder's makes the host wait for the GPU.
 """
 
 import functools
 import os
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import wrapt
 
 
-def _timed(stage: str, original: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    start = time.perf_counter()
-    result = original(*args, **kwargs)
+def _write(stage: str, start: float, end: float) -> None:
     with open(os.environ["VLM_TP_HARNESS_STAGES"], "a") as file:
-        file.write(f"{stage} {time.perf_counter() - start}\n")
+        file.write(f"{stage} {start} {end}\n")
+
+
+def _on_the_host(stage: str, original: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    start = time.monotonic()
+    result = original(*args, **kwargs)
+    _write(stage, start, time.monotonic())
+    return result
+
+
+@functools.cache
+def _waiter(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1)
+
+
+def _on_the_device(original: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    """Time the first rank's encoder. On a GPU another thread waits for the end, so that the host runs ahead as ever."""
+    torch = sys.modules["torch"]
+    has_items = args and getattr(args[0], "scheduled_encoder_inputs", args[0])
+    if not has_items or torch.distributed.get_rank():
+        return original(*args, **kwargs)
+    if not torch.cuda.is_initialized():
+        return _on_the_host("encoder", original, instance, args, kwargs)
+    start, (before, after) = time.monotonic(), (torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2))
+    before.record()
+    result = original(*args, **kwargs)
+    after.record()
+
+    def finish() -> None:
+        after.synchronize()
+        _write("encoder", start, start + before.elapsed_time(after) / 1000)
+
+    _waiter(os.getpid()).submit(finish)
     return result
 
 
 @functools.cache
 def _time(holder: type, method: str, stage: str) -> None:
-    wrapt.wrap_function_wrapper(holder, method, functools.partial(_timed, stage))
+    if hasattr(holder, method):
+        timed = _on_the_device if stage == "encoder" else functools.partial(_on_the_host, stage)
+        wrapt.wrap_function_wrapper(holder, method, timed)
 
 
-def _decoding(module: Any) -> None:
-    if hasattr(module, "ImageMediaIO"):
-        _time(module.ImageMediaIO, "load_base64", "decoding")
+def _watch(homes: Any, name: str, method: str, stage: str) -> None:
+    for home in homes:
+        wrapt.register_post_import_hook(lambda module: _time(getattr(module, name, type), method, stage), home)
 
 
 def _preparation(module: Any) -> None:
@@ -39,6 +74,9 @@ def _preparation(module: Any) -> None:
     wrapt.wrap_function_wrapper(module.BaseMultiModalProcessor, "__init__", construct)
 
 
-for _home in ("vllm.multimodal.image", "vllm.multimodal.media.image"):
-    wrapt.register_post_import_hook(_decoding, _home)
+_watch(("vllm.multimodal.image", "vllm.multimodal.media.image"), "ImageMediaIO", "load_base64", "decoding")
+_watch(("vllm.multimodal.video", "vllm.multimodal.media.video"), "VideoMediaIO", "load_base64", "decoding")
+_RUNNERS = ("vllm.v1.worker.gpu.mm.encoder_runner", "vllm.v1.worker.cpu.encoder_runner")
+_watch(_RUNNERS, "EncoderRunner", "execute_mm_encoder", "encoder")
+_watch(("vllm.v1.worker.gpu_model_runner",), "GPUModelRunner", "_execute_mm_encoder", "encoder")
 wrapt.register_post_import_hook(_preparation, "vllm.multimodal.processing")

@@ -1,0 +1,110 @@
+"""Runs one side as `vllm serve`, on loopback and in a process group of its own."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import os
+import secrets
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .... import settings
+from ....preprocess import cores
+from ... import causes, environment, process, runners, serving
+from . import stages
+from .session import Session
+from .sides import Side
+
+MODEL_NAME, START_TIMEOUT = "bench", 3600
+STATS_INTERVAL = 0.4  # seconds, after which a server asks its engine for the shim's counts
+
+
+class Deployment(NamedTuple):
+    """What all sides share."""
+
+    model: str
+    tp: int
+    words: Sequence[str]
+
+    def words_of(self, side: Side) -> list[str]:
+        return [*([] if environment.gpu_count() else ["--dtype=float32"]), *self.words, *side.words]
+
+
+class DidNotStart(Exception):
+    """Its text is the cause."""
+
+
+class Server:
+    def __init__(self, running: process.Running, client: serving.Client, stage_file: Path) -> None:
+        self.running, self.client, self.stage_file = running, client, stage_file
+
+    def session(self) -> tuple[Session, float]:
+        """Wait for the server. Return a session with it, and its start-up time in seconds. Raises DidNotStart."""
+        if not self.client.wait_for(self.running.is_alive, START_TIMEOUT):
+            raise DidNotStart(self.failure() or f"no answer within {START_TIMEOUT} s")
+        seconds = time.monotonic() - self.running.start
+        return Session(self.client, MODEL_NAME, self.stage_file, 2 * STATS_INTERVAL + 0.2), seconds
+
+    def failure(self) -> str:
+        """Return why the server has ended, or "" if it has not."""
+        if self.running.is_alive():
+            return ""
+        try:
+            return causes.in_log(self.running.finish().log) or "the server has shut down"
+        except process.RunFailed as failure:
+            return causes.cause(failure)
+
+
+@contextmanager
+def started(deployment: Deployment, side: Side) -> Iterator[Server]:
+    client = serving.Client(api_key=secrets.token_hex(16))
+    # These come last, so that they replace what a production command line has.
+    ours = [*client.server_options, f"--served-model-name={MODEL_NAME}", f"--api-key={client.api_key}"]
+    ours += ["--ssl-keyfile=", "--ssl-certfile=", *(["--uds="] if environment.release() >= (0, 11) else [])]
+    words = [f"--tensor-parallel-size={deployment.tp}", *deployment.words_of(side), *ours]
+    with variables(deployment, side) as env:
+        with process.started(_serve, deployment.model, words, env=env, on_gpu=environment.gpu_count() > 0) as running:
+            yield Server(running, client, Path(env[stages.VARIABLE]))
+
+
+@contextmanager
+def variables(deployment: Deployment, side: Side) -> Iterator[Mapping[str, str]]:
+    """Yield a side's variables. It has its own compile caches, so that its first start is as cold as the others'."""
+    caches = {name: str(environment.scratch() / side.name / name.lower()) for name in environment.CACHES}
+    env = {**caches, environment.RECORDS: "", "VLLM_LOG_STATS_INTERVAL": str(STATS_INTERVAL)}
+    if not environment.gpu_count() and not settings.is_set(settings.THREADS):  # the stand-in sets OMP_NUM_THREADS=1
+        env[settings.THREADS] = str(cores.spare(deployment.tp + (deployment.tp > 1), 1))
+    with tempfile.NamedTemporaryFile(dir=environment.scratch()) as file:
+        yield {**env, **side.env, stages.VARIABLE: file.name}
+
+
+def call(*job: Any, env: Mapping[str, str] | None = None) -> Any:
+    """Return a function's result from a process that can run vLLM, or raise ValueError with the cause."""
+    try:
+        return process.call(*job, env=env, timeout=2 * START_TIMEOUT, on_gpu=environment.gpu_count() > 0).value
+    except process.RunFailed as failure:
+        raise ValueError(causes.cause(failure).removeprefix("ValueError: ")) from failure
+
+
+def prepare_process() -> None:
+    """Make up for the fork server, which has started Python and may have imported torch without a side's variables."""
+    importlib.import_module("...standin.stage_times", __package__)
+    if "torch" in sys.modules and "OMP_NUM_THREADS" in os.environ:
+        sys.modules["torch"].set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+
+def _serve(model: str, words: Sequence[str]) -> None:
+    prepare_process()
+    defaults = [_option(name, value) for name, value in runners.engine_defaults().items()]
+    sys.argv = ["vllm", "serve", model, *defaults, *words]
+    next(entry for entry in importlib.metadata.distribution("vllm").entry_points if entry.name == "vllm").load()()
+
+
+def _option(name: str, value: Any) -> str:
+    return f"--{name.replace('_', '-')}" + ("" if value is True else f"={json.dumps(value)}")
