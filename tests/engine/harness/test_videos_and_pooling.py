@@ -12,6 +12,7 @@ from test_verify import verify
 from vlm_tp_patch.harness import Prompt, images, media, runners, video_files
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.verify import user_model
+from vlm_tp_patch.harness.verify.comparison import Runs
 
 CASE = "own-qwen3-vl"
 SMALL = ["--max-model-len", "512", "--max-num-seqs", "2"]
@@ -79,41 +80,53 @@ def test_max_tokens_is_refused_where_it_can_not_work():
     assert done.returncode == 2 and "5000 new ones exceed max_model_len" in done.stderr
 
 
-def with_a_fault_in_the_tower(model, folder, factor):
+def with_a_fault_in_the_tower(comparison, folder, factor):
+    """Run the comparison's prompts on a copy of the model in which half of the tower's outputs are scaled."""
     from safetensors.numpy import load_file, save_file
 
-    weights = load_file(shutil.copytree(model, folder) / "model.safetensors")
+    weights = load_file(shutil.copytree(CASES[CASE].checkpoint(), folder) / "model.safetensors")
     [name] = [name for name in weights if name.endswith("visual.merger.linear_fc2.weight")]
     weights[name][:128] *= factor
     save_file(weights, folder / "model.safetensors")
-    return str(folder)
+    return call(CASE, *comparison.job(1, model=str(folder)))
+
+
+def pooling_comparison(folder, *extra):
+    files = [str(folder / f"{seed}.png") for seed in range(2)]
+    for seed, file in enumerate(files):
+        images.pattern(128, 96, seed).save(file)
+    request = user_model.Request(CASES[CASE].checkpoint(), 2, ["--runner", "pooling", *SMALL, *extra], images=files)
+    return replace(user_model.comparison_of(request, 120), modes=("data",), env=CASES[CASE].env, require_split=True)
 
 
 @pytest.mark.parametrize(
     "extra, output, reference, factor",
     [
-        ([], "embed [256]", "stock TP=1", 1.001),
-        (["--dtype", "bfloat16", "--hf-overrides", json.dumps(RERANKER)], "classify [1]", "stock TP=1, float32", 0.5),
+        pytest.param([], "embed [256]", "stock TP=1", 1.001, id="embedding"),
+        pytest.param(
+            ["--dtype", "bfloat16", "--hf-overrides", json.dumps(RERANKER)], "classify [1]", "stock TP=1, float32", 0.5,
+            id="score in half precision", marks=pytest.mark.slow,
+        ),
     ],
-    ids=["embedding", "score in half precision"],
-)
-def test_a_pooling_model_is_right_and_a_fault_in_its_tower_is_caught(
-    extra, output, reference, factor, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("VLM_TP_HARNESS_KV_MB", "64")
-    model, files = CASES[CASE].checkpoint(), [str(tmp_path / f"{seed}.png") for seed in range(2)]
-    for seed, file in enumerate(files):
-        images.pattern(128, 96, seed).save(file)
-    request = user_model.Request(model, 2, ["--runner", "pooling", *SMALL, *extra], images=files)
-    comparison = replace(user_model.comparison_of(request, 120), modes=("data",), require_split=True)
+)  # fmt: skip
+def test_a_pooling_model_is_right_and_a_fault_in_its_tower_is_caught(extra, output, reference, factor, tmp_path):
+    comparison = pooling_comparison(tmp_path, *extra)
     runs = comparison.run(print)
     [row] = comparison.judge(runs)
     assert (row.reference, row.stock.verdict, row.patched.verdict) == (reference, "right", "right"), row.patched.detail
     assert row.patched.answers[0].startswith(output) and row.patched.answers[0] != row.patched.answers[1]
 
-    faulty = call(CASE, *comparison.job(1, model=with_a_fault_in_the_tower(model, tmp_path / "faulty", factor)))
+    faulty = with_a_fault_in_the_tower(comparison, tmp_path / "faulty", factor)
     [row] = comparison.judge(runs._replace(patched={"data": faulty}))
     assert row.patched.verdict == "wrong" and "outputs differ by" in row.patched.detail
+
+
+def test_a_wrong_score_is_caught(tmp_path):
+    comparison = pooling_comparison(tmp_path, "--hf-overrides", json.dumps(RERANKER))
+    sound, faulty = call(CASE, *comparison.job(1)), with_a_fault_in_the_tower(comparison, tmp_path / "faulty", 1.01)
+    [row] = comparison.judge(Runs(sound.value, {"data": faulty}, sound, None))
+    assert (row.stock.verdict, row.patched.verdict) == ("right", "wrong")
+    assert "outputs differ by" in row.patched.detail and "expected: classify [1]" in row.patched.detail
 
 
 def _save_bert(folder, text):
