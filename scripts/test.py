@@ -20,6 +20,7 @@ LINTERS = (["ruff", "check", "."], ["ruff", "format", "--check", "."], ["lint-im
 NONE_SELECTED = 5  # pytest's exit code
 # Without bytecode, each process would compile torch and vLLM anew.
 ENV = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "OMP_NUM_THREADS": "1"}
+ENV["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # with huge pages, importing vLLM takes a tenth less
 
 
 def lint(python: Path) -> Counter[str]:
@@ -27,9 +28,9 @@ def lint(python: Path) -> Counter[str]:
     return Counter(failed=sum(run.returncode != 0 for run in runs))
 
 
-def pytest(python: Path, *arguments: str) -> Counter[str]:
+def pytest(python: Path, *arguments: str, part: str = "") -> Counter[str]:
     """tests/conftest.py picks the tests that belong in this environment."""
-    name, counts = python.parents[1].name, Counter[str]()
+    name, counts = python.parents[1].name + f"-{part}" * bool(part), Counter[str]()
     report = HOME / f"junit-{name}.xml"
     report.unlink(missing_ok=True)
     command = [python, "-u", "-m", "pytest", "--tb=short", f"--junitxml={report}", *arguments]
@@ -54,13 +55,18 @@ def quick(arguments: list[str]) -> list[Counter[str]]:
 
 
 def everything(arguments: list[str]) -> list[Counter[str]]:
-    def check(release: str | None) -> Counter[str]:
-        python = create(release) if release else create_plain()
-        linted = Counter[str]() if release else lint(python)
-        return linted + pytest(python, "--each-test-once", "-v", "--durations=10", *arguments)
+    newest = create(NEWEST)
 
-    with ThreadPoolExecutor(2) as pool:  # the newest release takes as long as the others together
-        return list(pool.map(check, (NEWEST, "0.9.2", "0.5.4", None)))
+    def check(release: str | None, part: str = "") -> Counter[str]:
+        python = newest if release == NEWEST else create(release) if release else create_plain()
+        linted = Counter[str]() if release else lint(python)
+        return linted + pytest(
+            python, "--each-test-once", "-v", "--durations=10", f"--part={part}", *arguments, part=part
+        )
+
+    jobs = [(NEWEST, "integration"), ("0.9.2",), (NEWEST, "others"), ("0.5.4",), (None,)]  # the longest first
+    with ThreadPoolExecutor(3) as pool:  # a third keeps two cores busy while tests wait
+        return list(pool.map(lambda job: check(*job), jobs))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,9 @@ OLD_LIBRARIES = {"0.5.4": "old_timm", "0.9.2": "old_transformers"}
 
 def pytest_addoption(parser):
     parser.addoption("--each-test-once", action="store_true", help="beside vLLM, leave out the tests that need none")
+    parser.addoption(
+        "--part", default="", choices=("", "integration", "others"), help="engine/integration/, or the rest"
+    )
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
 
 
@@ -32,6 +35,9 @@ def pytest_collection_modifyitems(config, items):
 
     def belongs(item):
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            return False
+        part = "integration" if ENGINE_TESTS / "integration" in item.path.parents else "others"
+        if config.getoption("--part") not in ("", part):
             return False
         if ENGINE_TESTS in item.path.parents:
             marker = item.get_closest_marker("vllm")

@@ -100,13 +100,13 @@ def reference(name):
 
 
 @functools.cache
-def smolvlm_case():
-    """Real photographs, wide and tall, and Hugging Face's answers."""
+def smolvlm_case(count=2):
+    """Real photographs, tall and wide, and Hugging Face's answers."""
     from PIL import Image
     from skimage import data
 
     cat, astronaut = Image.fromarray(data.chelsea()), Image.fromarray(data.astronaut()[:, 100:340])
     text = "<|im_start|>User:<image>What is this?<end_of_utterance>\nAssistant:"
-    prompts = [Prompt(text, [photograph]) for photograph in (cat, astronaut)]
+    prompts = [Prompt(text, [photograph]) for photograph in (astronaut, cat)[:count]]
     job = runners.generate_with_hf, smolvlm(), {"processor_kwargs": SMALL_TILES}, prompts
     return prompts, process.call(*job, env=OFF).value

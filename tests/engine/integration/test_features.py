@@ -34,7 +34,7 @@ def describe(name, env=WEIGHTS, **changes):
     return first
 
 
-@pytest.mark.parametrize("case", [TIMM, BACKEND])
+@pytest.mark.parametrize("case", [TIMM, pytest.param(BACKEND, marks=pytest.mark.slow)])
 def test_pipeline_parallelism(case, tmp_path):
     job = work.counting, work.generate, engine_args(case, pipeline_parallel_size=2), CASES[case].prompts()
     compare_logprobs(reference(case), call(case, *job, env={**WEIGHTS, "WORK": f"{tmp_path}/work"}).value)

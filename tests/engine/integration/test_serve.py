@@ -126,9 +126,9 @@ def test_data_parallel_engines_and_two_api_servers(tmp_path):
     work.assert_images_are_shared(server.work, 2, engines=2)
 
 
-def ask_smolvlm(folder, tp, *options):
+def ask_smolvlm(folder, tp, *options, photographs=2):
     """Returns the folder that counts the work."""
-    prompts, wanted = smolvlm_case()
+    prompts, wanted = smolvlm_case(photographs)
     options += ("--max-model-len=1024", "--max-num-seqs=2", "--limit-mm-per-prompt.image=1")
     options += ("--mm-processor-kwargs", json.dumps(SMALL_TILES), "--skip-mm-profiling")
     with serving(folder, smolvlm(), *options, env={"VLM_TP_PATCH": "1"}, tp=tp) as server:
@@ -143,7 +143,7 @@ def test_real_smolvlm_on_three_ranks(tmp_path):
 
 
 def test_real_smolvlm_on_two_ranks_which_do_not_divide_its_heads(tmp_path):
-    ask_smolvlm(tmp_path, 2)
+    ask_smolvlm(tmp_path, 2, photographs=1)
     assert "query heads 9 to 12, KV heads 3 to 4" in (tmp_path / "server.log").read_text()
 
 

@@ -32,7 +32,7 @@ TOWERS = [
     ("deepseek-vl2", TIMM, "encoder/strategies/data_parallel/tower.py:TowerDataParallel.run_items"),
     ("transformers-towers", BACKEND, "integration/encoders/build.py:plan"),
     ("transformers-towers", BACKEND, "encoder/executor.py:_Selection._best"),
-    ("openvla", "openvla", "integration/encoders/build.py:plan"),
+    pytest.param("openvla", "openvla", "integration/encoders/build.py:plan", marks=pytest.mark.slow),
 ]
 # The patches that run for every model, and a function of each.
 EVERYWHERE = {

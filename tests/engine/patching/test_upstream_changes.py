@@ -230,7 +230,7 @@ def moved(folder, old, new, *edits):
     return path
 
 
-@pytest.mark.parametrize("patch", ["logits-types", "deepseek-vl2"])
+@pytest.mark.parametrize("patch", [pytest.param("logits-types", marks=pytest.mark.slow), "deepseek-vl2"])
 def test_a_target_that_has_moved_is_unsupported_and_stops_a_strict_start(patch, tmp_path):
     """The second patch is not needed where vLLM lacks the model, so only vLLM's list of models tells."""
     if patch == "deepseek-vl2":

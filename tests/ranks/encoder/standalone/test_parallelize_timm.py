@@ -103,7 +103,7 @@ def shard_sizes():
     return share, block.mlp.fc1.out_features
 
 
-@pytest.mark.parametrize("size", [2, *thorough(4, 8)])
+@pytest.mark.parametrize("size", [2, *thorough(4), pytest.param(8, marks=pytest.mark.slow)])
 def test_a_rank_holds_its_share_of_a_real_size_block_in_aligned_shards(size):
     for share, width in ranks(size, shard_sizes):
         assert 1 / size <= share <= 1.1 / size and width % 64 == 0

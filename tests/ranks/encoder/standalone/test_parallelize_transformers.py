@@ -59,7 +59,7 @@ def split_each_tower(heads, mode):
 
 @pytest.mark.old_transformers
 @pytest.mark.parametrize("mode", ["data", "weights"])
-@pytest.mark.parametrize(("heads", "size"), [(3, 2), *thorough((25, 4), (16, 3))])
+@pytest.mark.parametrize(("heads", "size"), [(3, 2), *thorough((16, 3)), pytest.param(25, 4, marks=pytest.mark.slow)])
 def test_any_head_count_at_any_size(heads, size, mode):
     everyone = ranks(size, split_each_tower, heads, mode)
     for name in everyone[0]:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from divisible import PACKED, TOWERS, noise, patches, qwen3
 from sweep.compare import difference
 from torch import nn
-from towers import compared, half_precision_ratio, photographs, ranks, real_vit, thorough, vit
+from towers import compared, half_precision_ratio, photographs, ranks, real_vit, vit
 
 import vlm_tp_patch
 from vlm_tp_patch.distributed import group
@@ -26,7 +26,7 @@ def divide(names, mode="auto"):
     return found
 
 
-@pytest.mark.parametrize("size, most", [(2, 0.6), *thorough((3, 0.45))])
+@pytest.mark.parametrize("size, most", [(2, 0.6), pytest.param(3, 0.45, marks=pytest.mark.slow)])
 def test_the_busiest_rank_does_a_part_of_one_items_arithmetic(size, most):
     for found in ranks(size, divide, list(TOWERS), link="free"):
         for name, outcome in found.items():

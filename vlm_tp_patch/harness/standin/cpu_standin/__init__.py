@@ -3,10 +3,12 @@
 Engine, scheduler, workers, loaders, models and collectives are all vLLM's own. Decoding is greedy and eager.
 """
 
+import gc
 from importlib import import_module, metadata
 
 import wrapt
 
+gc.set_threshold(100_000)  # at the default of 700, collections are a fifth of the time that importing vLLM takes
 _old = metadata.version("vllm").startswith("0.5.")
 for _target, _function in import_module(".v0_5" if _old else ".later", __name__).HOOKS.items():
     wrapt.register_post_import_hook(_function, f"vllm.{_target}")
