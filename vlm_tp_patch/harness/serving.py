@@ -6,6 +6,7 @@ import base64
 import contextlib
 import http.client
 import json
+import re
 import socket
 import time
 import weakref
@@ -13,7 +14,8 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-HOST = "127.0.0.1"
+HOST, GET_TIMEOUT = "127.0.0.1", 30
+ERROR = re.compile(rb'\s*\{\s*("error"\s*:\s*[{"]|"object"\s*:\s*"error")')  # a stream has sent its 200 before it fails
 CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
 
@@ -32,6 +34,8 @@ class Client:
     def __init__(self, timeout: float = 3600, url: str = "", api_key: str = "") -> None:
         self.url, self.timeout, self.api_key = base_url(url) if url else self._reserve_a_port(), timeout, api_key
         self._address = urlsplit(self.url)
+        if not (api_key.isascii() and api_key.isprintable()):  # http.client's error would quote it
+            raise ValueError("the API key has a character that no HTTP header can hold")
 
     def _reserve_a_port(self) -> str:
         holder = socket.socket()  # bound, but not listening: the server can have the port, and no one gets it by chance
@@ -55,7 +59,8 @@ class Client:
         return False
 
     def send(self, path: str, body: bytes | None = None, headers: Mapping[str, str] = {}) -> http.client.HTTPConnection:
-        connection = CONNECTIONS[self._address.scheme](self._address.netloc, timeout=self.timeout)
+        timeout = self.timeout if body else min(self.timeout, GET_TIMEOUT)
+        connection = CONNECTIONS[self._address.scheme](self._address.netloc, timeout=timeout)
         key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         headers = {"Content-Type": "application/json", **key, **headers}
         connection.request("POST" if body else "GET", self._address.path + path, body, headers)
@@ -63,7 +68,7 @@ class Client:
 
     def fetch(self, path: str, body: bytes | None = None) -> str:
         with contextlib.closing(self.send(path, body)) as connection:
-            return _accepted(path, connection).read().decode()
+            return _unless_an_error(path, _accepted(path, connection).read()).decode()
 
     def events(self, path: str, body: bytes) -> Generator[bytes, None, None]:
         """Yield each chunk of a streamed answer. Closing the generator aborts the request."""
@@ -72,10 +77,8 @@ class Client:
                 data = line.removeprefix(b"data:").strip()
                 if data == b"[DONE]":
                     return
-                if data.startswith((b'{"error"', b'{"object":"error"', b'{"object": "error"')):
-                    raise Refused(path, 200, data.decode())
                 if line.startswith(b"data:"):
-                    yield data
+                    yield _unless_an_error(path, data)
         raise ValueError(f"the server's answer to {path} broke off")
 
     def metrics(self) -> list[Any]:
@@ -93,10 +96,16 @@ def _accepted(path: str, connection: http.client.HTTPConnection) -> http.client.
     return response
 
 
+def _unless_an_error(path: str, data: bytes) -> bytes:
+    if ERROR.match(data):
+        raise Refused(path, 200, data.decode(errors="replace"))
+    return data
+
+
 def base_url(url: str) -> str:
     """Return a server's URL without the `/v1` that OpenAI's clients take. Raises ValueError."""
     parts = urlsplit(url)
-    if parts.scheme not in CONNECTIONS or not parts.hostname or parts.username or parts.query or parts.port == 0:
+    if parts.scheme not in CONNECTIONS or not parts.hostname or "@" in parts.netloc or parts.query or parts.port == 0:
         raise ValueError("a server's URL has the form http://HOST:PORT; an API key goes in VLLM_API_KEY")
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 

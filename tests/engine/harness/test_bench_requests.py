@@ -11,6 +11,8 @@ from vlm_tp_patch.harness import images, process, serving
 from vlm_tp_patch.harness.bench.requests import best_flags, report, rounds, server, stages, traffic, workloads
 from vlm_tp_patch.harness.bench.requests.sides import Side, own_sides
 from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.harness.ranks import on_ranks
+from vlm_tp_patch.patching.edits import Edits
 
 SMALL_ENGINE = ["--max-model-len=512", "--max-num-seqs=16"]
 
@@ -79,12 +81,12 @@ def test_a_workload_sends_its_traffic_and_only_a_chat_meets_the_cache(session, n
 
 
 def test_a_running_server_with_a_file_whose_second_pass_finds_no_cache(session, bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(rounds, "DEFAULT_METRICS_LAG", session.metrics_lag)
+    monkeypatch.setattr(server, "DEFAULT_METRICS_LAG", session.metrics_lag)
     photograph = [serving.image_part(traffic.file_of((1280, 960))), serving.text_part("A long question, " * 4)]
     file = request_file(tmp_path, photograph, photograph, max_tokens=3, temperature=0)
     words = "--requests", 2, "--rounds", 1, "--base-url", f"{session.client.url}/v1/", "--workload", file
     assert "VLLM_API_KEY" in bench(*words, code=2)
-    monkeypatch.setenv("VLLM_API_KEY", session.client.api_key)
+    monkeypatch.setenv("VLLM_API_KEY", session.client.api_key + "\r\n")
     hits = total(session, "mm_cache_hits")
     result = bench(*words, "embedding", code=2)
     assert total(session, "mm_cache_hits") - hits == 4  # the second line's, in each of four passes
@@ -103,16 +105,23 @@ def test_a_line_that_vllm_would_refuse_starts_no_server(bench, tmp_path):
 
 
 def test_an_embedding_model_against_stock_with_other_settings(bench):
-    production = ["--runner=pooling", "--port=1", "--served-model-name=theirs", "--ssl-keyfile=key.pem", *SMALL_ENGINE]
+    production = [
+        "--runner=pooling",
+        "--disable-log-stats",
+        "--port=1",
+        "--served-model-name=theirs",
+        "--ssl-keyfile=key.pem",
+        *SMALL_ENGINE,
+    ]
     options = ["--workload", "embedding", "--size", "64x48", "--rounds", 2, "--side-by-side"]
     against = ["--against", "VLLM_CPU_KVCACHE_SPACE=2 best-flags"]
     result = bench("--requests", 1, "--model", qwen(2)["model"], *options, *against, "--", *production)
     (stock, patched, peer), [row] = result["sides"], result["rows"]
     assert 2 * stock["kv_cache_tokens"] == 2 * patched["kv_cache_tokens"] == peer["kv_cache_tokens"]
     assert "torchcodec" in peer["settings"] and "cudagraph_mm_encoder: the engine is eager" in peer["left_out"]
-    assert ["shortcuts" in row[name] for name in ("stock", "patched", "against")] == [False, True, False]
+    assert ["shortcuts" in row[name] for name in ("stock", "patched", "peer")] == [False, True, False]
     ratios = {(each["side"], each["against"]): each for each in row["ratios"] if each["figure"] == "first_token_ms"}
-    assert set(ratios) == {("patched", "stock"), ("against", "stock"), ("patched", "against")}
+    assert set(ratios) == {("patched", "stock"), ("peer", "stock"), ("patched", "peer")}
     assert all(each["low"] < each["ratio"] < each["high"] for each in ratios.values())
     assert row["speedup"] == pytest.approx(row["stock"]["first_token_ms"] / row["patched"]["first_token_ms"])
     assert "99th percentile is left out" in report.text(result) and len(row["stock"]["rounds"]) == 2
@@ -133,6 +142,45 @@ def test_the_patched_side_runs_at_a_size_at_which_stock_does_not_start(bench):
     assert stock["error"] and "initialization failed" not in stock["error"] and patched["error"] is None
     assert row["stock"] is row["speedup"] is None and row["patched"]["first_token_ms"] > 0
     assert f"stock did not start: {stock['error']}" in report.text(result)
+
+
+def _stage_times_around_the_shim(path):
+    import os
+    import time
+
+    import torch
+    from vllm.v1.worker.gpu.mm.encoder_cache import EncoderCache
+    from vllm.v1.worker.gpu.mm.encoder_runner import EncoderRunner
+
+    os.environ[stages.VARIABLE] = str(path)
+    server.prepare_process()
+    runner = EncoderRunner(torch.nn.Module(), 1, 1, EncoderCache(), torch.float32, torch.device("cpu"))
+    with Edits() as edits:
+        edits.wrap(EncoderRunner, "execute_mm_encoder", lambda *_: time.sleep(0.2))  # as own-towers does later
+        runner.execute_mm_encoder(["an item"])
+    return stages.in_file(path, 0)
+
+
+def test_the_encoders_time_includes_what_the_shim_does_around_it(tmp_path):
+    [found] = process.call(on_ranks, 1, _stage_times_around_the_shim, tmp_path / "stages").value
+    assert found["encoder"] >= 0.2
+
+
+def test_a_server_that_dies_in_one_workload_gets_the_others_and_a_bad_peer_stops_no_one():
+    def kill(session, count):
+        process.end_group(servers[-1].running.group)
+        return small.measure(session, count)
+
+    [small], servers = workloads.named(["small"], []), []
+    schedule = rounds.Schedule([small._replace(measure=kill), small], 1, 1, False)
+    stock, _, peer = own_sides(["best-flags --no-such-flag"])
+    with Edits() as edits:
+        edits.after(server.Server, "__init__", servers.append)
+        ran, refused = rounds.on_own_servers(
+            server.Deployment(qwen(2)["model"], 1, SMALL_ENGINE), [stock, peer], schedule, print
+        )
+    assert "the server is down" in ran.errors[0] and len(ran.rounds[1]) == 1 and len(servers) == 2
+    assert "--no-such-flag" in refused.error
 
 
 def _best_flags_on_a_gpu(models, words):
@@ -163,7 +211,9 @@ def test_the_best_flags_are_those_that_the_release_has():
 
 
 @pytest.mark.vllm("0.9.2")
-def test_a_users_image_and_the_default_workload(bench, tmp_path):
+def test_a_users_image_and_the_default_workload(bench, tmp_path, monkeypatch):
+    assert server._metrics_lag() > 10  # this release's interval is fixed
+    monkeypatch.setattr(server, "DEFAULT_METRICS_LAG", 0)
     model = shutil.copytree(CASES["llava-3-heads"].checkpoint(), tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
     config["text_config"]["architectures"] = ["LlamaForCausalLM"]  # which vLLM's own class needs

@@ -76,11 +76,15 @@ def test_a_copy_of_an_image_has_its_format_and_size_and_other_pixels(kind, mode)
 
 
 def test_a_peer_takes_variables_the_preset_and_arguments_and_shows_no_secret():
-    line = "HF_TOKEN=hush A='b c' best-flags --api-key hush --max-num-batched-tokens 8"
+    line = "HF_TOKEN=hush A='b c' P=http://u:hush@h best-flags "
+    line += '--api-key hush hush -x \'{"secret": "hush"}\' --max-num-batched-tokens 8'
     _, _, peer, preset, stock = own_sides([line, "best-flags", "stock"])
     assert peer.has_best_flags and peer.env["A"] == "b c" and peer.env["VLM_TP_PATCH"] == "0"
-    assert peer.describe() == "HF_TOKEN=... 'A=b c' --api-key ... --max-num-batched-tokens 8"
-    assert (peer.name, preset.name, stock.name, stock.describe()) == ("against-1", "best-flags", "against-3", "")
+    assert (
+        peer.describe()
+        == "HF_TOKEN=... 'A=b c' P=http://...@h --api-key ... ... -x '{\"secret\": \"...\"}' --max-num-batched-tokens 8"
+    )
+    assert (peer.name, preset.name, stock.name, stock.describe()) == ("peer-1", "best-flags", "peer-3", "")
     with pytest.raises(ValueError, match="not 'best_flags'"):
         own_sides(["best_flags"])
 

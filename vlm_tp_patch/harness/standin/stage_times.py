@@ -55,8 +55,24 @@ def _on_the_device(original: Any, instance: Any, args: Any, kwargs: Any) -> Any:
 @functools.cache
 def _time(holder: type, method: str, stage: str) -> None:
     if hasattr(holder, method):
-        timed = _on_the_device if stage == "encoder" else functools.partial(_on_the_host, stage)
-        wrapt.wrap_function_wrapper(holder, method, timed)
+        wrapt.wrap_function_wrapper(holder, method, functools.partial(_on_the_host, stage))
+
+
+def _time_the_encoder(home: str, name: str, method: str) -> None:
+    """Override the method on each runner, so that the time includes what the shim later wraps around the class's."""
+
+    def construct(original: Any, runner: Any, args: Any, kwargs: Any) -> None:
+        def encode(*args: Any, **kwargs: Any) -> Any:
+            return _on_the_device(getattr(type(runner), method).__get__(runner), runner, args, kwargs)
+
+        original(*args, **kwargs)
+        setattr(runner, method, encode)
+
+    def hook(module: Any) -> None:
+        if hasattr(getattr(module, name, None), method):
+            wrapt.wrap_function_wrapper(getattr(module, name), "__init__", construct)
+
+    wrapt.register_post_import_hook(hook, home)
 
 
 def _watch(homes: Any, name: str, method: str, stage: str) -> None:
@@ -76,7 +92,7 @@ def _preparation(module: Any) -> None:
 
 _watch(("vllm.multimodal.image", "vllm.multimodal.media.image"), "ImageMediaIO", "load_base64", "decoding")
 _watch(("vllm.multimodal.video", "vllm.multimodal.media.video"), "VideoMediaIO", "load_base64", "decoding")
-_RUNNERS = ("vllm.v1.worker.gpu.mm.encoder_runner", "vllm.v1.worker.cpu.encoder_runner")
-_watch(_RUNNERS, "EncoderRunner", "execute_mm_encoder", "encoder")
-_watch(("vllm.v1.worker.gpu_model_runner",), "GPUModelRunner", "_execute_mm_encoder", "encoder")
+_time_the_encoder("vllm.v1.worker.gpu.mm.encoder_runner", "EncoderRunner", "execute_mm_encoder")
+_time_the_encoder("vllm.v1.worker.cpu.encoder_runner", "EncoderRunner", "execute_mm_encoder")
+_time_the_encoder("vllm.v1.worker.gpu_model_runner", "GPUModelRunner", "_execute_mm_encoder")
 wrapt.register_post_import_hook(_preparation, "vllm.multimodal.processing")

@@ -89,11 +89,11 @@ def route(edits: Edits, find: FindEncoder) -> None:
         edits.wrap(module.GPUModelRunner, OLD_PROFILE, partial(_old_runner_call, find, batch, "warm_up"))
 
 
-def enclose(edits: Edits, context: Callable[[torch.device], AbstractContextManager[None]]) -> None:
+def enclose(edits: Edits, context: Callable[[], AbstractContextManager[None]]) -> None:
     """Run each call of an EncoderRunner in `context`. vLLM's encoder graphs replay there without the model's method."""
 
     def encode(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
-        with context(runner.device):
+        with context():
             return original(runner, *args, **kwargs)
 
     for runner_class in _classes():

@@ -161,19 +161,21 @@ def _time_the_encoder(model: Any, device: Any, edits: Edits) -> None:
     from ..compat import encoder_runner
 
     @contextmanager
-    def timed(device: Any) -> Iterator[None]:
+    def timed() -> Iterator[None]:
         with ExitStack() as stack:
             with edits.fall_back_on_error():
                 if edits.active:
                     stack.enter_context(timer.timing(device))
             yield
+            with edits.fall_back_on_error():
+                stack.close()
 
     if method := encoder_runner.model_method(model):
         stock = getattr(model, method)
 
         @functools.wraps(stock)
         def encode(*args: Any, **kwargs: Any) -> Any:
-            with timed(device):
+            with timed():
                 return stock(*args, **kwargs)
 
         apply_overrides([Override(model, method, encode)])

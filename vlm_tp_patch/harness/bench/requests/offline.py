@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import os
 import time
+from pathlib import Path
 from typing import Any
 
 from ... import engine_options, runners
@@ -14,14 +16,20 @@ from .session import Figures
 from .sides import Side
 from .workloads import LOAD_FACTOR, QUESTION
 
+STARTED = "started"  # written among the stages
 WARM_UP = 8  # images
 
 
 def measure(deployment: Deployment, side: Side, picture: traffic.Picture, count: int) -> Figures:
-    """Return one round's figures, with the engine's `start_up_s` and `kv_cache_tokens`. Raises ValueError."""
+    """Return a round's figures, with `start_up_s` and `kv_cache_tokens`. Raises ValueError or DidNotStart."""
     job = _generate, deployment, deployment.words_of(side), picture, LOAD_FACTOR * count
     with server.variables(deployment, side) as env:
-        return server.call(*job, env=env)
+        try:
+            return server.call(*job, env=env)
+        except ValueError as error:
+            if STARTED in Path(env[stages.VARIABLE]).read_text():
+                raise
+            raise server.DidNotStart(str(error)) from None
 
 
 def _generate(deployment: Deployment, words: list[str], picture: traffic.Picture, count: int) -> Figures:
@@ -33,6 +41,8 @@ def _generate(deployment: Deployment, words: list[str], picture: traffic.Picture
     args = {"model": deployment.model, "tensor_parallel_size": deployment.tp, **engine_options.parse(words)}
     llm = runners.start_engine({**args, "disable_log_stats": False})
     start_up = time.monotonic() - start
+    with open(os.environ[stages.VARIABLE], "a") as stage_file:
+        print(STARTED, start, start + start_up, file=stage_file)
     text = Template(llm.llm_engine.model_config, "").prompt(QUESTION["text"], [picture], []).text
 
     def images_per_s(size: int) -> float:

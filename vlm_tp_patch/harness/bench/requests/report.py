@@ -58,7 +58,14 @@ def _workload(row: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
         for stage in STAGES if figure == "first_token_ms" else ():
             cells.append((f"  {stage}", *(number(side.get("stages_ms", {}).get(stage), ".1f") for side in sides)))
             if stage == "prefill":
-                cells.append(("    of which encoder", *(number(side.get("encoder_ms"), ".1f") for side in sides)))
+                cells.append(
+                    (
+                        "    of which encoder"
+                        if any("prefill" in side.get("stages_ms", ()) for side in sides)
+                        else "  encoder",
+                        *(number(side.get("encoder_ms"), ".1f") for side in sides),
+                    )
+                )
     yield table((row["title"], *names), _filled(cells))
     for name, side in zip(names, sides):
         if "shortcuts" in side:

@@ -20,7 +20,6 @@ from .workloads import Workload
 
 T = TypeVar("T")
 WARM_UP = 8  # the `count` of the untimed run of each workload on a new server
-DEFAULT_METRICS_LAG = 11  # seconds: vLLM logs its statistics every 10
 Progress = Callable[[str], None]
 
 
@@ -43,6 +42,9 @@ class Results:
     rounds: dict[int, list[Figures]] = field(default_factory=dict)  # by the workload's index
     errors: dict[int, str] = field(default_factory=dict)  # why a workload has no figures
 
+    def is_due(self, index: int, round_number: int) -> bool:
+        return index not in self.errors and len(self.rounds.get(index, ())) <= round_number
+
 
 @dataclass
 class _Contender:
@@ -52,6 +54,7 @@ class _Contender:
     session: Session
     server: Server | None  # None if it is the user's
     warmed_up: set[int] = field(default_factory=set)
+    is_down: bool = False
 
 
 def on_own_servers(
@@ -60,14 +63,16 @@ def on_own_servers(
     if requests := [request for workload in schedule.workloads for request in workload.requests]:
         progress("checking the requests with vLLM's own schema")
         server.call(request_file.check_with_vllm, requests)
-    everyone = [Results(_with_best_flags(deployment, side, progress)) for side in sides]
-    needs_servers = any(workload.measure for workload in schedule.workloads)
-    if needs_servers and schedule.is_side_by_side:
+    everyone = [_with_best_flags(deployment, side, progress) for side in sides]
+    served = [index for index, workload in enumerate(schedule.workloads) if workload.measure]
+    if served and schedule.is_side_by_side:
         with ExitStack() as stack:
-            _take_turns(_start(stack, deployment, everyone, progress), range(schedule.rounds), schedule, progress)
+            contenders = _start(stack, deployment, [each for each in everyone if not each.error], progress)
+            _take_turns(contenders, range(schedule.rounds), schedule, progress)
     for number in range(schedule.rounds):
         for results in _rotated(everyone, number):
-            if needs_servers and not schedule.is_side_by_side and not results.error:
+            # A server that goes down in one workload is started again for the others.
+            while not (schedule.is_side_by_side or results.error) and any(results.is_due(i, number) for i in served):
                 with ExitStack() as stack:
                     _take_turns(_start(stack, deployment, [results], progress), [number], schedule, progress)
             if not results.error:
@@ -80,9 +85,9 @@ def on_running_servers(
 ) -> list[Results]:
     contenders = []
     for side in sides:
-        client = serving.Client(url=side.url, api_key=os.environ.get("VLLM_API_KEY", ""))
+        client = serving.Client(url=side.url, api_key=os.environ.get("VLLM_API_KEY", "").strip())
         try:
-            session = Session(client, model, None, DEFAULT_METRICS_LAG)
+            session = Session(client, model, None, server.DEFAULT_METRICS_LAG)
         except (OSError, http.client.HTTPException) as error:
             raise ValueError(f"{client.url} can't be reached: {error}") from None
         except serving.Refused as refusal:
@@ -92,12 +97,15 @@ def on_running_servers(
     return [contender.results for contender in contenders]
 
 
-def _with_best_flags(deployment: Deployment, side: Side, progress: Progress) -> Side:
+def _with_best_flags(deployment: Deployment, side: Side, progress: Progress) -> Results:
     if not side.has_best_flags:
-        return side
+        return Results(side)
     progress("finding the best flags for this vLLM and this model")
     job = best_flags.applied_to, side, deployment.model, deployment.words, "OMP_NUM_THREADS" in os.environ
-    return server.call(*job, env=side.env)
+    try:
+        return Results(server.call(*job, env=side.env))
+    except ValueError as error:
+        return Results(side, error=str(error))
 
 
 def _start(stack: ExitStack, deployment: Deployment, everyone: list[Results], progress: Progress) -> list[_Contender]:
@@ -125,7 +133,8 @@ def _take_turns(contenders: list[_Contender], rounds: Sequence[int], schedule: S
         for number in rounds if workload.measure and contenders else ():
             progress(f"round {number + 1} of {schedule.rounds}: {workload.title}")
             for contender in _rotated(contenders, number):
-                if index not in contender.results.errors:
+                can_restart = contender.is_down and contender.server and not schedule.is_side_by_side
+                if contender.results.is_due(index, number) and not can_restart:
                     _run(contender, index, schedule, counts_shortcuts=number == schedule.rounds - 1)
 
 
@@ -146,8 +155,13 @@ def _run(contender: _Contender, index: int, schedule: Schedule, counts_shortcuts
 def _cause(contender: _Contender, error: Exception) -> str:
     """Return why a workload failed. Once an engine has died, the client sees only that."""
     with suppress(OSError, ValueError, http.client.HTTPException):
-        contender.session.client.fetch("/health")
+        try:
+            contender.session.client.fetch("/health")
+        except serving.Refused as refusal:
+            if refusal.status >= 500:  # a gateway may have no /health
+                raise
         return str(error)
+    contender.is_down = True
     log = contender.server.running.log if contender.server else ""
     return f"the server is down: {(contender.server and contender.server.failure()) or causes.in_log(log) or error}"
 
@@ -159,6 +173,12 @@ def _run_offline(deployment: Deployment, results: Results, number: int, schedule
         progress(f"round {number + 1} of {schedule.rounds}: {workload.title}, {results.side.name}")
         try:
             figures = offline.measure(deployment, results.side, workload.picture, schedule.count)
+        except DidNotStart as cause:
+            if not results.start_up_s:
+                results.error = str(cause)
+                return
+            results.errors[index] = str(cause)
+            continue
         except ValueError as error:
             results.errors[index] = str(error)
             continue

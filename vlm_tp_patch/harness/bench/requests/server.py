@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .... import settings
+from ....patching.modules import source_path
 from ....preprocess import cores
 from ... import causes, environment, process, runners, serving
 from . import stages
@@ -23,6 +24,7 @@ from .sides import Side
 
 MODEL_NAME, START_TIMEOUT = "bench", 3600
 STATS_INTERVAL = 0.4  # seconds, after which a server asks its engine for the shim's counts
+DEFAULT_METRICS_LAG = 11  # seconds, since vLLM's own interval is 10
 
 
 class Deployment(NamedTuple):
@@ -33,7 +35,8 @@ class Deployment(NamedTuple):
     words: Sequence[str]
 
     def words_of(self, side: Side) -> list[str]:
-        return [*([] if environment.gpu_count() else ["--dtype=float32"]), *self.words, *side.words]
+        words = [*([] if environment.gpu_count() else ["--dtype=float32"]), *self.words, *side.words]
+        return [word for word in words if word.replace("_", "-") != "--disable-log-stats"]  # the stages need them
 
 
 class DidNotStart(Exception):
@@ -49,7 +52,7 @@ class Server:
         if not self.client.wait_for(self.running.is_alive, START_TIMEOUT):
             raise DidNotStart(self.failure() or f"no answer within {START_TIMEOUT} s")
         seconds = time.monotonic() - self.running.start
-        return Session(self.client, MODEL_NAME, self.stage_file, 2 * STATS_INTERVAL + 0.2), seconds
+        return Session(self.client, MODEL_NAME, self.stage_file, _metrics_lag()), seconds
 
     def failure(self) -> str:
         """Return why the server has ended, or "" if it has not."""
@@ -59,6 +62,11 @@ class Server:
             return causes.in_log(self.running.finish().log) or "the server has shut down"
         except process.RunFailed as failure:
             return causes.cause(failure)
+
+
+def _metrics_lag() -> float:
+    can_set_the_interval = "VLLM_LOG_STATS_INTERVAL" in Path(source_path("vllm.envs") or os.devnull).read_text("utf-8")
+    return 2 * STATS_INTERVAL + 0.2 if can_set_the_interval else DEFAULT_METRICS_LAG
 
 
 @contextmanager

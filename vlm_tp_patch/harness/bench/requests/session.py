@@ -8,8 +8,8 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +45,11 @@ class Session:
 
     def __init__(self, client: serving.Client, model: str | None, stage_file: Path | None, metrics_lag: float) -> None:
         self.client, self.stage_file, self.metrics_lag = client, stage_file, metrics_lag
-        served = {card["id"]: card for card in json.loads(client.fetch("/v1/models"))["data"]}
+        listing, served = client.fetch("/v1/models"), {}
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            served = {card["id"]: card for card in json.loads(listing)["data"]}
+        if not served:
+            raise ValueError(f"{client.url}/v1/models does not list models as vLLM does")
         if model and model not in served:
             raise ValueError(f"{client.url} serves {', '.join(served)}, and not {model}")
         self.model = model or next(iter(served))
@@ -86,10 +90,11 @@ class Session:
         return Timing(sent, *[time.monotonic()] * 2)
 
     def tokens(self, request: Encoded) -> Iterator[float]:
-        """Yield the moment at which each chunk of a streamed answer arrives. The first two come together."""
+        """Yield the moment at which each chunk of a streamed answer arrives, but for one that has only the role."""
         with contextlib.closing(self.client.events(request.path, request.body)) as events:
-            for _ in events:
-                yield time.monotonic()
+            for number, chunk in enumerate(events):
+                if number or not _is_only_the_role(chunk):
+                    yield time.monotonic()
 
     def in_turn(self, requests: Sequence[Encoded]) -> Figures:
         """Send one request after another. Return the median time to first token, and the mean of each stage."""
@@ -107,18 +112,16 @@ class Session:
 
     def at_once(self, requests: Sequence[Encoded], concurrency: int) -> tuple[float, list[Timing]]:
         """Keep `concurrency` requests in flight. Return the requests answered in a second, and each one's times."""
-        start, pool = time.monotonic(), ThreadPoolExecutor(concurrency)
-        try:
-            timings = list(pool.map(self.ask, requests))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        return len(requests) / (time.monotonic() - start), timings
+        with ThreadPool(concurrency) as pool:  # its threads are daemons, so a stuck server does not hold up Ctrl-C
+            start = time.monotonic()
+            timings = list(pool.imap_unordered(self.ask, requests))
+            return len(requests) / (time.monotonic() - start), timings
 
     def samples(self) -> list[stages.Sample]:
         """Return the server's metrics, or none if a proxy hides them."""
         try:
             return self.client.metrics()
-        except serving.Refused:
+        except ValueError:
             return []
 
     def with_shortcuts(self, measure: Callable[[], Figures]) -> Figures:
@@ -129,6 +132,11 @@ class Session:
         before, figures = stages.shortcuts(self.samples()) or {}, measure()
         time.sleep(self.metrics_lag)
         return {**figures, "shortcuts": stages.taken_since(before, self.samples())}
+
+
+def _is_only_the_role(chunk: bytes) -> bool:
+    choice: dict[str, Any] = next(iter(json.loads(chunk).get("choices") or ()), {})
+    return not (choice.get("finish_reason") or any(v for k, v in choice.get("delta", {}).items() if k != "role"))
 
 
 def _answer_ms(timings: Sequence[Timing]) -> Figures:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .... import settings
 
 STOCK, PATCHED, BEST_FLAGS = "stock", "patched", "best-flags"
+SECRET = r"(?i:key|token(?![si])|secret|password|credential)"  # in the name of a variable, an option or a field
 VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
@@ -24,15 +25,27 @@ class Side(NamedTuple):
     def describe(self) -> str:
         """Return what sets this side apart from stock, as for a shell, but without secrets."""
         variables = [f"{name}={value}" for name, value in self.env.items() if (name, value) != (settings.SWITCH, "0")]
-        text = shlex.join([*variables, *self.words])
-        return re.sub(r"(?i)((?:^| )'?\S*(?:key|token|secret|password)[= ])\S+", r"\1...", text)
+        return shlex.join(_without_secrets([*variables, *self.words]))
+
+
+def _without_secrets(words: Sequence[str]) -> Iterator[str]:
+    follows_a_secret_option = False
+    for word in words:
+        name, equals, _ = word.partition("=")
+        is_secret = bool(re.fullmatch(r"[\w.-]+", name) and re.search(SECRET, name))
+        if word.startswith("-"):
+            follows_a_secret_option = is_secret and not equals
+        elif follows_a_secret_option:
+            word = "..."
+        word = f"{name}=..." if is_secret and equals else re.sub(r"(?<=://)[^/\s]*@", "...@", word)
+        yield re.sub(rf'("[^"]*{SECRET}[^"]*"\s*:\s*)"[^"]*"', r'\1"..."', word)
 
 
 def own_sides(against: Sequence[str]) -> list[Side]:
     """Return stock, patched, and a peer for each `--against`."""
     sides = [Side(STOCK, env={settings.SWITCH: "0"}), Side(PATCHED, env={settings.SWITCH: "1"})]
     for number, line in enumerate(against, 1):
-        side = _peer(line, "against" if len(against) == 1 else f"against-{number}")
+        side = _peer(line, "peer" if len(against) == 1 else f"peer-{number}")
         is_the_preset = side.has_best_flags and not side.describe() and all(s.name != BEST_FLAGS for s in sides)
         sides.append(side._replace(name=BEST_FLAGS) if is_the_preset else side)
     return sides

@@ -49,7 +49,9 @@ def rows(workloads: Sequence[Workload], tp: int | None, everyone: Sequence[Resul
     found = []
     for index, workload in enumerate(workloads):
         errors = {each.side.name: each.errors[index] for each in everyone if index in each.errors}
-        measured = {each.side.name: each.rounds[index] for each in everyone if each.rounds.get(index)}
+        measured = {
+            each.side.name: each.rounds[index] for each in everyone if each.rounds.get(index) and not each.error
+        }
         measured = {name: rounds for name, rounds in measured.items() if name not in errors}
         ratios = _ratios(measured)
         speedup = next((each["ratio"] for each in ratios if (each["side"], each["against"]) == (PATCHED, STOCK)), None)

@@ -8,9 +8,9 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
+from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 from ... import environment, serving
@@ -120,7 +120,7 @@ def stalls(picture: Picture, session: Session, count: int) -> Figures:
         try:
             while not is_over.is_set():
                 last = None
-                for moment in islice(session.tokens(text), 1, None):  # the first chunk has only the role
+                for moment in session.tokens(text):
                     gaps.extend([(last, moment)] if last else [])
                     last = moment
                     has_begun.set()
@@ -129,8 +129,8 @@ def stalls(picture: Picture, session: Session, count: int) -> Figures:
         finally:
             has_begun.set()
 
-    with ThreadPoolExecutor(STREAMS) as pool:
-        streams, timings = [pool.submit(stream, event) for event in is_running], []
+    with ThreadPool(STREAMS) as pool:
+        streams, timings = [pool.apply_async(stream, [event]) for event in is_running], []
         try:
             for event in is_running:
                 event.wait()
@@ -140,8 +140,8 @@ def stalls(picture: Picture, session: Session, count: int) -> Figures:
                 timings.append(session.ask(request))
         finally:
             is_over.set()
-    for future in streams:
-        future.result()
+        for each in streams:
+            each.get()
     lengths = [end - begin for begin, end in gaps if end > start]
     during = ([end - begin for begin, end in gaps if begin < each.done and end > each.sent] for each in timings)
     longest = [max(each) for each in during if each]
