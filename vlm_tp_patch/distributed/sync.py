@@ -175,9 +175,9 @@ def cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def on_local_shard() -> AbstractContextManager[None]:
+def on_local_shard(is_local: bool = True) -> AbstractContextManager[None]:
     """Mark code that runs on this rank's shard of a batch. Peers may be idle, so nothing inside may wait for them."""
-    return scoped(_on_local_shard, True)
+    return scoped(_on_local_shard, is_local)
 
 
 def is_on_local_shard() -> bool:

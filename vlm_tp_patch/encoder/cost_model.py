@@ -61,6 +61,7 @@ class CostModel(NamedTuple):
     dtype: torch.dtype
     max_graphed: int = 0  # up to so many items on a rank replay CUDA graphs
     max_graphed_sequence_parallel: int = 0
+    has_tensor_parallel_graphs: bool = False
 
     def unsplit(self, sizes: Sequence[ItemSize]) -> float:
         replicated, split = self._compute(sizes)
@@ -83,7 +84,7 @@ class CostModel(NamedTuple):
         replicated, split = self._compute(sizes)
         traffic = 2 * self._bytes(sum(size.units for size in sizes), self.profile.all_reduce_width)
         link = self.profile.all_reduces * self.rates.latency + traffic / self.rates.bandwidth
-        launches = EAGER_LAUNCHES * (len(sizes) > self.max_graphed)
+        launches = 0 if self.has_tensor_parallel_graphs else EAGER_LAUNCHES
         total = self._with_launches(replicated + split / self.world_size, launches, link)
         return max(REQUIRED_GAIN * total, total - link / 2)
 

@@ -11,7 +11,7 @@ from ..distributed.sync import Retry, Unsupported
 from ..telemetry.events import TowerEvents
 from . import attend
 from .call import Call
-from .cuda_graph.tower_graphs import TowerGraphs
+from .cuda_graph.tower import TowerGraphs
 from .options import Options
 from .validate import user_hooks
 from .validate.guard import ModuleGuard
@@ -34,6 +34,11 @@ class LocalRunner:
         if self.guard.is_blank:
             self.guard.snapshot()
         (graphs or self.graphs).prepare(call, self.in_engine and not is_warm_up)
+
+    def agree_on_graphs(self, group: Group) -> None:
+        """Replay the sizes that have won their timing on all ranks. Every rank calls it."""
+        self.graphs.agree_on_sizes(group)
+        self.sequence_parallel_graphs.agree_on_sizes(group)
 
     def forget_validation(self) -> None:
         self.has_changed = False

@@ -43,6 +43,7 @@ class Tower:
         self.is_replicated = plan.mode == "data" and group.world_size > 1
         self.has_sequence_parallelism = self.is_replicated and options.mode == "auto"
         self.needs_warm_up = options.in_engine  # until all ranks have made a call together
+        self._has_agreed_on_graphs = False
         on_error = options.on_error if options.in_engine and not self.is_sharded else None
         self.executor = EncoderExecutor(group, events, on_error, self.is_sharded, is_timed=options.in_engine)
         self.local = LocalRunner(model, events, options, group.world_size)
@@ -75,6 +76,9 @@ class Tower:
         batch = TowerBatch(self.model, call, self.device, run_stock, self.needs_warm_up)
         with scoped(_inside_a_tower, True):
             output = self._execute(batch)
+        if not self._has_agreed_on_graphs and batch.device.type == "cuda" and not is_on_local_shard():
+            self._has_agreed_on_graphs = True
+            self.local.agree_on_graphs(self.group)
         self.needs_warm_up &= is_on_local_shard()  # a rank that was idle must not be the only one to warm up later
         return output
 

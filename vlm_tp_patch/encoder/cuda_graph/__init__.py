@@ -1,8 +1,12 @@
-"""Two systems of CUDA graphs. Neither captures a collective, so a rank that replays sends what an eager rank sends.
+"""CUDA graphs, for calls that take longer to launch than to run.
 
-block_graphs.py (with block_capture, block_signature and piecewise) serves the towers that `fast-kernels` speeds up,
-such as vLLM's native ones. It captures each block, once at start-up, at a fixed list of sizes.
+| File | Job |
+| --- | --- |
+| `tuning.py` | chooses the sizes: each has to fit in memory, pass validation, and win its own timing |
+| `graph.py` | captures and replays one call |
+| `signature.py` | which calls a graph can serve |
+| `functions.py` | the graphs of some functions at several sizes, with their static inputs |
+| `blocks.py`, `tower.py` | route calls to those: of each block in a list, or of a tower that takes a stack of images |
 
-tower_graphs.py (with tower_capture and cudnn) serves the timm and Transformers towers that we parallelize. It captures
-the tower's entire call, for a few images of one shape, and again if the model changes.
+vLLM's own graphs, of a whole encoder or of a prefill, go through `tuning.py` too.
 """

@@ -38,7 +38,10 @@ def linear_activation(x: torch.Tensor, linear: Any, activation: nn.Module) -> to
 
 
 def rotate_in_place(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
-    """Apply RoPE to q and k, in float32. `qkv`: contiguous (tokens, 3, heads, dim). `cos`, `sin`: (tokens, dim)."""
+    """Apply RoPE to q and k, in float32. `qkv`: contiguous (tokens, 3, heads, dim).
+
+    `cos`, `sin`: (tokens, dim), or (tokens, dim / 2) if both halves of a head turn by the same angles.
+    """
     if qkv.shape[-1] % 2 == 0 and (triton := _triton(qkv)):
         return triton.rotate_triton(qkv, cos.contiguous(), sin.contiguous())
     return rotate_plain(qkv, cos, sin)
@@ -46,6 +49,7 @@ def rotate_in_place(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> 
 
 def rotate_plain(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
     both = qkv[:, :2].float()
+    cos, sin = (table.repeat(1, qkv.shape[-1] // table.shape[1]) for table in (cos, sin))
     low, high = both.chunk(2, -1)
     qkv[:, :2] = both * cos[:, None, None].float() + torch.cat([-high, low], -1) * sin[:, None, None].float()
 

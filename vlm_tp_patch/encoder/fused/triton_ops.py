@@ -48,16 +48,23 @@ def _gelu(x, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _rotate(  # type: ignore[no-untyped-def]
-    qkv, cos, sin, HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    qkv,
+    cos,
+    sin,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    ANGLES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
     # One token. Its queries' and keys' heads follow each other, and column c turns with column c + HALF.
     token = tl.program_id(0).to(tl.int64)
     head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     inside = (head < 2 * HEADS) & (column < HALF)
-    at, angle = qkv + (token * 3 * HEADS + head) * 2 * HALF + column, token * 2 * HALF + column
+    at, angle = qkv + (token * 3 * HEADS + head) * 2 * HALF + column, token * ANGLES + column
     low, high = tl.load(at, inside).to(tl.float32), tl.load(at + HALF, inside).to(tl.float32)
-    cos_low, cos_high = tl.load(cos + angle, column < HALF), tl.load(cos + angle + HALF, column < HALF)
-    sin_low, sin_high = tl.load(sin + angle, column < HALF), tl.load(sin + angle + HALF, column < HALF)
+    cos_low, cos_high = tl.load(cos + angle, column < HALF), tl.load(cos + angle + (ANGLES - HALF), column < HALF)
+    sin_low, sin_high = tl.load(sin + angle, column < HALF), tl.load(sin + angle + (ANGLES - HALF), column < HALF)
     tl.store(at, low * cos_low.to(tl.float32) - high * sin_low.to(tl.float32), inside)
     tl.store(at + HALF, high * cos_high.to(tl.float32) + low * sin_high.to(tl.float32), inside)
 
@@ -70,7 +77,7 @@ def _power_of_2(at_least: int) -> int:
 def rotate_triton(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
     tokens, _, heads, width = qkv.shape
     rows, columns = _power_of_2(2 * heads), _power_of_2(width // 2)
-    _rotate[(tokens,)](qkv, cos, sin, heads, width // 2, rows, columns)
+    _rotate[(tokens,)](qkv, cos, sin, heads, width // 2, cos.shape[1], rows, columns)
 
 
 def gelu_triton(x: torch.Tensor) -> torch.Tensor:

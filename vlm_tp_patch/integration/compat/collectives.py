@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +44,24 @@ def single_rank_group() -> AbstractContextManager[None]:
     alone = copy.copy(parallel_state.get_tp_group())
     alone.world_size, alone.rank_in_group, alone.ranks = 1, 0, [alone.rank]
     return tp_group_replaced_by(alone)
+
+
+def current_group() -> Callable[[], AbstractContextManager[None]]:
+    """Return a context in which this thread has the TP group again that it has now."""
+    from vllm.distributed import parallel_state
+
+    return partial(tp_group_replaced_by, parallel_state.get_tp_group())
+
+
+@contextmanager
+def all_reduces_skipped() -> Iterator[None]:
+    """Let one rank try a sharded layer alone: it keeps its partial sums. Any other collective raises Unsupported."""
+    from vllm.distributed import parallel_state
+
+    skipping = copy.copy(parallel_state.get_tp_group())
+    skipping.all_reduce = lambda x: x
+    with collectives_forbidden(), tp_group_replaced_by(skipping):
+        yield
 
 
 def on_collective(callback: Callable[[], None] | None) -> AbstractContextManager[None]:

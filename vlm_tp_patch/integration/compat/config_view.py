@@ -57,7 +57,9 @@ class VllmConfigView:
     def allows_graphs(self) -> bool:
         """Whether CUDA graphs are allowed. They need the profiling run, in which their memory is counted."""
         eager = self.get("model_config.enforce_eager") or lookup(self.multimodal, "skip_mm_profiling")
-        return self.vllm_config is not None and not eager
+        mode = self.get("compilation_config.cudagraph_mode")
+        is_on_a_gpu = self.vllm_config is not None and self.get("device_config.device.type") in (None, "cuda")
+        return is_on_a_gpu and not eager and getattr(mode, "name", "") != "NONE"
 
     @property
     def owns_its_workers(self) -> bool:

@@ -20,6 +20,24 @@ def language_parts(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [part for part in parts if part is not None]
 
 
+def encoder_parts(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Return the largest submodules that hold no part of the language model: the towers and their projectors."""
+    language = set(language_parts(model))
+
+    def parts(module: torch.nn.Module) -> list[torch.nn.Module]:
+        if module in language or is_skipped(module):
+            return []
+        is_mixed = module is model or not language.isdisjoint(module.modules())
+        return [part for child in module.children() for part in parts(child)] if is_mixed else [module]
+
+    return parts(model)
+
+
+def treats_rows_alike(module: torch.nn.Module) -> bool:
+    """Rule out quantized layers, which may scale by all of their rows, and LoRA, which goes by the step's requests."""
+    return not any(holds_quantized(layer) or "LoRA" in type(layer).__name__ for layer in module.modules())
+
+
 def has_parallel_layers(module: torch.nn.Module) -> bool:
     return any(
         base.__module__.startswith("vllm.") and "Parallel" in base.__name__

@@ -8,18 +8,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from operator import itemgetter
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 
-from ...distributed.group import OutOfStep
-from ...distributed.sync import cause, run_at_startup, run_or_fall_back
-from ...encoder.cuda_graph.block_graphs import MIN_BUDGET, BlockGraphs
-from ...encoder.fused.mlp import Mlp
+from ...context import scoped
+from ...distributed.sync import run_at_startup, run_or_fall_back
 from ...encoder.overrides import Override, apply_overrides, is_our_override, overridden
 from ...encoder.tower import tower_of
 from ...patching.edits import Edits
@@ -27,19 +24,20 @@ from ...patching.modules import source_path
 from ...patching.patch import Absent
 from ...patching.registry import registry
 from ...telemetry.events import TowerEvents
-from ...telemetry.records import NO_GRAPHS, NO_PADDING, RUNS_AS_STOCK
-from ..compat import encoder_runner, graph_breaks, sample
-from ..compat.collectives import single_rank_group
+from ..compat import encoder_runner
 from ..compat.config_view import VllmConfigView
 from ..compat.fused_ops import FusedOps
-from ..compat.layers import holds_quantized, is_plain_linear, language_parts
+from ..compat.layers import is_plain_linear, language_parts, treats_rows_alike
 from ..compat.vllm_group import VllmGroup
 from ..model_build.stages import ModelBuild, add_stage
 from ..worker import memory
-from .native.encoder import replica_of
+from .fused_layers import FusedLayers
+from .graphs import EncoderGraphs
+from .graphs.capture import Capture
+from .native.encoder import native_encoder_of, replica_of
 
 PATCH, ATTRIBUTE = "fast-kernels", "_vlm_tp_kernels"
-SAMPLE_SIZE = 1792, 1792  # as many patches as the largest graph takes
+_on_replica: ContextVar[bool] = ContextVar("the replica's kernels are in force", default=False)
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
@@ -61,7 +59,7 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         )
         if replica := replica_of(model):
             replica.kernels = kernels.of_replica = FastKernels(replica.towers, config, edits, is_replicas=True)
-        memory.reserve(model, memory.Reservation(edits, kernels.capture))
+        memory.reserve(model, memory.Reservation(edits, functools.partial(kernels.capture, stock)))
         return model
 
     add_stage(loader, edits, stage, optional=True)
@@ -82,21 +80,29 @@ class FastKernels:
         self.model, self.config, self.edits, self.is_replicas = model, config, edits, is_replicas
         self.events = TowerEvents(PATCH, "the replica" if is_replicas else "the encoder")
         self.of_replica: FastKernels | None = None
-        self.block_graphs: list[BlockGraphs] = []
+        self.graphs = EncoderGraphs(self.events)
         self._fused_ops: FusedOps | None = None  # None before the first call
-        self._mlp_overrides: list[Override] = []
+        self._layer_overrides: list[Override] = []
 
     def run(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `stock` with the fast kernels. They send what stock's do, so one rank may drop them alone."""
+        """Call `stock` with the fast kernels. They send what stock's do, so one rank may drop them alone.
+
+        Graphs don't, so such a rank goes on replaying until the ranks have agreed that its encoder has changed.
+        """
         encode = functools.partial(stock, *args, **kwargs)
+        graphs = self.of_replica.graphs if self.of_replica and _on_replica.get() else self.graphs
 
         def fast() -> Any:
             with self.in_force():
-                return encode()
+                return graphs.encode(encode, {} if args else kwargs)
 
-        if not self.edits.active:
+        def give_up(error: Exception) -> None:
+            graphs.drop("the patch has failed")
+            self.edits.fail(error)
+
+        if not (self.edits.active or graphs.are_in_use):
             return encode()
-        return run_or_fall_back(VllmGroup(self.config), fast, encode, self.edits.fail)
+        return run_or_fall_back(VllmGroup(self.config), fast, encode, give_up)
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -104,10 +110,11 @@ class FastKernels:
         with ExitStack() as stack:
             with self.edits.fall_back_on_error():
                 if self.edits.active:
-                    fused_ops = self._fused_ops or self._find_modules()
-                    blocks = [override for graphs in self.block_graphs for override in graphs.overrides()]
-                    stack.enter_context(fused_ops.in_force())
-                    stack.enter_context(overridden(filter(self._may_apply, [*self._mlp_overrides, *blocks])))
+                    stack.enter_context((self._fused_ops or self._find_modules()).in_force())
+                    stack.enter_context(overridden(filter(self._may_apply, self._layer_overrides)))
+            stack.enter_context(overridden(filter(self._may_apply, self.graphs.begin_call())))
+            if self.is_replicas:
+                stack.enter_context(scoped(_on_replica, True))
             yield
 
     def _may_apply(self, override: Override) -> bool:
@@ -117,121 +124,42 @@ class FastKernels:
         return current is None or (self.is_replicas and is_the_shards)
 
     def drop_graphs(self, reason: str) -> None:
-        for graphs in self.block_graphs:
-            if graphs.sizes:
-                graphs.drop(reason)
+        self.graphs.drop(reason)
 
-    def capture(self, budget: int) -> int:
-        """Capture CUDA graphs for the blocks that have run, and for their replica. Return the bytes that they hold."""
+    def capture(self, stock: Callable[..., Any], budget: int) -> int:
+        """Capture CUDA graphs for the encoder `stock`, and for its replica. Return the bytes that they hold."""
         from vllm.distributed import get_pp_group
 
-        if not (get_pp_group().is_first_rank and torch.cuda.is_available()):
+        if not (get_pp_group().is_first_rank and self.config.allows_graphs):
             return 0
-        if self._fused_ops is None and self.config.allows_graphs:
-            self._encode_a_sample(budget)
-        replica = replica_of(self.model)
-        if not (replica and self.of_replica and replica.is_filled) or replica.has_other_layers():
-            return self._capture_blocks(budget, self.in_force)
+        capture = Capture(self.model, self.config, stock, budget)
+        with self.in_force():
+            if not self._holds_on_all_ranks(self.edits.active):
+                return 0
+            capture.for_the_model(self.graphs)
+        encoder, replica = native_encoder_of(self.model), replica_of(self.model)
+        if encoder and replica and self.of_replica:
+            if self._holds_on_all_ranks(replica.is_filled and not replica.has_other_layers()):
+                with replica.active(), self.in_force():
+                    if self._holds_on_all_ranks(self.edits.active):
+                        capture.for_the_replica(self.of_replica.graphs, self.graphs)
+            encoder.note_graphs(self.graphs.are_in_use, self.of_replica.graphs.are_in_use)
+        return capture.taken
 
-        @contextmanager
-        def on_replica() -> Iterator[None]:
-            with replica.active(), self.in_force():
-                yield
-
-        observed = {graphs.blocks: graphs for graphs in self.block_graphs}
-        with on_replica(), single_rank_group():  # the replica has not run yet, but its blocks get the same arguments
-            for graphs in self.of_replica.block_graphs:
-                if graphs.blocks in observed:
-                    graphs.observe_like(observed[graphs.blocks], graph_breaks.find())
-        taken = self._capture_blocks(budget, self.in_force)
-        return taken + self.of_replica._capture_blocks(budget - taken, on_replica)
-
-    def _capture_blocks(self, budget: int, as_in_a_call: Callable[[], AbstractContextManager[None]]) -> int:
-        group, taken = VllmGroup(self.config), 0
-
-        def capture(graphs: BlockGraphs) -> tuple[int, set[int]]:
-            with as_in_a_call():
-                return graphs.capture(budget - taken), graphs.sizes
-
-        for graphs in self.block_graphs:
-            (held, _), sizes = run_at_startup(group, functools.partial(capture, graphs), itemgetter(1), "capturing")
-            taken += held
-            graphs.keep(set.intersection(*sizes))
-            with as_in_a_call():
-                graphs.snapshot()
-        return taken
-
-    def _encode_a_sample(self, budget: int) -> None:
-        """Run the encoder, which some model runners leave out of their profiling. Two images show the batch axis."""
-        from PIL import Image
-
-        if not (sample.is_possible() and self.config.multimodal.get_limit_per_prompt("image")):
-            return
-        if budget < MIN_BUDGET:
-            return self.events.fell_back(f"it {NO_GRAPHS}", f"the KV cache can spare {budget / 1e6:.0f} MB")
-        device = next(self.model.parameters()).device
-
-        def prepare() -> Any:
-            return sample.item_of(self.config.get("model_config"), Image.new("RGB", SAMPLE_SIZE, "grey"))
-
-        def do_without(error: Exception) -> None:
-            self.events.fell_back(f"it {NO_GRAPHS}", f"a sample image raised {cause(error)}")
-
-        group = VllmGroup(self.config)
-        try:
-            item, _ = run_at_startup(group, prepare, what="preparing a sample image")
-        except OutOfStep:
-            raise
-        except Exception as error:
-            return do_without(error)
-        run_or_fall_back(group, lambda: sample.encode(self.model, [item, item], device), list, do_without)
+    def _holds_on_all_ranks(self, condition: bool) -> bool:
+        return all(run_at_startup(VllmGroup(self.config), lambda: condition, bool, "capturing CUDA graphs")[1])
 
     def _find_modules(self) -> FusedOps:
-        """Find the MLPs, the blocks and the fusable ops. Not before the first call: LoRA replaces layers."""
+        """Find the layers, the blocks and the fusable ops. Not before the first call: LoRA replaces layers."""
         modules = dict(self.model.named_modules(memo=set(language_parts(self.model))))
+        self._layer_overrides = FusedLayers(self.edits, self.events).overrides(modules.values())
         for name, module in modules.items():
-            if mlp := Mlp.of(module, _is_known_linear):
-                self._mlp_overrides.append(Override(module, "forward", functools.partial(self._run_mlp, mlp)))
             if self.config.allows_graphs and isinstance(module, nn.ModuleList) and _are_graphable_blocks(module):
-                if not any(name.startswith(f"{outer.name}.") for outer in self.block_graphs):
-                    self.block_graphs.append(BlockGraphs(name, module, self.events, graph_breaks.find, self.edits.fail))
+                self.graphs.add_blocks(name, module)
         self._fused_ops = FusedOps(modules.values(), self.config)
         return self._fused_ops
 
-    def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
-        fast = None
-        with self.edits.fall_back_on_error():
-            if len(args) == 1 and not kwargs and _suits_tensor_cores(args[0]) and mlp.is_unchanged():
-                if not (mlp.is_validated or torch.cuda.is_current_stream_capturing()):
-                    self._validate_mlp(mlp, args[0])
-                fast = mlp.prepare(args[0])
-        return fast() if fast else mlp.stock(*args, **kwargs)
-
-    def _validate_mlp(self, mlp: Mlp, like: torch.Tensor) -> None:
-        reason = "that changed its output in validation"
-        try:
-            with graph_breaks.find()(lambda _, x: x, False):
-                mlp.validate(like)
-        except Exception as error:
-            reason = f"its validation raised {cause(error)}"
-        if mlp.is_unaligned and not mlp.pads:
-            self.events.fell_back(f"{type(mlp.module).__name__} {NO_PADDING}", reason)
-        if mlp.gelu and not mlp.fuses:
-            self.events.fell_back(f"{type(mlp.module).__name__}'s GELU {RUNS_AS_STOCK}", reason)
-
-
-def _is_known_linear(layer: nn.Module) -> bool:
-    """Rule out other libraries' subclasses, which may do more than validation shows."""
-    return is_plain_linear(layer) and type(layer).forward.__module__.startswith(("torch.", "vllm."))
-
-
-def _suits_tensor_cores(x: Any) -> bool:
-    is_half = type(x) is torch.Tensor and x.dtype in (torch.float16, torch.bfloat16)
-    return is_half and x.is_cuda and x.dim() > 1 and x.numel() > 0 and not torch.is_autocast_enabled()
-
 
 def _are_graphable_blocks(blocks: nn.ModuleList) -> bool:
-    """Rule out quantized layers, which may scale by all of their rows, and LoRA, which goes by the step's requests."""
-    inner = list(blocks.modules())
-    is_plain = not any(holds_quantized(layer) or "LoRA" in type(layer).__name__ for layer in inner)
-    return len(blocks) > 1 and is_plain and sum(map(is_plain_linear, inner)) > 2 * len(blocks)  # more than an MLP's
+    linears = sum(map(is_plain_linear, blocks.modules()))
+    return len(blocks) > 1 and treats_rows_alike(blocks) and linears > 2 * len(blocks)  # more than an MLP's

@@ -10,7 +10,7 @@ import torch
 
 from ....distributed.sync import Retry, Unsupported, all_gather_values, cause, run_or_fall_back
 from ...batch import Batch
-from ...cuda_graph.block_graphs import paused
+from ...cuda_graph.pause import paused
 from ...replica import Replica
 from ...validate import precision
 from ..base import Offer, SharedState, not_applicable

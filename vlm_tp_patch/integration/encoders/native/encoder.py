@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from ....distributed.group import Group
 from ....distributed.sync import run_on_all_ranks, run_or_fall_back
 from ....encoder import pytree
 from ....encoder.batch import ItemBatch
-from ....encoder.cuda_graph.block_graphs import paused
+from ....encoder.cuda_graph.pause import paused
 from ....encoder.executor import EncoderExecutor
 from ....encoder.replica import NativeTower, Replica
 from ....encoder.strategies.base import Strategy
@@ -99,6 +100,15 @@ class NativeEncoder:
         """Give the replica's memory back to the device. The next data-parallel call, if any, gathers it again."""
         if self.on_replica:
             self.on_replica.replica.release()
+            self._update_cost_model(max_graphed=0)
+
+    def note_graphs(self, on_shard: bool, on_replica: bool) -> None:
+        """Tell the cost model which towers have CUDA graphs. Those cover all sizes that are bound by launches."""
+        self._update_cost_model(has_tensor_parallel_graphs=on_shard, max_graphed=sys.maxsize if on_replica else 0)
+
+    def _update_cost_model(self, **changes: Any) -> None:
+        profiled = self.executor.state.cost_models.profiled
+        profiled.update({modality: model._replace(**changes) for modality, model in profiled.items()})
 
     def _execute(self, modality: str, items: list[Item], encode: Encode, device: torch.device) -> list[torch.Tensor]:
         def encode_some(indices: list[int]) -> list[torch.Tensor]:

@@ -78,6 +78,10 @@ class TowerCalls:
         """Whether some tower's call has passed validation."""
         return self.executor.state.validations.has_result_of(BatchInvariance)
 
+    def takes_stacks(self, modality: str) -> bool:
+        """Return whether some tower's calls for `modality` are offered to the executor."""
+        return bool(self._takers.get(modality))
+
     def offered(self, modality: str) -> AbstractContextManager[None]:
         """Route the towers' calls to the executor, in an encoder call that all ranks make."""
         self._modality, towers = modality, self._takers.get(modality, [])

@@ -1,0 +1,85 @@
+"""Gives an encoder's MLPs and attention layers their faster forwards, each after a validation in its first call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...distributed.sync import cause
+from ...encoder.fused.mlp import Mlp
+from ...encoder.fused.rotary_attention import RotaryAttention
+from ...encoder.overrides import Override
+from ...patching.edits import Edits
+from ...telemetry.events import TowerEvents
+from ...telemetry.records import NO_PADDING, RUNS_AS_STOCK
+from ..compat.collectives import all_reduces_skipped
+from ..compat.layers import is_plain_linear
+
+
+class FusedLayers:
+    def __init__(self, edits: Edits, events: TowerEvents) -> None:
+        self.edits, self.events = edits, events
+
+    def overrides(self, modules: Iterable[nn.Module]) -> list[Override]:
+        found = []
+        for module in modules:
+            if (attention := RotaryAttention.of(module)) and sum(map(_is_known_linear, module.children())) == 2:
+                found.append(Override(module, "forward", partial(self._run_attention, attention)))
+            elif mlp := Mlp.of(module, _is_known_linear):
+                found.append(Override(module, "forward", partial(self._run_mlp, mlp)))
+        return found
+
+    def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
+        fast = None
+        with self.edits.fall_back_on_error():
+            if len(args) == 1 and not kwargs and _suits_tensor_cores(args[0]) and mlp.is_unchanged():
+                if not (mlp.is_validated or torch.cuda.is_current_stream_capturing()):
+                    self._validate_mlp(mlp, args[0])
+                fast = mlp.prepare(args[0])
+        return fast() if fast else mlp.stock(*args, **kwargs)
+
+    def _validate_mlp(self, mlp: Mlp, like: torch.Tensor) -> None:
+        reason = "that changed its output in validation"
+        try:
+            with all_reduces_skipped():
+                mlp.validate(like)
+        except Exception as error:
+            reason = f"its validation raised {cause(error)}"
+        if mlp.is_unaligned and not mlp.pads:
+            self.events.fell_back(f"{type(mlp.module).__name__} {NO_PADDING}", reason)
+        if mlp.gelu and not mlp.fuses:
+            self.events.fell_back(f"{type(mlp.module).__name__}'s GELU {RUNS_AS_STOCK}", reason)
+
+    def _run_attention(self, attention: RotaryAttention, *args: Any, **kwargs: Any) -> Any:
+        fast = None
+        with self.edits.fall_back_on_error():
+            arguments = attention.arguments(args, kwargs)
+            if arguments and _suits_tensor_cores(arguments["x"]):
+                if not (attention.is_validated or torch.cuda.is_current_stream_capturing()):
+                    self._validate_attention(attention, arguments)
+                fast = attention.prepare(arguments) if attention.fuses else None
+        return fast() if fast else attention.stock(*args, **kwargs)
+
+    def _validate_attention(self, attention: RotaryAttention, like: dict[str, Any]) -> None:
+        reason = "that changed its output in validation"
+        try:
+            with all_reduces_skipped():
+                attention.validate(like)
+        except Exception as error:
+            reason = f"its validation raised {cause(error)}"
+        if not attention.fuses:
+            self.events.fell_back(f"{type(attention.module).__name__}'s RoPE {RUNS_AS_STOCK}", reason)
+
+
+def _is_known_linear(layer: nn.Module) -> bool:
+    """Rule out other libraries' subclasses, which may do more than validation shows."""
+    return is_plain_linear(layer) and type(layer).forward.__module__.startswith(("torch.", "vllm."))
+
+
+def _suits_tensor_cores(x: Any) -> bool:
+    is_half = type(x) is torch.Tensor and x.dtype in (torch.float16, torch.bfloat16)
+    return is_half and x.is_cuda and x.dim() > 1 and x.numel() > 0 and not torch.is_autocast_enabled()

@@ -1,0 +1,123 @@
+"""The CUDA graphs of an encoder that `fast-kernels` serves: vLLM's of the whole encoder, or else ours of each block.
+
+They hold the encoder's all-reduces, on padded tensors, so all ranks have to replay alike. Whether graphs are stale
+is known to each rank alone. So a call that all ranks make goes by what they last agreed. While the GPU works, they
+check and agree again, and if a rank's graphs were stale, all repeat the call eagerly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ....distributed.group import Group
+from ....distributed.sync import all_gather_values, is_on_local_shard
+from ....encoder.cuda_graph.blocks import BlockGraphs
+from ....encoder.cuda_graph.pause import is_paused, paused
+from ....encoder.cuda_graph.staleness import StalenessCheck
+from ....encoder.overrides import Override
+from ....telemetry.events import TowerEvents
+from ....telemetry.records import NO_GRAPHS
+from ...compat import collectives
+from .whole_encoder import Inputs, WholeEncoderGraphs
+
+HOOKED, CHANGED = "it has hooks, which a replay would not call", "it has changed since they were captured"
+
+
+class EncoderGraphs:
+    """`capture.py` fills it, once. Hooks pause the graphs, and any other change drops them for good."""
+
+    def __init__(self, events: TowerEvents) -> None:
+        self.events = events
+        self.blocks: list[BlockGraphs] = []
+        self.whole: WholeEncoderGraphs | None = None
+        self.are_in_use = False  # the same on all ranks, for calls that all of them make
+        self._group, self._runs_alone = Group(), False
+        self._staleness: StalenessCheck | None = None
+        self._dropped = ""  # why this rank has freed its graphs
+        self._agreed_obstacle = ""
+        self._verdicts: dict[bool, bool] = {}  # whether the current call may replay: on a local shard, and outside one
+
+    def add_blocks(self, name: str, blocks: nn.ModuleList) -> None:
+        if not any(name.startswith(f"{outer.name}.") for outer in self.blocks):
+            self.blocks.append(BlockGraphs(name, blocks, collectives.current_group, self._may_replay))
+
+    def begin_call(self) -> list[Override]:
+        """Return the blocks' forwards for one call of the encoder."""
+        self._verdicts = {}
+        return [override for graphs in self.blocks for override in graphs.overrides()]
+
+    def put_in_use(self, group: Group, runs_alone: bool) -> None:
+        """Note the encoder's state, inside the overrides that later calls get. `runs_alone`: it has no collectives."""
+        roots: Sequence[nn.Module] = [each.blocks for each in self.blocks if each.graphs]
+        reads = [each.graphs.reads for each in self.blocks if each.graphs]
+        if self.whole:
+            roots, reads = [*self.whole.parts, *roots], [*reads, self.whole.reads]
+        if roots:
+            self._staleness = StalenessCheck(roots, reads)
+            self._group, self._runs_alone, self.are_in_use = group, runs_alone, True
+
+    def encode(self, eager: Callable[[], Any], inputs: Inputs) -> Any:
+        """Return the output of `eager`, the model's encoder on `inputs`. Its blocks replay by themselves."""
+        if not self.are_in_use or is_paused():
+            return eager()
+        whole = self.whole
+        output = whole.run(inputs) if whole and whole.serves(inputs) and self._may_replay() else eager()
+        if is_on_local_shard():
+            return output
+        reports = all_gather_values(self._group, (self._verdicts.get(False), self._obstacle()))
+        obstacles = [obstacle for _, obstacle in reports if obstacle]
+        self._agreed_obstacle = next((found for found in obstacles if found != HOOKED), HOOKED if obstacles else "")
+        if not self._agreed_obstacle:
+            return output
+        self.events.fell_back(f"it {NO_GRAPHS}", self._agreed_obstacle)
+        if self._agreed_obstacle != HOOKED:
+            self.drop(self._agreed_obstacle)
+            self.are_in_use = False
+        if not any(has_replayed for has_replayed, _ in reports):
+            return output
+        del output
+        with paused():
+            return eager()
+
+    def drop(self, reason: str) -> None:
+        """Free this rank's graphs. If they hold all-reduces, every rank has to."""
+        if self._staleness:
+            torch.cuda.synchronize()
+            self.whole, self._staleness, self._dropped = None, None, reason
+            for graphs in self.blocks:
+                graphs.drop()
+            torch.cuda.empty_cache()
+            self.events.fell_back(f"it {NO_GRAPHS}", reason)
+
+    def _may_replay(self) -> bool:
+        is_local = is_on_local_shard()
+        if is_paused():
+            return False
+        if is_local not in self._verdicts:
+            is_other_mode = torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing()
+            is_as_captured = torch.is_inference_mode_enabled() and not is_other_mode
+            self._verdicts[is_local] = is_as_captured and (self._is_fresh_here() if is_local else self._was_fresh())
+        return self._verdicts[is_local]
+
+    def _was_fresh(self) -> bool:
+        """Without peers, look for hooks now, so that those outside the graphs don't see the call twice."""
+        if self._group.world_size == 1:
+            return self._staleness is not None and not self._staleness.has_hooks()
+        return not self._agreed_obstacle
+
+    def _is_fresh_here(self) -> bool:
+        """Check before the replay, in a call that the peers have no part in."""
+        if not self._runs_alone:
+            return False
+        if obstacle := self._obstacle():
+            self.events.fell_back(f"it {NO_GRAPHS}", obstacle) if obstacle == HOOKED else self.drop(obstacle)
+        return not obstacle
+
+    def _obstacle(self) -> str:
+        if self._staleness is None:
+            return self._dropped
+        return HOOKED if self._staleness.has_hooks() else CHANGED if self._staleness.has_changed() else ""
