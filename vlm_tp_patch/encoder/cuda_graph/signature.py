@@ -101,7 +101,7 @@ class Signature(NamedTuple):
         def spec(value: Any) -> Any:
             if any(value is found for found in bounds):
                 return CuSeqlens(window, value.dtype)
-            if bounds and _is_integer_scalar(value) and int(value) == longest:
+            if bounds and _is_max_seqlen(value, longest):
                 return MaxSeqlen(window, getattr(value, "dtype", None))
             if pytree.is_constant(value):
                 return value
@@ -140,6 +140,8 @@ def _is_cu_seqlens(value: Any, tokens: int) -> bool:
     return is_vector and not value.is_floating_point() and value[0] == 0 and value[-1] == tokens
 
 
-def _is_integer_scalar(value: Any) -> bool:
-    is_tensor = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_floating_point()
-    return is_tensor or type(value) is int
+def _is_max_seqlen(value: Any, longest: int) -> bool:
+    """vLLM passes a tensor with 0 to a kernel that has no use for it."""
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1 and not value.is_floating_point() and int(value) in (0, longest)
+    return type(value) is int and value == longest

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from architectures.run import always_run_data_parallel
 from encoders import Encoder
 from faults import inject
-from native_models import native, qwen2_5
+from native_models import qwen2_5
+from support import engine_args
 from towers import error
 
 import vlm_tp_patch
@@ -79,7 +80,7 @@ def _through_hooks_and_changes(args, unwritten):
         found = {"one": encoder.replays(one), "video": encoder.replays(encoder.videos[:1])}
         found["three"] = encoder.replays(encoder.images[:3]), encoder.splits
         found["at start-up"] = list(encoder.fallbacks)
-        hook = blocks[1].register_forward_hook(lambda *_: calls.append(1)) if dist.get_rank() else None
+        hook = blocks[1].mlp.register_forward_hook(lambda *_: calls.append(1)) if dist.get_rank() else None
         encoder.step(one)
         found["hooked"] = len(calls), encoder.replays(one)
         if hook:
@@ -123,15 +124,14 @@ def test_in_data_mode_the_full_tower_replays_alone_and_in_step():
 
 def _stacked(args):
     with started(args) as encoder:
-        counts = [encoder.replays(encoder.images[:count]) for count in (1, 3)]
-        return counts, len(fast_kernels_of(encoder.model).graphs.blocks[0].blocks), encoder.fallbacks
+        graphs, count = fast_kernels_of(encoder.model).graphs, encoder.replays(encoder.images[:1])
+        return len(graphs.whole.sizes), count / len(graphs.blocks[0].blocks), encoder.splits, encoder.fallbacks
 
 
 @pytest.mark.slow
 def test_a_tower_whose_tiles_can_be_data_parallel_has_vllms_graph_for_one_and_ours_for_more():
-    args = {**native("gemma3"), "limit_mm_per_prompt": {"image": 4}}
-    for counts, blocks, fallbacks in two_ranks(_stacked, args):
-        assert counts == [1, blocks] and not fallbacks
+    args = engine_args("own-internvl", limit_mm_per_prompt={"image": 4, "video": 0})
+    assert two_ranks(_stacked, args) == [(1, 1, ["items"], [])] * 2
 
 
 def _after_an_error(args, place, rank):
