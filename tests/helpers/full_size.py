@@ -67,6 +67,25 @@ def gemma3_4b(folder):
     save(folder, "Gemma3", config, processor, "<image>")
 
 
+def llava_onevision_0_5b(folder):
+    """vLLM 0.36 has no encoder graphs for it."""
+    sizes = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 26, "num_attention_heads": 16}
+    vision = hf.SiglipVisionConfig(**sizes, patch_size=14, image_size=384, vision_use_head=False)
+    text = hf.Qwen2Config(**decoder(896, 4864, 24, 14, 2, vocab_size=152000, tie_word_embeddings=True))
+    grids, square = [[384 * a, 384 * b] for a in range(1, 7) for b in range(1, 7)], {"height": 384, "width": 384}
+    config = hf.LlavaOnevisionConfig(
+        text_config=text, vision_config=vision, image_token_index=4, video_token_index=5, image_grid_pinpoints=grids
+    )
+    processor = hf.LlavaOnevisionProcessor(
+        image_processor=hf.LlavaOnevisionImageProcessor(size=square, image_grid_pinpoints=grids),
+        video_processor=hf.LlavaOnevisionVideoProcessor(size=square),
+        tokenizer=tokenizer(["<image>", "<video>"]),
+        num_image_tokens=729,
+        vision_feature_select_strategy="full",
+    )
+    save(folder, "LlavaOnevision", config, processor, "<image>")
+
+
 def deepseek_vl2_tiny(folder):
     """It needs vLLM installed."""
     deepseek_vl2(folder)
@@ -83,7 +102,7 @@ def deepseek_vl2_tiny(folder):
 
 
 if __name__ == "__main__":
-    for model in qwen2_5_vl_7b, qwen3_vl_4b, gemma3_4b, deepseek_vl2_tiny:
+    for model in qwen2_5_vl_7b, qwen3_vl_4b, gemma3_4b, llava_onevision_0_5b, deepseek_vl2_tiny:
         if model.__name__ in sys.argv[2:] or not sys.argv[2:]:
             Path(sys.argv[1], model.__name__).mkdir(parents=True, exist_ok=True)
             model(Path(sys.argv[1], model.__name__))

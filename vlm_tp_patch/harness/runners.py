@@ -128,10 +128,13 @@ def engine_defaults() -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if name in known}
 
 
-def engine_config(engine_args: Mapping[str, Any]) -> Any:
+def engine_config(engine_args: Mapping[str, Any], as_server: bool = False) -> Any:
+    """`as_server` gives it the batch sizes that `vllm serve` has by default."""
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
 
-    return EngineArgs(**{**engine_defaults(), **engine_args}).create_engine_config()
+    context = [UsageContext.OPENAI_API_SERVER] if as_server else []
+    return EngineArgs(**{**engine_defaults(), **engine_args}).create_engine_config(*context)
 
 
 def start_engine(engine_args: Mapping[str, Any]) -> Any:

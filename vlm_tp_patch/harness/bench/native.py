@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import copy
 import gc
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ...distributed.group import Group, TorchGroup
 from ...encoder.overrides import Override, overridden
-from ...encoder.strategies.data_parallel.on_replica import OnReplica
 from ...integration.compat import sample
 from ...integration.compat.encoder_runner import Item
-from ...integration.compat.vllm_group import VllmGroup
 from ...integration.encoders import data_flag
 from ...integration.encoders.native.encoder import native_encoder_of
 from ...integration.encoders.native.full_build import SPLIT_BY_ANOTHER_PATCH
@@ -28,12 +25,12 @@ from ...patching.edits import Edits
 from ...patching.registry import registry
 from ...telemetry import events, records
 from .. import images, model_level, runners
-from .projection import ProjectedGroup
+from . import stock_graphs, variants
+from .first_rank import pretend_peers
+from .projection import SpinningGroup
 from .subject import PACKED_SIZE, Load
-from .timing import STOCK, median_ms
-
-STOCK_DATA = "stock with its data flag"
-Figures = list[dict[str, Any]]  # for each load
+from .timing import median_ms
+from .variants import BUILDS, DATA, PATCHED, STOCK, Cell, Figures
 
 
 def has_native_tower(engine_args: Mapping[str, Any]) -> bool:
@@ -48,19 +45,17 @@ def has_native_tower(engine_args: Mapping[str, Any]) -> bool:
     return not (data_flag.tower_patch(name) or name in SPLIT_BY_ANOTHER_PATCH or name.startswith("MiniCPM"))
 
 
-def projected(engine_args: Mapping[str, Any], sizes: Sequence[int], loads: Sequence[Load], with_stock: bool) -> Any:
-    """Time the first rank of each TP size on one GPU. Return {variant: {size: figures}}."""
-    torch.cuda.set_device(0)
+def projected(engine_args: Mapping[str, Any], loads: Sequence[Load], cells: list[Cell], journal: Path) -> None:
+    """Time the first rank of each cell's TP size, in this process alone."""
+    if torch.cuda.is_available():
+        torch.cuda.set_device(0)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    return _variants(engine_args, [ProjectedGroup(size) for size in sizes], loads, with_stock)
+    measure(engine_args, loads, cells, journal)
 
 
-def on_real_ranks(engine_args: Mapping[str, Any], loads: Sequence[Load], with_stock: bool) -> Any:
-    return _variants(engine_args, [TorchGroup()], loads, with_stock)
-
-
-def _variants(engine_args: Mapping[str, Any], groups: Sequence[Group], loads: Sequence[Load], with_stock: bool) -> Any:
-    config = runners.engine_config({**engine_args, "load_format": "dummy"})
+def measure(engine_args: Mapping[str, Any], loads: Sequence[Load], cells: list[Cell], journal: Path) -> None:
+    """Time `cells` on torch.distributed's ranks, and note their figures. A rank that is alone pretends its peers."""
+    config = runners.engine_config({**engine_args, "load_format": "dummy"}, as_server=True)
     config.model_config.multimodal_config.mm_encoder_only = True  # as an option, it would change the compilation
     config.parallel_config.tensor_parallel_size = dist.get_world_size()
     with model_level.current(config):
@@ -68,22 +63,26 @@ def _variants(engine_args: Mapping[str, Any], groups: Sequence[Group], loads: Se
     if priorities := getattr(getattr(config, "kernel_config", None), "ir_op_priority", None):
         priorities.set_default()  # as a worker does
     calls = [items_of(config, load) for load in loads]
-    results = {"patched": {group.world_size: _measure(config, group, calls) for group in groups}}
-    if with_stock:
-        registry.uninstall()
-        results[STOCK] = {group.world_size: _measure(config, group, calls) for group in groups}
-        if getattr(config.model_config._model_info, data_flag.DATA_FLAG, False) and _has_data_mode(config):
-            config.model_config.multimodal_config.mm_encoder_tp_mode = "data"
-            results[STOCK_DATA] = {
-                group.world_size: _measure(config, group, calls) for group in groups if group.world_size > 1
-            }
-    return results
+    build_of = {variant: build for build, shared in BUILDS.items() for variant in shared}
+    for (build, tp), wanted in itertools.groupby(cells, lambda cell: (build_of[cell[0]], cell[1])):
+        if build != PATCHED:
+            registry.uninstall()
+        with Edits() as edits:
+            edits.set(config.parallel_config, "tensor_parallel_size", tp)
+            if dist.get_world_size() < tp:
+                pretend_peers(SpinningGroup(tp), edits)
+            if build == DATA:
+                edits.set(config.model_config.multimodal_config, "mm_encoder_tp_mode", "data")
+            for variant, figures in _time_build(config, build, [variant for variant, _ in wanted], calls):
+                if dist.get_rank() == 0:
+                    variants.note(journal, (variant, tp), figures)
 
 
 def _has_data_mode(config: Any) -> bool:
     from vllm.model_executor.model_loader import get_model_architecture
 
-    return bool(getattr(get_model_architecture(config.model_config)[0], "supports_encoder_tp_data", False))
+    is_declared = getattr(config.model_config._model_info, data_flag.DATA_FLAG, False)
+    return is_declared and getattr(get_model_architecture(config.model_config)[0], "supports_encoder_tp_data", False)
 
 
 def items_of(config: Any, load: Load) -> list[Item]:
@@ -95,12 +94,16 @@ def items_of(config: Any, load: Load) -> list[Item]:
     return [("image", item)] * load.items
 
 
-def _measure(config: Any, group: Group, calls: Sequence[list[Item]]) -> Figures:
+def _time_build(config: Any, build: str, wanted: list[str], calls: list[list[Item]]) -> Iterator[tuple[str, Figures]]:
+    """Build the model once, and yield the figures of each of the `wanted` variants."""
+    if build == DATA and not _has_data_mode(config):
+        yield from dict.fromkeys(wanted).items()
+        return
     device, on_gpu = torch.empty(0, device=config.device_config.device).device, torch.cuda.is_available()
     gc.collect()
     before, start = torch.cuda.memory_allocated() if on_gpu else 0, time.perf_counter()
     config.compilation_config.static_forward_context.clear()
-    with _as_first_rank(group, config), model_level.current(config):
+    with model_level.current(config):
         model = model_level.get_model(config)
         encoder = native_encoder_of(model)
 
@@ -112,10 +115,22 @@ def _measure(config: Any, group: Group, calls: Sequence[list[Item]]) -> Figures:
             weights = sum(param.nbytes for param in model.parameters() if not param.is_meta)
             common = {"setup_s": time.perf_counter() - start, "weights_mb": weights / 1e6, "kv_cache_mb": held / 1e6}
             run = (lambda items: encoder.execute(items, encode, device)) if encoder else encode
-            return [{**common, **_time(lambda: run(items), group, before)} for items in calls]  # noqa: B023
+            for variant in wanted:
+                if variant == build:
+                    yield variant, [{**common, **_time(partial(run, items), before)} for items in calls]
+                else:
+                    yield variant, _time_stock_graphs(config, model, device, calls)
 
 
-def _time(call: Callable[[], Any], group: Group, memory_before: int) -> dict[str, Any]:
+def _time_stock_graphs(config: Any, model: Any, device: torch.device, calls: list[list[Item]]) -> Figures:
+    if not stock_graphs.are_supported(model):
+        return None
+    graphs = stock_graphs.StockGraphs(config, model, device)
+    graphs.capture(calls)
+    return [{"replayed": graphs.replays(x), "ms": median_ms(partial(graphs.encode, x), True)} for x in calls]
+
+
+def _time(call: Callable[[], Any], memory_before: int) -> dict[str, Any]:
     published: list[records.Record] = []
     on_gpu = torch.cuda.is_available()
     if on_gpu:
@@ -124,37 +139,4 @@ def _time(call: Callable[[], Any], group: Group, memory_before: int) -> dict[str
         call()
     split = next((record.split for record in published if isinstance(record, records.CallRecord)), STOCK)
     peak = {"peak_mb": (torch.cuda.max_memory_allocated() - memory_before) / 1e6} if on_gpu else {}
-    return {"split": split, **peak, "ms": median_ms(call, on_gpu, group.clock)}
-
-
-@contextmanager
-def _as_first_rank(group: Group, config: Any) -> Iterator[None]:
-    """Make vLLM's TP group, and the shim's view of it, add published times to a projected group's clock."""
-    from vllm.distributed import parallel_state
-
-    def all_gather(local: torch.Tensor, dim: int = -1) -> torch.Tensor:
-        rows = local.new_empty(group.world_size, *local.shape)
-        group.all_gather_into(rows.view(-1).view(torch.uint8), local.contiguous().view(-1).view(torch.uint8))
-        return rows.movedim(0, dim % local.dim()).flatten(dim % local.dim(), dim % local.dim() + 1)
-
-    with Edits() as edits:
-        if isinstance(group, ProjectedGroup):
-            tp_group = copy.copy(parallel_state.get_tp_group())
-            tp_group.world_size, tp_group.ranks = group.world_size, list(range(group.world_size))
-            edits.set(parallel_state, "_TP", tp_group)
-            edits.set(config.parallel_config, "tensor_parallel_size", group.world_size)
-            edits.set(type(tp_group), "all_reduce", lambda self, x: group.all_reduce(x) if self.world_size > 1 else x)
-            edits.set(
-                type(tp_group), "all_gather", lambda self, x, dim=-1: all_gather(x, dim) if self.world_size > 1 else x
-            )
-            edits.set(
-                VllmGroup,
-                "all_gather_object",
-                lambda self, message: group.all_gather_object(message)[: self.world_size],
-            )
-            edits.set(VllmGroup, "all_gather_into", lambda _, rows, local: group.all_gather_into(rows, local))
-            edits.set(VllmGroup, "clock", lambda _: group.clock())
-            edits.set(VllmGroup, "barrier", lambda *_: None)
-            # Without peers, neither the replica nor stock's shard gives real features.
-            edits.set(OnReplica, "_compare_with_stock", lambda *_: None)
-        yield
+    return {"split": split, **peak, "ms": median_ms(call, on_gpu)}

@@ -1,11 +1,12 @@
-"""Simulates the busiest rank of a group on one GPU. Collectives are not run; their published times go on its clock."""
+"""Simulates the busiest rank of a group on one GPU. Collectives are not run, but take their published times."""
 
 from __future__ import annotations
 
 import bisect
+import functools
 import pickle
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +54,8 @@ MESSAGE = {2: 100, 4: 300, 8: 480}  # microseconds over gloo on loopback, measur
 
 
 class ProjectedGroup(Group):
+    """The first of `size` ranks. Its collectives' times go on its clock, so it is of no use inside a CUDA graph."""
+
     def __init__(self, size: int, link: Link = NVLINK) -> None:
         super().__init__(0, size)
         self.link, self.link_seconds = link, 0.0
@@ -73,20 +76,18 @@ class ProjectedGroup(Group):
         return time.perf_counter() + self.link_seconds
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        self._add(self.link.all_reduce, x.nbytes)
+        self.spend(self.link.all_reduce, x.nbytes)
         return x
 
     def all_gather_into(self, rows: torch.Tensor, local: torch.Tensor) -> None:
         """Fill `rows` with copies of `local`. That counts on top, but kernels would run faster on zeros."""
-        self._add(self.link.all_gather, rows.nbytes)
+        self.spend(self.link.all_gather, rows.nbytes)
         words = torch.int64 if local.nbytes % 8 == 0 else torch.uint8
         rows.view(words).view(self.world_size, -1).copy_(local.view(words))
 
     def all_gather_object(self, message: Any) -> list[Any]:
         """Answer for the peers after a delay that holds up the CPU, but not the kernels that are queued."""
-        end = time.perf_counter() + MESSAGE[self._published_size] / 1e6 * (self.world_size > 1)
-        while time.perf_counter() < end:
-            pass
+        _spin_on_host(MESSAGE[self._published_size] / 1e6 * (self.world_size > 1))
         payload = pickle.dumps(message)
         return [self._as_from(rank, pickle.loads(payload)) for rank in range(self.world_size)]
 
@@ -99,10 +100,52 @@ class ProjectedGroup(Group):
         specs = [x._replace(shape=(x.shape[0] // ours * theirs, *x.shape[1:])) for x in encoded.specs if theirs]
         return message._replace(message=encoded._replace(specs=specs))
 
-    def _add(self, table: Table, size: int) -> None:
-        """Add a collective's time to the clock, interpolated for `size` bytes."""
+    def spend(self, table: Table, size: int) -> None:
+        """Take a collective's time, interpolated for `size` bytes."""
         times, mib = table[self._published_size], size / 2**20
         i = min(bisect.bisect(MIB, mib), len(MIB) - 1)
-        self.link_seconds += (
-            times[i - 1] + (times[i] - times[i - 1]) * (mib - MIB[i - 1]) / (MIB[i] - MIB[i - 1])
-        ) / 1e6
+        self._wait((times[i - 1] + (times[i] - times[i - 1]) * (mib - MIB[i - 1]) / (MIB[i] - MIB[i - 1])) / 1e6)
+
+    def _wait(self, seconds: float) -> None:
+        self.link_seconds += seconds
+
+
+class SpinningGroup(ProjectedGroup):
+    """Its collectives are kernels that spin: a CUDA graph replays them, and slow launches hide them, as with NCCL's.
+
+    Create it outside any capture. Without a GPU, the host spins.
+    """
+
+    def __init__(self, size: int, link: Link = NVLINK) -> None:
+        super().__init__(size, link)
+        self._spin = _spin_on_device() if torch.cuda.is_available() else _spin_on_host
+
+    def _wait(self, seconds: float) -> None:
+        if self.world_size > 1:
+            self._spin(seconds)
+
+
+def _spin_on_host(seconds: float) -> None:
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
+@functools.cache
+def _spin_on_device() -> Callable[[float], None]:
+    """Calibrate torch's spin kernel, and return a function that queues it for so many seconds."""
+    long = 20_000_000  # cycles: about 10 ms
+
+    def seconds_each(cycles: int, count: int) -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(long)  # meanwhile the host queues the rest
+        start.record()
+        for _ in range(count):
+            torch.cuda._sleep(cycles)
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / count
+
+    rate = long / min(seconds_each(long, 1) for _ in range(5))
+    empty = min(seconds_each(1, 100) for _ in range(3))
+    return lambda seconds: torch.cuda._sleep(max(1, int((seconds - empty) * rate)))

@@ -5,15 +5,21 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ... import settings
 from .. import engine_options, environment, process
 from ..ranks import on_ranks
+from . import variants
 
 DEEPSEEK_TOWER = "vit_so400m_patch14_siglip_384.webli"
 Figures = dict[str, Any]
 Say = Callable[[str], None]
+FAILED: Figures = {"ms": None, "split": "-"}
+PEERS = {variants.DATA: "data_flag", variants.GRAPHS: "graph", variants.DATA_GRAPHS: "data_flag_graph"}
+PEER_KEYS = {"ms", "replayed"}  # a peer's figures stand among stock's, after its prefix
 
 
 def run(
@@ -37,10 +43,10 @@ def run(
     engine_args = None if subject.is_timm else _native_engine_args(subject, words, gpus)
     if engine_args:
         loads = [Load(count, size) for size in sizes or [PACKED_SIZE] for count in tiles or ((1, 8) if gpus else (2,))]
-        rows = _in_vllm(engine_args, tp_sizes, loads, modes, progress, gpus)
+        rows, errors = _in_vllm(engine_args, tp_sizes, loads, modes, progress, gpus)
     else:
         loads = [Load(count, size) for size in sizes or [None] for count in tiles or ((10, 2) if gpus else (2,))]
-        rows = _standalone(subject, tp_sizes, loads, modes, progress, gpus)
+        rows, errors = _standalone(subject, tp_sizes, loads, modes, progress, gpus), []
     return {
         "model": model,
         "dtype": subject.dtype,
@@ -49,12 +55,14 @@ def run(
         "torch": torch.__version__,
         "vllm": environment.version("vllm") if engine_args else None,
         "rows": rows,
+        "errors": errors,
     }
 
 
 def _row(load: Any, tp: int, mode: str, basis: str, before: Figures, after: Figures, floor: Any = None) -> Figures:
     facts = {"tiles": load.items, "size": load.size, "tp": tp, "mode": mode, "split": after["split"], "basis": basis}
-    return {**facts, "speedup": before["ms"] / after["ms"], "floor_ms": floor, "stock": before, "patched": after}
+    speedup = before["ms"] and after["ms"] and before["ms"] / after["ms"]
+    return {**facts, "speedup": speedup, "floor_ms": floor, "stock": before, "patched": after}
 
 
 def _native_engine_args(subject: Any, words: Sequence[str], gpus: int) -> dict[str, Any] | None:
@@ -72,28 +80,36 @@ def _native_engine_args(subject: Any, words: Sequence[str], gpus: int) -> dict[s
 
 def _in_vllm(
     engine_args: dict[str, Any], sizes: Sequence[int], loads: list[Any], modes: Sequence[str], progress: Say, gpus: int
-) -> list[Figures]:
+) -> tuple[list[Figures], list[str]]:
+    """Time a native tower. Return the rows, and the variants' failures."""
     from . import native
 
-    def measure(mode: str, with_stock: bool) -> Any:
-        progress(f"{mode}{' and stock' * with_stock}, in vLLM's native class")
-        env = {environment.RECORDS: "", settings.MODE: mode}
+    def run_cells(mode: str, cells: list[variants.Cell], journal: Path) -> None:
+        env, job = {environment.RECORDS: "", settings.MODE: mode}, (engine_args, loads, cells, journal)
         if gpus:
-            job = native.projected, engine_args, sizes, loads, with_stock
-            return process.call(*job, env=env, timeout=3600, on_gpu=True).value
-        found: dict[str, Any] = {}
-        for tp in sizes:
-            first, *_ = process.call(on_ranks, tp, native.on_real_ranks, engine_args, loads, with_stock, env=env).value
-            found = {variant: {**found.get(variant, {}), **figures} for variant, figures in first.items()}
-        return found
+            process.call(native.projected, *job, env=env, timeout=3600, on_gpu=True)
+        else:
+            process.call(on_ranks, cells[0][1], native.measure, *job, env=env)
 
-    results, rows = {mode: measure(mode, mode == modes[0]) for mode in modes}, []
-    stock, peer = results[modes[0]][native.STOCK], results[modes[0]].get(native.STOCK_DATA, {})
+    found: dict[str, dict[variants.Cell, Any]] = {mode: {} for mode in modes}
+    errors: list[str] = []
+    for mode in modes:
+        progress(f"{mode}{' and stock' * (mode == modes[0])}, in vLLM's native class")
+        for together in [sizes] if gpus else [[tp] for tp in sizes]:
+            figures, failures = variants.collect(partial(run_cells, mode), variants.cells(together, mode == modes[0]))
+            found[mode].update({cell: by_load for cell, by_load in figures.items() if by_load})
+            errors += failures
+    if not any(found.values()):
+        raise ValueError(f"{engine_args['model']} can't be timed: {errors[0]}")
+    rows = []
     for mode, (number, load), tp in itertools.product(modes, enumerate(loads), sizes):
-        before = {**stock[tp][number], **({"data_flag_ms": peer[tp][number]["ms"]} if tp in peer else {})}
-        basis = "projected" if gpus and tp > 1 else "measured"
-        rows.append(_row(load, tp, mode, basis, before, results[mode]["patched"][tp][number]))
-    return rows
+        stock = {variant: by_load[number] for (variant, size), by_load in found[modes[0]].items() if size == tp}
+        before = dict(stock.get(variants.STOCK, FAILED))
+        for variant in PEERS.keys() & stock.keys():
+            before.update({f"{PEERS[variant]}_{key}": stock[variant][key] for key in PEER_KEYS & stock[variant].keys()})
+        after = found[mode].get((variants.PATCHED, tp), [FAILED] * len(loads))[number]
+        rows.append(_row(load, tp, mode, "projected" if gpus and tp > 1 else "measured", before, after))
+    return rows, errors
 
 
 def _standalone(

@@ -22,9 +22,9 @@ from ...telemetry import events, records
 from . import stock
 from .projection import ProjectedGroup
 from .subject import Load, Subject
+from .variants import STOCK
 
 SECONDS_PER_FIGURE = 0.4
-STOCK = "stock"
 
 
 def _on_local_columns(method: Callable[..., Any], *inputs: torch.Tensor) -> Any:
