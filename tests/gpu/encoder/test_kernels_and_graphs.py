@@ -14,6 +14,7 @@ from towers import captured, compared, error, half_precision_ratio, photographs,
 import vlm_tp_patch
 from vlm_tp_patch.encoder.fused import ops
 from vlm_tp_patch.encoder.options import Options
+from vlm_tp_patch.encoder.tower import tower_of
 from vlm_tp_patch.encoder.tower_plan import plan_towers
 from vlm_tp_patch.harness import process
 from vlm_tp_patch.harness.bench import timing
@@ -99,7 +100,7 @@ def test_graphs_give_fresh_outputs_and_leave_other_shapes_to_eager():
         for n, side in [(2, 32), (2, 32), (1, 32), (10, 32), (11, 32), (2, 48)]
     ]
     outputs = [model.forward_features(x) for x in inputs]
-    assert sorted(captured(model).replays) == list(range(1, 11))
+    assert sorted(tower_of(model).local.graphs.sizes) == list(range(1, 11))
     assert error(outputs, [whole.forward_features(x) for x in inputs]) < 1e-5
 
 

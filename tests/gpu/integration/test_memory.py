@@ -14,6 +14,7 @@ from native_models import qwen2_5
 from test_native_towers_gpu import started
 from test_nccl import free_port, over_nccl, recorded
 
+from vlm_tp_patch.integration.compat.introspection import lookup
 from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
 from vlm_tp_patch.telemetry import records
 
@@ -32,16 +33,16 @@ def another_process_holds_all_but_8_gib():
 
 
 def _kv_cache(args, port, options):
-    """Return its tokens, the encoder's graphs, why it has none, and the share of it that the log says they take."""
+    """Return its tokens, whether the encoder has graphs or why not, and the share that the log says they take."""
     published, lines = recorded(), []
     logging.getLogger("vlm_tp_patch").addHandler(handler := logging.Handler())
     handler.emit = lambda record: lines.append(record.getMessage())
     llm = started(args, port, dtype="bfloat16", kv_cache_memory_bytes=None, **options)
-    [stacks] = llm.apply_model(lambda model: getattr(fast_kernels_of(model), "block_graphs", []))
+    [has_graphs] = llm.apply_model(lambda model: bool(lookup(fast_kernels_of(model), "graphs.are_in_use")))
     cache = llm.llm_engine.vllm_config.cache_config
     reasons = [record.reason for record in published if isinstance(record, records.Fallback)]
     logged = sum(int(own) / int(of) for own, of in re.findall(r"takes (\d+) MB of the KV cache's (\d+)", str(lines)))
-    return cache.num_gpu_blocks * cache.block_size, sum(len(stack.graphs) for stack in stacks), reasons, logged
+    return cache.num_gpu_blocks * cache.block_size, has_graphs, reasons, logged
 
 
 @pytest.mark.usefixtures("another_process_holds_all_but_8_gib")

@@ -5,11 +5,10 @@ import torch
 from architectures.run import always_run_data_parallel
 from native_models import qwen2_5
 from qwen import PLACEHOLDER
-from test_native_towers_gpu import COMPILED, started
+from test_native_towers_gpu import COMPILED, counting_replays, started
 from test_nccl import calls_in, free_port, over_nccl, recorded
 from towers import error
 
-from vlm_tp_patch.encoder.cuda_graph.piecewise import PiecewiseGraph
 from vlm_tp_patch.harness import Prompt, runners
 from vlm_tp_patch.harness.bench.native import items_of
 from vlm_tp_patch.harness.bench.subject import Load
@@ -17,7 +16,6 @@ from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
 from vlm_tp_patch.integration.compat import sample
 from vlm_tp_patch.integration.encoders.native.encoder import native_encoder_of, replica_of
-from vlm_tp_patch.patching.edits import Edits
 from vlm_tp_patch.telemetry import records
 
 pytestmark = pytest.mark.gpu
@@ -26,10 +24,9 @@ pytestmark = pytest.mark.gpu
 class Engine:
     def __init__(self, args, port, **changes):
         always_run_data_parallel()
-        self.published, self.replays = recorded(), []
+        self.published, self.replays = recorded(), counting_replays()
         self.llm = started(args, port, **changes)
         [self.model] = self.llm.apply_model(lambda model: model)
-        Edits().after(PiecewiseGraph, "__call__", self.replays.append)
 
     def encode(self, items):
         return sample.encode(self.model, items, torch.device("cuda", 0))

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import math
+import os
 import random
 
 import pytest
@@ -11,29 +13,45 @@ from native_models import native, qwen, qwen2_5
 from qwen import PLACEHOLDER
 from safetensors.torch import load_file
 from support import OFF
-from test_nccl import calls_in, free_port, over_nccl, recorded, start_engine
+from test_nccl import FEW_GRAPHS, calls_in, free_port, over_nccl, recorded, start_engine
 from towers import error
 
 from vlm_tp_patch.encoder import timer
-from vlm_tp_patch.encoder.cuda_graph import block_capture
-from vlm_tp_patch.encoder.cuda_graph.piecewise import PiecewiseGraph
+from vlm_tp_patch.encoder.cuda_graph import tuning
 from vlm_tp_patch.harness import Answer, compare_logprobs
 from vlm_tp_patch.harness.bench import native as native_bench
 from vlm_tp_patch.harness.bench.subject import Load
 from vlm_tp_patch.harness.images import pattern
 from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
+from vlm_tp_patch.integration.encoders.graphs import capture
 from vlm_tp_patch.patching.modules import source_path
 from vlm_tp_patch.telemetry import records, shortcuts
 
 pytestmark = pytest.mark.gpu
 MODELS = {"qwen2.5": qwen2_5, "qwen3": lambda: qwen(2), "gemma3": lambda: native("gemma3")}
-COMPILED = {"dtype": "bfloat16", "compilation_config": {"cudagraph_mode": "NONE"}}
+COMPILED = {"dtype": "bfloat16", "compilation_config": FEW_GRAPHS}
+OURS = {"ONLY_OUR_GRAPHS": "1"}  # as for a model or a release that has none of vLLM's
+KINDS = {"vLLM's": {}, "ours": OURS}
 
 
 def started(args, port, **changes):
     """With graphs of every size, so that no test depends on timing."""
-    block_capture.MAX_TIME_RATIO = float("inf")
+    tuning.MAX_TIME_RATIO, tuning.MAX_GROWTH, tuning.REPEATS = math.inf, math.inf, 1
+    if "ONLY_OUR_GRAPHS" in os.environ:
+        capture.make_manager = lambda *_: None
     return start_engine(args, port, **changes)
+
+
+def counting_replays():
+    """Return a list that grows with each replay of an encoder's graph."""
+    replays, took = [], shortcuts.took
+
+    def count(shortcut):
+        replays.extend([1] * (shortcut == shortcuts.CUDA_GRAPHS))
+        took(shortcut)
+
+    shortcuts.took = count
+    return replays
 
 
 def profiled(call):
@@ -70,16 +88,16 @@ def _features(args, port):
         return error(ours[:, :width].float(), exact) / error(stock[:, :width].float(), exact), stocks, launched
 
     results = [both(Load(*load)) for load in [(1, (60, 90)), (1, (420, 310)), (3, (150, 200)), (1, (880, 860))]]
-    stack = fast_kernels_of(model).block_graphs[0]
-    for weight in stack.blocks[1].parameters():
+    for weight in fast_kernels_of(model).graphs.blocks[0].blocks[1].parameters():
         weight.data = weight.data.clone()
-    results.append(both(Load(1, (60, 90))))
+    results.append([both(Load(1, (60, 90))) for _ in range(2)][-1])
     return results, [record.describe() for record in published if isinstance(record, records.Fallback)]
 
 
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", MODELS)
-def test_fast_kernels_keep_the_features(name):
-    [(results, fallbacks)] = over_nccl(1, _features, MODELS[name](), free_port())
+def test_fast_kernels_keep_the_features(name, kind):
+    [(results, fallbacks)] = over_nccl(1, _features, MODELS[name](), free_port(), env=KINDS[kind])
     ratios, stocks, ours = zip(*results)
     assert max(ratios) <= 1.5, ratios
     assert ["cudaGraphLaunch" in kernels for kernels in ours] == [True] * 4 + [False], fallbacks
@@ -88,6 +106,7 @@ def test_fast_kernels_keep_the_features(name):
         assert all("Gelu" in kernels for kernels in stocks) and "GeluCUDAKernel" not in " ".join(ours)
     if name == "qwen2.5":
         assert "rms_norm_kernel" in ours[-1] and "rms_norm_kernel" not in " ".join(stocks)
+        assert "_rotate" in ours[-1] and "_rotate" not in " ".join(stocks)
         assert "align" in stocks[3] and "align2" not in ours[3] and "align4" not in ours[3]
 
 
@@ -100,8 +119,7 @@ def _stream(args, port, placeholder):
     torch.cuda.synchronize()
     timer.settle()
     published[:] = [record for record in published if isinstance(record, records.Fallback)]  # the rest is start-up's
-    replays, replay = [], PiecewiseGraph.__call__
-    PiecewiseGraph.__call__ = lambda *args: replays.append(1) or replay(*args)
+    replays = counting_replays()
     picture = functools.cache(lambda seed: pattern(*random.Random(seed).choices(range(60, 200), k=2), seed))
 
     def step():
@@ -133,12 +151,13 @@ def _stream(args, port, placeholder):
 
 
 @pytest.mark.parametrize("runner", ["0", "1"] if source_path("vllm.v1.worker.gpu_model_runner") else ["1"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("name", "mode"), [("qwen2.5", "auto"), ("gemma3", "auto"), ("qwen2.5", "data")])
-def test_a_stream_of_requests_over_nccl(name, mode, runner):
+def test_a_stream_of_requests_over_nccl(name, mode, kind, runner):
     """In both model runners of a release that has two."""
     args, placeholder = MODELS[name](), "<image>" if name == "gemma3" else PLACEHOLDER
     [(wanted, *_)] = over_nccl(1, _stream, args, free_port(), placeholder, env=OFF)
-    env = {"VLM_TP_PATCH_MODE": mode, "VLLM_USE_V2_MODEL_RUNNER": runner}
+    env = {"VLM_TP_PATCH_MODE": mode, "VLLM_USE_V2_MODEL_RUNNER": runner, **KINDS[kind]}
     ranks = over_nccl(2, _stream, args, free_port(), placeholder, env=env)
     for answers, calls, times, fallbacks, replays in ranks:
         compare_logprobs(wanted, answers, tolerance=0.25, near_tie=0.25)
@@ -146,10 +165,11 @@ def test_a_stream_of_requests_over_nccl(name, mode, runner):
         assert replays and len(times) == len(calls) and 0 < min(times) and max(times) < 30
 
 
-def test_vllms_own_data_mode_gets_the_faster_kernels():
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_vllms_data_flag_both_ranks_replay(kind):
     [(wanted, *_)] = over_nccl(1, _stream, qwen2_5(), free_port(), PLACEHOLDER, env=OFF)
     args = {**qwen2_5(), "mm_encoder_tp_mode": "data"}
-    for answers, calls, _, fallbacks, replays in over_nccl(2, _stream, args, free_port(), PLACEHOLDER):
+    for answers, calls, _, fallbacks, replays in over_nccl(2, _stream, args, free_port(), PLACEHOLDER, env=KINDS[kind]):
         compare_logprobs(wanted, answers, tolerance=0.25, near_tie=0.25)
         assert replays and not calls and not fallbacks
 

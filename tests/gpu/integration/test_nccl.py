@@ -35,6 +35,7 @@ from vlm_tp_patch.integration.compat.flash_attn import packed_attention
 from vlm_tp_patch.telemetry import events, records
 
 pytestmark = pytest.mark.gpu
+FEW_GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1]}  # "NONE" would rule out ours
 LOOPBACK = {"NCCL_IB_DISABLE": "1", "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 
 
@@ -154,7 +155,7 @@ def start_engine(args, port, **changes):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), VLLM_ENABLE_V1_MULTIPROCESSING="0")
     options = {"distributed_executor_backend": "external_launcher", "seed": 0, "disable_custom_all_reduce": True}
     options.update(gpu_memory_utilization=0.03, kv_cache_memory_bytes=2**27, tensor_parallel_size=size, dtype="float16")
-    options.update(compilation_config={"mode": 0, "cudagraph_mode": "NONE"})
+    options.update(compilation_config={"mode": 0, **FEW_GRAPHS})
     return runners.start_engine({**args, **options, **changes})
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 from support import OFF, engine_args
+from test_nccl import FEW_GRAPHS
 from towers import captured
 
 from vlm_tp_patch.harness import compare_logprobs, process, runners
@@ -30,9 +31,7 @@ def _sleep_and_reload(args):
 
 def test_answers_survive_sleep_and_reload():
     options = {"gpu_memory_utilization": 0.1, "kv_cache_memory_bytes": 2**27, "enable_prefix_caching": False}
-    args = engine_args(
-        CASE.name, 1, dtype="float16", compilation_config={"mode": 0, "cudagraph_mode": "NONE"}, **options
-    )
+    args = engine_args(CASE.name, 1, dtype="float16", compilation_config={"mode": 0, **FEW_GRAPHS}, **options)
     env = {**CASE.env, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
     run = process.call(_sleep_and_reload, {**args, "enable_sleep_mode": True}, env=env, on_gpu=True)
     stock = process.call(runners.generate, args, CASE.prompts(), env={**env, **OFF}, on_gpu=True).value

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from architectures.run import always_run_data_parallel
 from encoders import Encoder
 from faults import inject
-from native_models import qwen2_5
-from support import engine_args
+from native_models import native, qwen2_5
 from towers import error
 
 import vlm_tp_patch
@@ -124,13 +123,13 @@ def test_in_data_mode_the_full_tower_replays_alone_and_in_step():
 
 def _stacked(args):
     with started(args) as encoder:
-        graphs, count = fast_kernels_of(encoder.model).graphs, encoder.replays(encoder.images[:1])
+        graphs, count = fast_kernels_of(encoder.model).graphs, encoder.replays(encoder.images[:3])
         return len(graphs.whole.sizes), count / len(graphs.blocks[0].blocks), encoder.splits, encoder.fallbacks
 
 
 @pytest.mark.slow
 def test_a_tower_whose_tiles_can_be_data_parallel_has_vllms_graph_for_one_and_ours_for_more():
-    args = engine_args("own-internvl", limit_mm_per_prompt={"image": 4, "video": 0})
+    args = {**native("gemma3"), "limit_mm_per_prompt": {"image": 4}, "mm_device_do_normalize": False}
     assert two_ranks(_stacked, args) == [(1, 1, ["items"], [])] * 2
 
 

@@ -5,10 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from vlm_tp_patch.distributed.sync import Unsupported
-from vlm_tp_patch.encoder.cuda_graph.block_signature import BlockSignature
 from vlm_tp_patch.encoder.fused.mlp import Mlp
-from vlm_tp_patch.integration.encoders.fast_kernels import _is_known_linear
+from vlm_tp_patch.integration.encoders.fused_layers import _is_known_linear
 
 
 class Gated(nn.Module):
@@ -98,39 +96,3 @@ def test_a_linear_layer_with_a_forward_of_its_own_is_not_bypassed():
     module = Plain()
     module.up = Adapted(16, 32)
     assert tried(module) is None
-
-
-def test_one_image_without_bounds_or_positions_is_taken_for_a_stack_of_images():
-    x = torch.zeros(1, 100, 8)
-    assert [signature.is_packed for signature in BlockSignature.candidates((x, None), ())] == [False, True]
-    assert [signature.is_packed for signature in BlockSignature.candidates((x, torch.tensor([0, 100])), ())] == [
-        True,
-        False,
-    ]
-
-
-def packed(tokens, *bounds):
-    return torch.zeros(tokens, 1, 8), torch.tensor([0, *bounds, tokens]), torch.zeros(tokens, 4), True
-
-
-def test_a_call_gets_the_next_graph_of_its_form_or_none():
-    signature = BlockSignature.candidates(packed(100, 40), ())[0]
-    sizes = {1: 512, 513: 1024, 16384: 16384, 16385: 0}
-    assert {tokens: signature.size_for(signature.rows_in(packed(tokens))) for tokens in sizes} == sizes
-    x, bounds, table, flag = packed(100)
-    others = (x.half(), bounds, table, flag), (x, bounds, table[:50], flag), (x, bounds, table, False)
-    assert [signature.matches(values, (), 100) for values in (packed(100), *others)] == [True, False, False, False]
-
-
-def test_a_trial_repeats_the_segments_that_were_seen():
-    assert BlockSignature.candidates(packed(100, 40), ())[0].specs[1].example(250).tolist() == [
-        0,
-        40,
-        100,
-        140,
-        200,
-        240,
-        250,
-    ]
-    with pytest.raises(Unsupported):
-        BlockSignature.candidates((torch.zeros(100, 8), torch.zeros(3, 3)), ())[0].specs[1].example(250)
