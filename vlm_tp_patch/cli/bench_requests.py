@@ -15,6 +15,7 @@ from ..preprocess import cores
 from .long_runs import CANNOT_RUN, OK, begin
 
 DEFAULT_ROUNDS = 3
+OLDEST_PROJECTED = 0, 36
 Found = dict[Any, list[Results]]  # by TP size, which is None for running servers
 
 
@@ -29,7 +30,7 @@ def command(args: argparse.Namespace) -> int:
     schedule = Schedule(chosen, args.requests, args.rounds or DEFAULT_ROUNDS, args.side_by_side)
     found = _running_servers(args, schedule) if args.base_url else _own_servers(args, schedule)
 
-    sides = [side for tp, everyone in found.items() for side in summary.sides(tp, everyone)]
+    sides = [{**side, **_basis(tp)} for tp, everyone in found.items() for side in summary.sides(tp, everyone)]
     if not any(results.rounds or results.errors for everyone in found.values() for results in everyone):
         raise ValueError(
             "; ".join(f"{each['name']} did not start at TP={each['tp']}: {each['error']}" for each in sides)
@@ -39,8 +40,8 @@ def command(args: argparse.Namespace) -> int:
         "vllm": None if args.base_url else environment.version("vllm"),
         "device": None if args.base_url else "GPU" if environment.gpu_count() else "CPU stand-in",
         **{"cores": cores.usable(), "requests": schedule.count, "concurrency": workloads.CONCURRENCY},
-        **{"rounds": schedule.rounds, "side_by_side": schedule.is_side_by_side, "basis": "measured", "sides": sides},
-        "rows": [row for tp, everyone in found.items() for row in summary.rows(chosen, tp, everyone)],
+        **{"rounds": schedule.rounds, "side_by_side": schedule.is_side_by_side, **_basis(*found), "sides": sides},
+        "rows": [{**row, **_basis(tp)} for tp, everyone in found.items() for row in summary.rows(chosen, tp, everyone)],
     }
     print(json.dumps(result, indent=2) if args.json else report.text(result))
     has_failed = any(side["error"] and side["name"] != STOCK for side in sides)
@@ -50,14 +51,25 @@ def command(args: argparse.Namespace) -> int:
 def _own_servers(args: argparse.Namespace, schedule: Schedule) -> Found:
     sides, sizes = own_sides(args.against), args.tp or [1]
     progress, gpus = begin("vllm"), environment.gpu_count()
-    if 0 < gpus < max(sizes):
-        raise ValueError(f"TP={max(sizes)} needs as many GPUs, and this machine has {gpus}")
+    if any(map(_is_projected, sizes)) and environment.release() < OLDEST_PROJECTED:
+        raise ValueError(
+            f"TP={max(sizes)} needs as many GPUs, and this machine has {gpus}; a projection needs vLLM 0.36 or later"
+        )
     if gpus and args.side_by_side and not any("kv-cache-memory" in word.replace("_", "-") for word in args.rest):
         raise ValueError(
             "--side-by-side needs --kv-cache-memory-bytes after `--`, or each server counts the others' memory"
         )
     words = [*([f"--dtype={args.dtype}"] if args.dtype else []), *args.rest]
-    return {tp: rounds.on_own_servers(Deployment(args.model, tp, words), sides, schedule, progress) for tp in sizes}
+    deployments = [Deployment(args.model, tp, words, _is_projected(tp)) for tp in sizes]
+    return {each.tp: rounds.on_own_servers(each, sides, schedule, progress) for each in deployments}
+
+
+def _is_projected(tp: int | None) -> bool:
+    return tp is not None and 0 < environment.gpu_count() < tp
+
+
+def _basis(*sizes: int | None) -> dict[str, str]:
+    return {"basis": "projected" if any(map(_is_projected, sizes)) else "measured"}
 
 
 def _running_servers(args: argparse.Namespace, schedule: Schedule) -> Found:
@@ -66,5 +78,5 @@ def _running_servers(args: argparse.Namespace, schedule: Schedule) -> Found:
     urls = list(map(serving.base_url, args.base_url))
     if len(set(urls)) < len(urls):
         raise ValueError("--base-url names a server twice")
-    sides = [Side(url, url=url) for url in urls]
+    sides = [Side(url) for url in urls]
     return {None: rounds.on_running_servers(sides, args.model, schedule, begin("PIL", "prometheus_client"))}

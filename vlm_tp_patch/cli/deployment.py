@@ -56,8 +56,5 @@ def _pop_model(words: list[str]) -> list[str]:
     from .long_runs import begin
 
     begin("vllm")
-    try:
-        index = process.call(engine_options.model_position, words).value
-    except process.RunFailed as failure:
-        raise ValueError(str(failure).removeprefix("ValueError: ")) from failure
+    index = process.value_of(engine_options.model_position, words)
     return [] if index is None else [words.pop(index)]

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+from ..harness.environment import ASSIGNMENT
+
 SIZE = "--tensor-parallel-size"
 
 
@@ -28,7 +29,7 @@ def read(words: Sequence[str]) -> ServeLine:
     if len(words) == 1 and "vllm serve " in words[0]:
         words = shlex.split(words[0].replace("\\\n", " "))
     left = list(words[1:] if words and words[0] == "env" else words)
-    while left and (variable := VARIABLE.fullmatch(left[0])):
+    while left and (variable := ASSIGNMENT.fullmatch(left[0])):
         line.variables[variable[1]] = variable[2]
         del left[0]
     if length := _command_length(left):

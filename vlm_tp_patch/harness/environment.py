@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ QUIET = {
     "PYTHONUNBUFFERED": "1",
     "VLM_TP_HARNESS_TINY": "{}",
 }
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)  # of a variable, as in a shell
 CHECKPOINTS = "VLM_TP_HARNESS_CHECKPOINTS"
 RECORDS = "VLM_TP_HARNESS_RECORDS"  # a file; set it to "" where writing to it would disturb a timing
 LONGEST_TEMPORARY_PATH = 50  # vLLM's sockets go below it, and their paths may have 107 bytes

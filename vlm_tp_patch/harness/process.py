@@ -94,6 +94,14 @@ def call(
     return running.finish()
 
 
+def value_of(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Return the result of a `call`, or raise ValueError with the cause of its failure."""
+    try:
+        return call(function, *args, **options).value
+    except RunFailed as failure:
+        raise ValueError(causes.cause(failure).removeprefix("ValueError: ")) from failure
+
+
 @contextlib.contextmanager
 def started(
     function: Callable[..., Any], *args: Any, env: Mapping[str, str] | None = None, on_gpu: bool = False

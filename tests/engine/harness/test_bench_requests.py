@@ -49,7 +49,7 @@ def request_file(folder, *contents, **options):
 
 
 # Name -> the requests of one round with a count of 1, the images or videos among them, those seen before, and figures.
-IN_TURN = {"first_token_ms", "stages_ms", "encoder_ms"}
+IN_TURN = {"first_token_ms", "engine_ms", "stages_ms", "encoder_ms"}
 WORKLOADS = {
     "small": (1, 1, 0, IN_TURN),
     "ordinary": (1, 1, 0, IN_TURN),
@@ -57,8 +57,8 @@ WORKLOADS = {
     "several": (1, 8, 0, IN_TURN),
     "chat": (7, 28, 21, IN_TURN),
     "video": (1, 1, 0, IN_TURN),
-    "load": (4, 4, 0, {"images_per_s"}),
-    "documents": (1, 1, 0, {"images_per_s", "first_token_ms", "answer_ms"}),
+    "load": (4, 4, 0, {"images_per_s", "engine_ms"}),
+    "documents": (1, 1, 0, {"images_per_s", "first_token_ms", "engine_ms", "answer_ms"}),
     "stalls": (1, 1, 0, {"stall_ms", "gap_ms", "first_token_ms"}),
 }
 
@@ -76,6 +76,7 @@ def test_a_workload_sends_its_traffic_and_only_a_chat_meets_the_cache(session, n
     if "stages_ms" in names:
         assert set(figures["stages_ms"]) == set(stages.STAGES) and min(figures["stages_ms"].values()) >= 0
         assert 0 < figures["encoder_ms"] < figures["stages_ms"]["prefill"]
+        assert figures["engine_ms"] < figures["first_token_ms"]
     assert figures.get("answer_ms", 1e9) > figures.get("first_token_ms", 0)
     assert figures.get("stall_ms", 1) > figures.get("gap_ms", 0)
 
@@ -142,6 +143,19 @@ def test_the_patched_side_runs_at_a_size_at_which_stock_does_not_start(bench):
     assert stock["error"] and "initialization failed" not in stock["error"] and patched["error"] is None
     assert row["stock"] is row["speedup"] is None and row["patched"]["first_token_ms"] > 0
     assert f"stock did not start: {stock['error']}" in report.text(result)
+
+
+def test_a_projection_divides_unequal_images_among_pretended_ranks(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr("vlm_tp_patch.cli.bench_requests._is_projected", lambda tp: True)
+    pictures = [serving.image_part(traffic.file_of(size)) for size in ((192, 192), (128, 128), (128, 96))]
+    options = ["--tp", 2, "--workload", request_file(tmp_path, pictures, max_tokens=2), "--rounds", 1]
+    result = bench("--requests", 1, "--model", qwen(3)["model"], *options, "--", *SMALL_ENGINE)
+    (stock, _), [row] = result["sides"], result["rows"]
+    assert "3 is not divisible by 2" in stock["error"] and row["patched"]["engine_ms"] > 0
+    assert row["patched"]["shortcuts"]["data_parallel"]
+    assert {each["basis"] for each in (result, row, stock)} == {"projected"} and "TP=2, projected" in report.text(
+        result
+    )
 
 
 def _stage_times_around_the_shim(path):

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from ...encoder.strategies.data_parallel.items import ItemDataParallel
 from ...encoder.strategies.data_parallel.on_replica import OnReplica
+from ...encoder.strategies.data_parallel.tower import TowerDataParallel
 from ...integration.compat.vllm_group import VllmGroup
 from ...patching.edits import Edits
 from .projection import SpinningGroup
@@ -23,6 +25,7 @@ def pretend_peers(group: SpinningGroup, edits: Edits) -> None:
     edits.set(coordinator, "ranks", list(range(group.world_size)))
     _replace_collectives(type(coordinator), group, edits)
     _replace_messages(group, edits)
+    _follow_shards(group, edits)
 
 
 def _replace_collectives(coordinator_class: type, group: SpinningGroup, edits: Edits) -> None:
@@ -57,3 +60,18 @@ def _replace_messages(group: SpinningGroup, edits: Edits) -> None:
     edits.set(VllmGroup, "all_are_failing", lambda _: True)
     # Without peers, neither the replica nor stock's shard gives real features.
     edits.set(OnReplica, "_compare_with_stock", lambda *_: None)
+
+
+def _follow_shards(group: SpinningGroup, edits: Edits) -> None:
+    """Tell `group` each rank's items in the shim's data-parallel calls, so that it can answer for the peers."""
+
+    def on_items(original: Any, strategy: Any, batch: Any, encode: Any, shards: Any) -> Any:
+        group.shards, group.costs = shards, batch.costs
+        return original(strategy, batch, encode, shards)
+
+    def on_tiles(original: Any, strategy: Any, batch: Any, call: Any, chosen: Any, shards: Any, layout: Any) -> Any:
+        group.shards = shards
+        return original(strategy, batch, call, chosen, shards, layout)
+
+    edits.wrap(ItemDataParallel, "_run", on_items)
+    edits.wrap(TowerDataParallel, "run_items", on_tiles)

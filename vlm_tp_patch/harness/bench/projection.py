@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...distributed.group import Group
+from ...distributed.ragged import TensorSpec
 from ...encoder.inspect.items import assign_items
 from ...encoder.strategies.data_parallel.tower import ShardOutput
 from ...encoder.tower import Tower
@@ -60,14 +61,15 @@ class ProjectedGroup(Group):
         super().__init__(0, size)
         self.link, self.link_seconds = link, 0.0
         self._published_size = min((n for n in MESSAGE if n >= size), default=max(MESSAGE))
-        self._shards: list[list[int]] = []
+        self.shards: list[list[int]] = []  # each rank's items in the latest data-parallel call
+        self.costs: Sequence[int] = ()  # of those items, if the encoder returns a tensor for each
 
     def follow(self, tower: Tower) -> None:
         """Watch the tower's data-parallel calls: to answer for the peers, this has to know which items each has."""
         run_items = tower.data_parallel.run_items
 
         def noting(batch: Any, call: Any, chosen: Sequence[int], shards: Any, layout: Any) -> Any:
-            self._shards = assign_items([1] * len(chosen), self.world_size)
+            self.shards = assign_items([1] * len(chosen), self.world_size)
             return run_items(batch, call, chosen, shards, layout)
 
         tower.data_parallel.run_items = noting  # type: ignore[method-assign]
@@ -92,13 +94,17 @@ class ProjectedGroup(Group):
         return [self._as_from(rank, pickle.loads(payload)) for rank in range(self.world_size)]
 
     def _as_from(self, rank: int, message: Any) -> Any:
-        """Return `message` as `rank` would send it, for equal items along each output's first axis."""
+        """Return `message` as `rank` would send it, if each output's first axis grows with the input."""
         encoded = getattr(message, "message", None)
-        if not isinstance(encoded, ShardOutput):
+        if rank and isinstance(encoded, ShardOutput):
+            theirs, ours = len(self.shards[rank]), len(self.shards[0])
+            encoded = encoded._replace(specs=[_scaled(spec, theirs, ours) for spec in encoded.specs if theirs])
+        elif rank and isinstance(encoded, list) and encoded and isinstance(encoded[0], TensorSpec):
+            ours = self.costs[self.shards[0][0]]
+            encoded = [_scaled(encoded[0], self.costs[item], ours) for item in self.shards[rank]]
+        else:
             return message
-        theirs, ours = len(self._shards[rank]), len(self._shards[0])
-        specs = [x._replace(shape=(x.shape[0] // ours * theirs, *x.shape[1:])) for x in encoded.specs if theirs]
-        return message._replace(message=encoded._replace(specs=specs))
+        return message._replace(message=encoded)
 
     def spend(self, table: Table, size: int) -> None:
         """Take a collective's time, interpolated for `size` bytes."""
@@ -123,6 +129,10 @@ class SpinningGroup(ProjectedGroup):
     def _wait(self, seconds: float) -> None:
         if self.world_size > 1:
             self._spin(seconds)
+
+
+def _scaled(spec: TensorSpec, theirs: int, ours: int) -> TensorSpec:
+    return spec._replace(shape=(round(spec.shape[0] * theirs / ours), *spec.shape[1:]))
 
 
 def _spin_on_host(seconds: float) -> None:

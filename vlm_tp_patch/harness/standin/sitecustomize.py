@@ -16,6 +16,8 @@ if os.environ.get("VLM_TP_HARNESS_TINY"):
     import tiny_timm  # noqa: F401
 if os.environ.get("VLM_TP_HARNESS_STAGES"):
     import stage_times  # noqa: F401
+if os.environ.get("VLM_TP_HARNESS_PROJECTED"):
+    import projected_ranks  # noqa: F401
 
 _here = [os.path.realpath(entry) for entry in sys.path].index(os.path.dirname(os.path.realpath(__file__)))
 _hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", sys.path[_here + 1 :])

@@ -13,6 +13,7 @@ from .summary import NOISE, UNKNOWN
 
 LABELS = {
     "first_token_ms": "first token, ms",
+    "engine_ms": "in the engine, to first token, ms",
     "answer_ms": "whole answer, ms",
     "images_per_s": "images/s at once",
     "requests_per_s": "requests/s at once",
@@ -24,7 +25,7 @@ LABELS = {
 
 
 def text(result: dict[str, Any]) -> str:
-    where = f"measured on the {result['device']}, {result['cores']} cores" if result["device"] else "measured"
+    where = f"{result['basis']} on the {result['device']}, {result['cores']} cores" if result["device"] else "measured"
     lines = [", ".join(filter(None, [result["model"], result["vllm"] and f"vLLM {result['vllm']}", where]))]
     for tp in dict.fromkeys(side["tp"] for side in result["sides"]):
         sides = [side for side in result["sides"] if side["tp"] == tp]
@@ -41,7 +42,7 @@ def _servers(sides: Sequence[dict[str, Any]], tp: int | None, is_side_by_side: b
         ("start-up, all at once, s" if is_side_by_side else "start-up, s", *(_mean(each[:1]) for each in starts)),
         ("  again, with compile caches", *(_mean(each[1:]) for each in starts)),
     ]
-    yield table((f"TP={tp}" if tp else "", *(side["name"] for side in sides)), _filled(cells))
+    yield table((f"TP={tp}{_label(sides[0])}" if tp else "", *(side["name"] for side in sides)), _filled(cells))
     for side in sides[2:] if tp else ():
         yield f"{side['name']}: {side['settings'] or 'as stock'}"
         yield from (f"  without {note}" for note in side["left_out"])
@@ -66,12 +67,16 @@ def _workload(row: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
                         *(number(side.get("encoder_ms"), ".1f") for side in sides),
                     )
                 )
-    yield table((row["title"], *names), _filled(cells))
+    yield table((row["title"] + _label(row), *names), _filled(cells))
     for name, side in zip(names, sides):
         if "shortcuts" in side:
             taken = ", ".join(f"{shortcut} {calls}" for shortcut, calls in sorted(side["shortcuts"].items()))
             yield f"{name}'s shortcuts, in calls of the last round: {taken or 'none'}"
     yield from (f"{name} failed: {error}" for name, error in row["errors"].items())
+
+
+def _label(side_or_row: dict[str, Any]) -> str:
+    return ", projected" * (side_or_row["basis"] == "projected")
 
 
 def _ratio(ratio: dict[str, Any] | None) -> str:
@@ -95,6 +100,8 @@ def _method(result: dict[str, Any]) -> Iterator[str]:
     else:
         yield f"Above 1x is faster. In brackets: the 95% interval from {result['rounds']} rounds; noise if it holds 1."
     yield "In a round, a time is the requests' median, and a stage is their mean."
+    if result["basis"] == "projected":
+        yield "projected: one real rank, plus published NCCL times for H100s with NVLink. All workers get the pixels."
     sides = [row[side["name"]] for row in result["rows"] for side in result["sides"] if row.get(side["name"])]
     if any(side.get(figure, 0) is None for side in sides for figure in ("p99_ms", "gap_p99_ms")):
         yield f"A 99th percentile is left out where a round has fewer than {MIN_FOR_P99} values."

@@ -85,7 +85,7 @@ def on_running_servers(
 ) -> list[Results]:
     contenders = []
     for side in sides:
-        client = serving.Client(url=side.url, api_key=os.environ.get("VLLM_API_KEY", "").strip())
+        client = serving.Client(url=side.name, api_key=os.environ.get("VLLM_API_KEY", "").strip())
         try:
             session = Session(client, model, None, server.DEFAULT_METRICS_LAG)
         except (OSError, http.client.HTTPException) as error:

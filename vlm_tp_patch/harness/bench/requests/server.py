@@ -25,6 +25,7 @@ from .sides import Side
 MODEL_NAME, START_TIMEOUT = "bench", 3600
 STATS_INTERVAL = 0.4  # seconds, after which a server asks its engine for the shim's counts
 DEFAULT_METRICS_LAG = 11  # seconds, since vLLM's own interval is 10
+PROJECTED = "VLM_TP_HARNESS_PROJECTED"  # the file of `standin/projected_ranks.py`
 
 
 class Deployment(NamedTuple):
@@ -33,9 +34,11 @@ class Deployment(NamedTuple):
     model: str
     tp: int
     words: Sequence[str]
+    is_projected: bool = False  # only the first rank is real
 
     def words_of(self, side: Side) -> list[str]:
         words = [*([] if environment.gpu_count() else ["--dtype=float32"]), *self.words, *side.words]
+        words += ["--distributed-executor-backend=mp"] * self.is_projected  # vLLM counts the GPUs only to choose one
         return [word for word in words if word.replace("_", "-") != "--disable-log-stats"]  # the stages need them
 
 
@@ -88,21 +91,23 @@ def variables(deployment: Deployment, side: Side) -> Iterator[Mapping[str, str]]
     env = {**caches, environment.RECORDS: "", "VLLM_LOG_STATS_INTERVAL": str(STATS_INTERVAL)}
     if not environment.gpu_count() and not settings.is_set(settings.THREADS):  # the stand-in sets OMP_NUM_THREADS=1
         env[settings.THREADS] = str(cores.spare(deployment.tp + (deployment.tp > 1), 1))
-    with tempfile.NamedTemporaryFile(dir=environment.scratch()) as file:
-        yield {**env, **side.env, stages.VARIABLE: file.name}
+    names = [stages.VARIABLE, *[PROJECTED] * deployment.is_projected]
+    with tempfile.TemporaryDirectory(dir=environment.scratch()) as folder:
+        for name in names:
+            Path(folder, name).touch()
+        yield {**env, **side.env, **{name: os.path.join(folder, name) for name in names}}
 
 
 def call(*job: Any, env: Mapping[str, str] | None = None) -> Any:
     """Return a function's result from a process that can run vLLM, or raise ValueError with the cause."""
-    try:
-        return process.call(*job, env=env, timeout=2 * START_TIMEOUT, on_gpu=environment.gpu_count() > 0).value
-    except process.RunFailed as failure:
-        raise ValueError(causes.cause(failure).removeprefix("ValueError: ")) from failure
+    return process.value_of(*job, env=env, timeout=2 * START_TIMEOUT, on_gpu=environment.gpu_count() > 0)
 
 
 def prepare_process() -> None:
     """Make up for the fork server, which has started Python and may have imported torch without a side's variables."""
     importlib.import_module("...standin.stage_times", __package__)
+    if PROJECTED in os.environ:
+        importlib.import_module("...standin.projected_ranks", __package__)
     if "torch" in sys.modules and "OMP_NUM_THREADS" in os.environ:
         sys.modules["torch"].set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 

@@ -97,25 +97,29 @@ class Session:
                     yield time.monotonic()
 
     def in_turn(self, requests: Sequence[Encoded]) -> Figures:
-        """Send one request after another. Return the median time to first token, and the mean of each stage."""
-        before, start, timings = stages.in_engine(self.samples()), time.monotonic(), []
+        """Send one request after another. Return the median times to first token, and the mean of each stage."""
+        totals, start, timings = [stages.in_engine(self.samples())], time.monotonic(), []
         for request in requests:
             timings.append(self.ask(request))
+            totals.append(stages.in_engine(self.samples()))
             time.sleep(PAUSE)
-        seconds = {stage: total - before.get(stage, 0) for stage, total in stages.in_engine(self.samples()).items()}
+        seconds = {stage: total - totals[0].get(stage, 0) for stage, total in totals[-1].items()}
         seconds.update(stages.in_file(self.stage_file, start) if self.stage_file else {})
         means = {stage: 1000 * total / len(requests) for stage, total in seconds.items()}
         encoder = {"encoder_ms": means.pop(stages.ENCODER)} if stages.ENCODER in means else {}
         first = [1000 * (each.first_token - each.sent) for each in timings]
         means["other"] = statistics.mean(first) - sum(means.values())
-        return {"first_token_ms": statistics.median(first), "stages_ms": means, **encoder, **_answer_ms(timings)}
+        medians = {"first_token_ms": statistics.median(first), **_engine_ms(totals), **_answer_ms(timings)}
+        return {**medians, "stages_ms": means, **encoder}
 
-    def at_once(self, requests: Sequence[Encoded], concurrency: int) -> tuple[float, list[Timing]]:
-        """Keep `concurrency` requests in flight. Return the requests answered in a second, and each one's times."""
+    def at_once(self, requests: Sequence[Encoded], concurrency: int) -> tuple[float, list[Timing], Figures]:
+        """Keep `concurrency` requests in flight. Return the answers a second, their times, and the mean `engine_ms`."""
+        before = stages.in_engine(self.samples())
         with ThreadPool(concurrency) as pool:  # its threads are daemons, so a stuck server does not hold up Ctrl-C
             start = time.monotonic()
             timings = list(pool.imap_unordered(self.ask, requests))
-            return len(requests) / (time.monotonic() - start), timings
+            rate = len(requests) / (time.monotonic() - start)
+        return rate, timings, _engine_ms([before, stages.in_engine(self.samples())], len(requests))
 
     def samples(self) -> list[stages.Sample]:
         """Return the server's metrics, or none if a proxy hides them."""
@@ -137,6 +141,13 @@ class Session:
 def _is_only_the_role(chunk: bytes) -> bool:
     choice: dict[str, Any] = next(iter(json.loads(chunk).get("choices") or ()), {})
     return not (choice.get("finish_reason") or any(v for k, v in choice.get("delta", {}).items() if k != "role"))
+
+
+def _engine_ms(totals: Sequence[dict[str, float]], requests_between: int = 1) -> Figures:
+    """Return a request's time in the queue and in prefill, from successive readings of vLLM's timers."""
+    sums = [sum(each.values()) for each in totals]
+    seconds = statistics.median(after - before for before, after in zip(sums, sums[1:])) / requests_between
+    return {"engine_ms": 1000 * seconds} if seconds > 0 else {}
 
 
 def _answer_ms(timings: Sequence[Timing]) -> Figures:

@@ -8,19 +8,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .... import settings
+from ...environment import ASSIGNMENT
 
 STOCK, PATCHED, BEST_FLAGS = "stock", "patched", "best-flags"
 SECRET = r"(?i:key|token(?![si])|secret|password|credential)"  # in the name of a variable, an option or a field
-VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
 class Side(NamedTuple):
-    name: str
+    name: str  # or the URL of a server that is already running
     words: Sequence[str] = ()  # for vLLM, after those that all sides share
     env: Mapping[str, str] = {}
     has_best_flags: bool = False
     notes: Sequence[str] = ()  # the best flags that are left out, and why
-    url: str = ""  # of a server that is already running
 
     def describe(self) -> str:
         """Return what sets this side apart from stock, as for a shell, but without secrets."""
@@ -60,7 +59,7 @@ def _peer(line: str, name: str) -> Side:
     env, has_best_flags = {settings.SWITCH: "0"}, False
     while words and not words[0].startswith("-"):
         word = words.pop(0)
-        if variable := VARIABLE.fullmatch(word):
+        if variable := ASSIGNMENT.fullmatch(word):
             env[variable[1]] = variable[2]
         elif word == BEST_FLAGS:
             has_best_flags = True

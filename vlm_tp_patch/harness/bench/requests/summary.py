@@ -18,7 +18,7 @@ BETWEEN_SERVERS = 0.05
 # Student's t for a two-sided 95% interval, by degrees of freedom. Between two entries the larger value is taken.
 T_95 = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 9: 2.26, 14: 2.14, 29: 2.05}
 COMPARED = (
-    *("first_token_ms", "answer_ms", "images_per_s", "requests_per_s", "p99_ms"),
+    *("first_token_ms", "engine_ms", "answer_ms", "images_per_s", "requests_per_s", "p99_ms"),
     *("stall_ms", "gap_ms", "gap_p99_ms"),
 )
 

@@ -83,12 +83,14 @@ def video(session: Session, count: int) -> Figures:
 
 
 def load(picture: Picture, session: Session, count: int) -> Figures:
-    rate, timings = session.at_once(_requests(session, traffic.file_of(picture), LOAD_FACTOR * count), CONCURRENCY)
-    return {"images_per_s": rate, "p99_ms": p99_ms(_first_tokens(timings))}
+    requests = _requests(session, traffic.file_of(picture), LOAD_FACTOR * count)
+    rate, timings, in_engine = session.at_once(requests, CONCURRENCY)
+    return {"images_per_s": rate, "p99_ms": p99_ms(_first_tokens(timings)), **in_engine}
 
 
 def in_turn_and_load(picture: Picture, session: Session, count: int) -> Figures:
-    return {**one_image(picture, session, count), **load(picture, session, count)}
+    in_turn = one_image(picture, session, count)
+    return {**load(picture, session, count), **in_turn}
 
 
 def embedding(picture: Picture, session: Session, count: int) -> Figures:
@@ -100,10 +102,10 @@ def embedding(picture: Picture, session: Session, count: int) -> Figures:
 def documents(session: Session, count: int) -> Figures:
     _needs_generation(session)
     requests = _requests(session, traffic.page(), count, max_tokens=min(DOCUMENT_TOKENS, session.max_model_len // 4))
-    rate, timings = session.at_once(requests, DOCUMENT_CONCURRENCY)
+    rate, timings, in_engine = session.at_once(requests, DOCUMENT_CONCURRENCY)
     answers = 1000 * statistics.median(each.done - each.sent for each in timings)
     first = 1000 * statistics.median(_first_tokens(timings))
-    return {"images_per_s": rate, "first_token_ms": first, "answer_ms": answers}
+    return {"images_per_s": rate, "first_token_ms": first, "answer_ms": answers, **in_engine}
 
 
 def stalls(picture: Picture, session: Session, count: int) -> Figures:
@@ -163,7 +165,7 @@ def from_file(requests: Sequence[Request], session: Session, count: int) -> Figu
         return [session.encode(each._replace(body={**each.body, **changes})) for each in fresh]
 
     figures = session.in_turn(renewed(requests[:count]))
-    rate, timings = session.at_once(renewed(requests), CONCURRENCY)
+    rate, timings, _ = session.at_once(renewed(requests), CONCURRENCY)
     return {**figures, "requests_per_s": rate, "p99_ms": p99_ms(_first_tokens(timings))}
 
 
