@@ -4,13 +4,13 @@ As on a GPU, a replay runs no Python, keeps the values that the capture read, an
 """
 
 import contextlib
-import math
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from towers import replay_every_size
 
-from vlm_tp_patch.encoder.cuda_graph import graph, tuning
+from vlm_tp_patch.encoder.cuda_graph import graph
 from vlm_tp_patch.integration.compat.config_view import VllmConfigView
 
 
@@ -74,7 +74,7 @@ def install():
     cuda.get_sync_debug_mode = cuda.set_sync_debug_mode = nothing
     cuda.stream = parallel_state.graph_capture = contextlib.nullcontext
     graph.weak_alias = lambda x: x
-    tuning.MAX_TIME_RATIO, tuning.MAX_GROWTH, tuning.REPEATS = math.inf, math.inf, 1
+    replay_every_size()
     VllmConfigView.allows_graphs = True
 
 

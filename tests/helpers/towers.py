@@ -1,6 +1,7 @@
 """Small towers, and the measure of "same result"."""
 
 import copy
+import math
 from typing import NamedTuple
 
 import pytest
@@ -11,6 +12,7 @@ from sweep.arithmetic import Arithmetic
 from sweep.compare import difference
 from torch.utils._pytree import tree_flatten
 
+from vlm_tp_patch.encoder.cuda_graph import tuning
 from vlm_tp_patch.encoder.tower import tower_of
 from vlm_tp_patch.harness import process
 from vlm_tp_patch.harness.ranks import on_ranks
@@ -73,6 +75,12 @@ def compared(call, split, whole):
     fallbacks = "; ".join(record.describe() for record in published if isinstance(record, records.Fallback))
     found = difference(outputs[1], outputs[0]) or difference(outputs[2], outputs[0])
     return Outcome(found, products[2] / products[0], fallbacks)
+
+
+def replay_every_size(set_attribute=setattr):
+    """Let graphs win each timing, so that no test depends on one."""
+    for name, value in {"MAX_TIME_RATIO": math.inf, "MAX_WAIT": math.inf, "MAX_GROWTH": math.inf, "REPEATS": 1}.items():
+        set_attribute(tuning, name, value)
 
 
 def captured(model, graphs="graphs"):

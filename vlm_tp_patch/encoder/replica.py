@@ -18,17 +18,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
+from ..context import scoped
 from ..distributed.group import Group
 from ..distributed.sync import Unsupported
 from .overrides import Override, overridden
 from .unshard import FullWeights, Shard
 from .validate.checksum import checksum
 from .validate.user_hooks import all_hook_tables, foreign_hooks
+
+_is_encoding: ContextVar[bool] = ContextVar("the model's encoder runs on a replica", default=False)
+
+
+def is_encoding_on_a_replica() -> bool:
+    return _is_encoding.get()
 
 
 class NativeTower(NamedTuple):
@@ -90,12 +98,16 @@ class Replica:
         return self._children != [module._modules for module in self._modules]
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """Make the towers compute as at TP=1, after `fill`. Raises Unsupported if they have other layers by now."""
+    def active(self, for_the_encoder: bool = False) -> Iterator[None]:
+        """Make the towers compute as at TP=1, after `fill`. Raises Unsupported if they have other layers by now.
+
+        `for_the_encoder`: the caller goes through the model's encoder, which applies the kernels if it needs them.
+        """
         if self.has_other_layers():
             raise Unsupported("the tower has other layers than when it was built")
         weights = [Override(layer._parameters, name, full) for (layer, name), full in self.weights.tensors.items()]
-        with overridden([*weights, *self._settings]), self.kernels.in_force() if self.kernels else nullcontext():
+        kernels = self.kernels.in_force() if self.kernels and not for_the_encoder else nullcontext()
+        with overridden([*weights, *self._settings]), kernels, scoped(_is_encoding, for_the_encoder):
             forwards = [
                 Override(tower, "forward", SingleRankForward(self.group, tower.forward)) for tower in self.towers
             ]

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 
+import cpu_graphs
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from vlm_tp_patch.harness import RunFailed, compare_logprobs, model_level, runne
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
 from vlm_tp_patch.harness.ranks import on_ranks
+from vlm_tp_patch.integration.worker import memory
 from vlm_tp_patch.patching.edits import Edits
 from vlm_tp_patch.patching.registry import registry
 
@@ -166,17 +168,33 @@ def test_the_metrics_outlast_an_engines_error_and_vllms_log_outlasts_theirs():
     assert finished.value == (0, 1) and "patch metrics is failed, so" in finished.log
 
 
+def _offline_with_an_error(args, place):
+    inject(place)
+    llm = runners.start_engine({**args, "disable_log_stats": False})
+    return runners.ask(llm, CASES[TIMM].prompts()[:1]), llm.get_metrics()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("patch", "function"), [("metrics-worker", "_time_the_encoder"), ("metrics-offline", "_add")])
+def test_an_offline_engine_answers_and_has_vllms_metrics_though_ours_raise(patch, function):
+    finished = call(TIMM, _offline_with_an_error, engine_args(TIMM, 1), f"integration/worker/metrics.py:{function}")
+    answers, metrics = finished.value
+    compare_logprobs(reference(TIMM)[:1], answers)
+    assert any(metric.name.startswith("vllm:") for metric in metrics) and f"patch {patch} is failed, so" in finished.log
+
+
 def _sample_while_rank_1_runs_out_of_memory(args):
     """The sample for the CUDA graphs goes through stock's sharded tower, with its all-reduces."""
-    from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
 
     def run_out(*_):
         raise torch.OutOfMemoryError("no room")
 
     with model_level.loaded(args) as model:
+        cpu_graphs.install()
         if dist.get_rank():
-            model.visual.blocks[1].mlp.register_forward_pre_hook(run_out)
-        fast_kernels_of(model)._encode_a_sample(2**40)
+            model.visual.blocks[1].mlp.forward = run_out
+        for reservation in memory.reservations_of(model):
+            reservation.take(2**40)
         dist.barrier()
 
 

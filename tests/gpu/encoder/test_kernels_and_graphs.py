@@ -9,7 +9,7 @@ import torch
 import transformers
 from divisible import patches, qwen2_5
 from fixed_rates import with_link
-from towers import captured, compared, error, half_precision_ratio, photographs, ranks, roughen, vit
+from towers import captured, compared, error, half_precision_ratio, photographs, ranks, replay_every_size, roughen, vit
 
 import vlm_tp_patch
 from vlm_tp_patch.encoder.fused import ops
@@ -26,7 +26,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def exact_float32():
+def exact_float32(monkeypatch):
+    replay_every_size(monkeypatch.setattr)
     torch.backends.cudnn.allow_tf32 = False
     with torch.no_grad():
         yield
@@ -68,8 +69,9 @@ def test_gelu_kernel_is_the_erf_form():
 
 
 @pytest.mark.parametrize("width", [64, 72, 80])
-def test_rotation_kernel_equals_pytorch(width):
-    qkv, (cos, sin) = torch.randn(37, 3, 5, width, device="cuda"), torch.randn(2, 37, width, device="cuda")
+@pytest.mark.parametrize("halves", [1, 2])
+def test_rotation_kernel_equals_pytorch(width, halves):
+    qkv, (cos, sin) = torch.randn(37, 3, 5, width, device="cuda"), torch.randn(2, 37, width // halves, device="cuda")
     want = qkv.clone()
     ops.rotate_in_place(qkv, cos, sin)
     ops.rotate_plain(want, cos, sin)
@@ -174,6 +176,7 @@ def test_a_first_call_that_cannot_be_captured_says_so_and_a_later_one_is():
 
 
 def _pool_megabytes(setting):
+    replay_every_size()
     torch._C._accelerator_setAllocatorSettings(setting)
     model = vlm_tp_patch.parallelize(deepseek_tower().bfloat16())
     model.forward_features(torch.randn(1, 3, 384, 384, device="cuda", dtype=torch.bfloat16))

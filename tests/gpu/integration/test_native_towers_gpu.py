@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import os
 import random
 
@@ -17,7 +16,6 @@ from test_nccl import FEW_GRAPHS, calls_in, free_port, over_nccl, recorded, star
 from towers import error
 
 from vlm_tp_patch.encoder import timer
-from vlm_tp_patch.encoder.cuda_graph import tuning
 from vlm_tp_patch.harness import Answer, compare_logprobs
 from vlm_tp_patch.harness.bench import native as native_bench
 from vlm_tp_patch.harness.bench.subject import Load
@@ -35,8 +33,6 @@ KINDS = {"vLLM's": {}, "ours": OURS}
 
 
 def started(args, port, **changes):
-    """With graphs of every size, so that no test depends on timing."""
-    tuning.MAX_TIME_RATIO, tuning.MAX_GROWTH, tuning.REPEATS = math.inf, math.inf, 1
     if "ONLY_OUR_GRAPHS" in os.environ:
         capture.make_manager = lambda *_: None
     return start_engine(args, port, **changes)
@@ -104,6 +100,7 @@ def test_fast_kernels_keep_the_features(name, kind):
     assert len(fallbacks) == 1 and "has changed" in fallbacks[0]
     if name == "gemma3":
         assert all("Gelu" in kernels for kernels in stocks) and "GeluCUDAKernel" not in " ".join(ours)
+        assert "_add_norm" in ours[0] and "_add_norm" not in " ".join(stocks)
     if name == "qwen2.5":
         assert "rms_norm_kernel" in ours[-1] and "rms_norm_kernel" not in " ".join(stocks)
         assert "_rotate" in ours[-1] and "_rotate" not in " ".join(stocks)

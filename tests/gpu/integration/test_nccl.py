@@ -19,7 +19,7 @@ import torch.distributed as dist
 from divisible import patches, qwen2_5, qwen3
 from qwen import PLACEHOLDER, save_qwen3_vl
 from support import OFF, engine_args
-from towers import captured, error, half_precision_ratio, ranks, roughen, vit
+from towers import captured, error, half_precision_ratio, ranks, replay_every_size, roughen, vit
 
 import vlm_tp_patch
 from vlm_tp_patch.distributed.group import TorchGroup
@@ -46,6 +46,7 @@ def over_nccl(size, function, *args, env=None):
 def nccl_only(**options):
     """A group without a CPU backend, and this rank's GPU, which is not made the current one."""
     os.environ["NCCL_HOSTID"] = f"host{dist.get_rank()}"
+    replay_every_size()
     torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(0)
     return dist.new_group(backend="nccl", **options), torch.device("cuda", dist.get_rank() % torch.cuda.device_count())
@@ -149,6 +150,7 @@ def test_a_rank_that_fails_in_weights_mode_holds_its_peer_until_the_groups_time_
 
 def start_engine(args, port, **changes):
     """As this rank of vLLM's, uncompiled, and small enough to share the GPU."""
+    replay_every_size()
     rank, size = dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", NCCL_HOSTID=f"host{rank}")

@@ -3,7 +3,7 @@
 import pytest
 from support import OFF, engine_args
 from test_nccl import FEW_GRAPHS
-from towers import captured
+from towers import captured, replay_every_size
 
 from vlm_tp_patch.harness import compare_logprobs, process, runners
 from vlm_tp_patch.harness.cases import CASES
@@ -18,6 +18,7 @@ def _sleep_and_reload(args):
         llm.llm_engine.reset_encoder_cache()
         return runners.ask(llm, CASE.prompts())
 
+    replay_every_size()
     llm = runners.start_engine(args)
     answers = [ask()]
     for level in 1, 2:  # the second discards the weights

@@ -13,19 +13,26 @@ MB = 2**20
 
 
 class Region:
-    """Its calls move a clock by the given times, and a graph holds 100 MB for each unit of the largest size."""
+    """Its calls move a clock, and launches take up to 10 of it. Graphs hold 100 MB times the largest size."""
 
     num_layers = 0
 
     def __init__(self, monkeypatch, eager, replay, wrong=None):
         self.sizes, self.times, self.wrong = range(1, len(eager) + 1), (eager, replay), wrong
-        self.now, self.captured, self.attempts = 0, [], 0
+        self.now, self.queued, self.captured, self.attempts = 0, 0, [], 0
         monkeypatch.setattr(tuning.time, "perf_counter", lambda: self.now)
-        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+        monkeypatch.setattr(torch.cuda, "synchronize", self.wait)
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 100 * MB * max(self.captured, default=0))
 
     def timed_call(self, size, replays):
-        return lambda: setattr(self, "now", self.now + self.times[replays][size - 1])
+        def call():
+            seconds = self.times[replays][size - 1]
+            self.now, self.queued = self.now + min(seconds, 10), max(0, seconds - 10)
+
+        return call
+
+    def wait(self):
+        self.now, self.queued = self.now + self.queued, 0
 
     def capture(self, sizes):
         self.captured, self.attempts = list(sizes), self.attempts + 1
@@ -43,14 +50,14 @@ def test_a_size_is_replayed_only_if_it_wins_its_own_timing(monkeypatch):
 
 
 def test_sizes_that_are_bound_by_the_gpu_are_not_captured_but_one_slow_timing_is_noise(monkeypatch):
-    region = Region(monkeypatch, eager=[10, 30, 10, 20, 25, 10], replay=[1] * 6)
+    region = Region(monkeypatch, eager=[10, 30, 10, 12, 14, 10], replay=[1] * 6)
     assert tuning.tune(region, Group(), 1000 * MB).sizes == {1, 2, 3} and region.captured == [1, 2, 3]
 
 
 def test_a_peers_slow_replay_counts_too(monkeypatch):
     class WithASlowPeer(Group):
         def all_gather_object(self, report):
-            return [report, report._replace(message=20 if report.message == 6 else report.message)]
+            return [report, report._replace(message=(20, 6) if report.message == (6, 6) else report.message)]
 
     assert tuning.tune(Region(monkeypatch, [10, 10], [5, 6]), WithASlowPeer(), 1000 * MB).sizes == {1}
 

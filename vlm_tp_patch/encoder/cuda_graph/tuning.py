@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import gc
-import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -17,7 +16,9 @@ from ...distributed.sync import Unsupported, all_gather_values, cause, on_local_
 
 T = TypeVar("T")
 MAX_TIME_RATIO = 1.02  # of replay to eager; a tie goes to the graph, which leaves the CPU free to launch what follows
-MAX_GROWTH = 1.4  # launches take as long at any size, so a call that takes this much longer is bound by the GPU
+# A call is bound by the GPU if it takes this much longer than its launches, or than at the fastest size. The second
+# is for code that waits for the GPU itself.
+MAX_WAIT, MAX_GROWTH = 1.15, 3.0
 REPEATS = 3
 MIN_BUDGET = 2**28  # CUDA's libraries keep up to about this much of an attempt, even if its graphs are dropped
 BYTES_PER_LAYER = 2**17  # what the driver keeps for a graph of one layer, outside torch's count
@@ -49,6 +50,11 @@ class Tuned(NamedTuple):
     sizes: frozenset[int] = frozenset()  # that are replayed
     nbytes: int = 0
     reason: str = ""  # why there are none, unless eager code is simply as fast
+
+
+class _Timing(NamedTuple):
+    seconds: float
+    launching: float  # until the call returned
 
 
 def tune(region: Region, group: Group, budget: float, only_launch_bound: bool = True) -> Tuned:
@@ -97,24 +103,29 @@ def smallest_count(sizes: Collection[int], size: int, below_all: int = 0) -> int
 
 
 def _tune(region: Region, group: Group, budget: float, only_launch_bound: bool) -> Tuned:
-    eager = _time_eager(region, group, MAX_GROWTH if only_launch_bound else math.inf)
+    eager = _time_eager(region, group, only_launch_bound)
     if not eager:
         return Tuned()
     sizes, nbytes = _capture_within(region, group, list(eager), budget)
     for size in reversed(sizes):  # a smaller one then finds the larger one's values in its padding
         if fault := next(filter(None, all_gather_values(group, region.fault_at(size))), ""):
             raise Unsupported(fault)
-    winners = [size for size in sizes if _seconds(region, group, size, replays=True) <= MAX_TIME_RATIO * eager[size]]
-    return Tuned(frozenset(winners), nbytes)
+
+    def wins(size: int) -> bool:
+        """A loss may be down to another process, so it takes two."""
+        return any(_time(region, group, size, True).seconds <= MAX_TIME_RATIO * eager[size] for _ in range(2))
+
+    return Tuned(frozenset(filter(wins, sizes)), nbytes)
 
 
-def _time_eager(region: Region, group: Group, max_growth: float) -> dict[int, float]:
-    """Return the seconds for each size, up to the last that is bound by launches. One slow size may be noise."""
+def _time_eager(region: Region, group: Group, only_launch_bound: bool) -> dict[int, float]:
+    """Return the seconds for each size, up to the last that is bound by launches. One that is not may be noise."""
     seconds: dict[int, float] = {}
     last = 0
     for index, size in enumerate(region.sizes):
-        seconds[size] = _seconds(region, group, size, replays=False)
-        if seconds[size] <= max_growth * min(seconds.values()):
+        seconds[size], launching = _time(region, group, size, replays=False)
+        limit = min(MAX_WAIT * launching, MAX_GROWTH * min(seconds.values()))
+        if seconds[size] <= limit or not only_launch_bound:
             last = index
         elif index > last + 1:
             break
@@ -136,16 +147,17 @@ def _capture_within(region: Region, group: Group, sizes: list[int], budget: floa
         sizes = sizes[: min(len(sizes) - 1, max(1, int(len(sizes) * budget / nbytes)))]
 
 
-def _seconds(region: Region, group: Group, size: int, replays: bool) -> float:
+def _time(region: Region, group: Group, size: int, replays: bool) -> _Timing:
     """Return the best of a few calls, on the slowest rank."""
-    call, times = on_each_rank(group, partial(region.timed_call, size, replays)), []
+    call, timings = on_each_rank(group, partial(region.timed_call, size, replays)), []
     for _ in range(REPEATS):
         torch.cuda.synchronize()
         start = time.perf_counter()
         call()
+        launched = time.perf_counter()
         torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return max(all_gather_values(group, min(times)))
+        timings.append(_Timing(time.perf_counter() - start, launched - start))
+    return _Timing(*map(max, zip(*all_gather_values(group, min(timings)))))
 
 
 def _reserved_bytes() -> int:

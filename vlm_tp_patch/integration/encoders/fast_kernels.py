@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from ...context import scoped
 from ...distributed.sync import run_at_startup, run_or_fall_back
 from ...encoder.overrides import Override, apply_overrides, is_our_override, overridden
+from ...encoder.replica import is_encoding_on_a_replica
 from ...encoder.tower import tower_of
 from ...patching.edits import Edits
 from ...patching.modules import source_path
@@ -37,7 +36,6 @@ from .graphs.capture import Capture
 from .native.encoder import native_encoder_of, replica_of
 
 PATCH, ATTRIBUTE = "fast-kernels", "_vlm_tp_kernels"
-_on_replica: ContextVar[bool] = ContextVar("the replica's kernels are in force", default=False)
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
@@ -90,18 +88,22 @@ class FastKernels:
         Graphs don't, so such a rank goes on replaying until the ranks have agreed that its encoder has changed.
         """
         encode = functools.partial(stock, *args, **kwargs)
-        graphs = self.of_replica.graphs if self.of_replica and _on_replica.get() else self.graphs
+        of_replica = self.of_replica if is_encoding_on_a_replica() else None
+        graphs = (of_replica or self).graphs
 
-        def fast() -> Any:
-            with self.in_force():
-                return graphs.encode(encode, {} if args else kwargs)
+        @contextmanager
+        def in_force() -> Iterator[None]:
+            with of_replica.in_force() if of_replica else nullcontext(), self.in_force():
+                yield
 
         def give_up(error: Exception) -> None:
-            graphs.drop("the patch has failed")
+            for kernels in filter(None, (self, self.of_replica)):
+                kernels.drop_graphs("the patch has failed")
             self.edits.fail(error)
 
         if not (self.edits.active or graphs.are_in_use):
             return encode()
+        fast = functools.partial(graphs.encode, encode, {} if args else kwargs, in_force)
         return run_or_fall_back(VllmGroup(self.config), fast, encode, give_up)
 
     @contextmanager
@@ -113,8 +115,6 @@ class FastKernels:
                     stack.enter_context((self._fused_ops or self._find_modules()).in_force())
                     stack.enter_context(overridden(filter(self._may_apply, self._layer_overrides)))
             stack.enter_context(overridden(filter(self._may_apply, self.graphs.begin_call())))
-            if self.is_replicas:
-                stack.enter_context(scoped(_on_replica, True))
             yield
 
     def _may_apply(self, override: Override) -> bool:

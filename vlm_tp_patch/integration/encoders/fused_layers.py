@@ -1,8 +1,8 @@
-"""Gives an encoder's MLPs and attention layers their faster forwards, each after a validation in its first call."""
+"""Gives an encoder's MLPs, attention layers and LayerNorms their faster forwards."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,18 +11,24 @@ from torch import nn
 
 from ...distributed.sync import cause
 from ...encoder.fused.mlp import Mlp
+from ...encoder.fused.ops import normalize
 from ...encoder.fused.rotary_attention import RotaryAttention
 from ...encoder.overrides import Override
 from ...patching.edits import Edits
+from ...telemetry import shortcuts
 from ...telemetry.events import TowerEvents
 from ...telemetry.records import NO_PADDING, RUNS_AS_STOCK
 from ..compat.collectives import all_reduces_skipped
 from ..compat.layers import is_plain_linear
 
+LAYER_NORM = nn.LayerNorm.forward
+MIN_NORM_VALUES = 2**23  # outside a CUDA graph: below it the GPU waits for the CPU
+
 
 class FusedLayers:
     def __init__(self, edits: Edits, events: TowerEvents) -> None:
         self.edits, self.events = edits, events
+        self._compiled_norms: set[Hashable] = set()
 
     def overrides(self, modules: Iterable[nn.Module]) -> list[Override]:
         found = []
@@ -31,7 +37,22 @@ class FusedLayers:
                 found.append(Override(module, "forward", partial(self._run_attention, attention)))
             elif mlp := Mlp.of(module, _is_known_linear):
                 found.append(Override(module, "forward", partial(self._run_mlp, mlp)))
+            elif type(module) is nn.LayerNorm:
+                found.append(Override(module, "forward", partial(self._run_norm, module)))
         return found
+
+    def _run_norm(self, norm: nn.LayerNorm, input: torch.Tensor) -> torch.Tensor:
+        """Use our kernel where its slower launch is hidden. The first call of a kind compiles it, outside any graph."""
+        with self.edits.fall_back_on_error():
+            is_plain = type(norm).forward is LAYER_NORM and norm.weight is not None and _suits_tensor_cores(input)
+            if is_plain and input.is_contiguous() and input.dtype == norm.weight.dtype:
+                kind = norm.normalized_shape, input.dtype, norm.bias is None
+                is_compiled, is_captured = kind in self._compiled_norms, torch.cuda.is_current_stream_capturing()
+                if is_compiled if is_captured else not is_compiled or input.numel() >= MIN_NORM_VALUES:
+                    self._compiled_norms.add(kind)
+                    shortcuts.took(shortcuts.FUSED_KERNELS)
+                    return normalize(input, norm)
+        return type(norm).forward(norm, input)
 
     def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
         fast = None

@@ -132,6 +132,7 @@ class PrefillGraphs:
         only_ours = [
             Override(runner.cudagraph_manager, "_capture_descs", {descriptors[0].cg_mode: descriptors}),
             Override(runner.cudagraph_manager, "capture_stream", None),
+            Override(runner.cudagraph_manager, "hidden_states", None),  # the warm-up's; vLLM's own buffer is too short
             Override(runner.model_state, "capture_inner_cudagraphs", lambda *_: None),
             Override(runner.model_state.encoder_runner, "cudagraph_manager", None),
             *(Override(piece, "graph_pool", pool) for piece in _pieces()),

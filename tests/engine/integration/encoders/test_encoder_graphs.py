@@ -147,7 +147,7 @@ def _after_an_error(args, place, rank):
         ("integration/encoders/graphs/whole_encoder.py:make_manager", 1, BLOCKS),
         ("integration/encoders/graphs/whole_encoder.py:WholeEncoderGraphs.capture", None, BLOCKS),
         ("integration/compat/sample.py:Processor.image", 0, BLOCKS),
-        ("encoder/cuda_graph/tuning.py:_seconds", None, 0),
+        ("encoder/cuda_graph/tuning.py:_time", None, 0),
         ("encoder/cuda_graph/staleness.py:StalenessCheck.has_changed", None, 0),
     ],
 )

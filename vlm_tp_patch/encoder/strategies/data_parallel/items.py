@@ -80,7 +80,7 @@ class ItemsOnReplica:
 
     def offer(self, batch: ItemBatch) -> Offer:
         def encode(indices: list[int]) -> Sequence[torch.Tensor]:
-            with self.on_replica.replica.active():
+            with self.on_replica.replica.active(for_the_encoder=True):
                 return batch.encode(indices)
 
         def samples(outputs: Sequence[torch.Tensor]) -> list[Sample]:

@@ -8,14 +8,17 @@ check and agree again, and if a rank's graphs were stale, all repeat the call ea
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
 
+from ....context import scoped
 from ....distributed.group import Group
 from ....distributed.sync import all_gather_values, is_on_local_shard
 from ....encoder.cuda_graph.blocks import BlockGraphs
+from ....encoder.cuda_graph.functions import Context
 from ....encoder.cuda_graph.pause import is_paused, paused
 from ....encoder.cuda_graph.staleness import StalenessCheck
 from ....encoder.overrides import Override
@@ -25,6 +28,8 @@ from ...compat import collectives
 from .whole_encoder import Inputs, WholeEncoderGraphs
 
 HOOKED, CHANGED = "it has hooks, which a replay would not call", "it has changed since they were captured"
+# The graphs whose `encode` is under way, and whether that call is on a local shard.
+_checked_afterwards: ContextVar[tuple[EncoderGraphs, bool] | None] = ContextVar("the encoder's call", default=None)
 
 
 class EncoderGraphs:
@@ -47,7 +52,8 @@ class EncoderGraphs:
 
     def begin_call(self) -> list[Override]:
         """Return the blocks' forwards for one call of the encoder."""
-        self._verdicts = {}
+        if self not in (_checked_afterwards.get() or ()):
+            self._verdicts.clear()
         return [override for graphs in self.blocks for override in graphs.overrides()]
 
     def put_in_use(self, group: Group, runs_alone: bool) -> None:
@@ -60,28 +66,26 @@ class EncoderGraphs:
             self._staleness = StalenessCheck(roots, reads)
             self._group, self._runs_alone, self.are_in_use = group, runs_alone, True
 
-    def encode(self, eager: Callable[[], Any], inputs: Inputs) -> Any:
-        """Return the output of `eager`, the model's encoder on `inputs`. Its blocks replay by themselves."""
+    def encode(self, eager: Callable[[], Any], inputs: Inputs, in_force: Context) -> Any:
+        """Return the output of `eager`, the model's encoder on `inputs`, whose blocks replay by themselves.
+
+        `in_force` applies the overrides that were captured. vLLM's graph does without them, so it starts sooner.
+        """
         if not self.are_in_use or is_paused():
-            return eager()
-        whole = self.whole
-        output = whole.run(inputs) if whole and whole.serves(inputs) and self._may_replay() else eager()
-        if is_on_local_shard():
-            return output
-        reports = all_gather_values(self._group, (self._verdicts.get(False), self._obstacle()))
-        obstacles = [obstacle for _, obstacle in reports if obstacle]
-        self._agreed_obstacle = next((found for found in obstacles if found != HOOKED), HOOKED if obstacles else "")
-        if not self._agreed_obstacle:
-            return output
-        self.events.fell_back(f"it {NO_GRAPHS}", self._agreed_obstacle)
-        if self._agreed_obstacle != HOOKED:
-            self.drop(self._agreed_obstacle)
-            self.are_in_use = False
-        if not any(has_replayed for has_replayed, _ in reports):
-            return output
-        del output
-        with paused():
-            return eager()
+            with in_force():
+                return eager()
+        is_local, whole = is_on_local_shard(), self.whole
+        self._verdicts.clear()
+        with scoped(_checked_afterwards, (self, is_local)):
+            output = whole.run(inputs) if whole and whole.serves(inputs) and self._may_replay() else None
+            with in_force():
+                if output is None:
+                    output = eager()
+                if not (self._was_stale_here() if is_local else self._was_stale_anywhere()):
+                    return output
+                del output
+                with paused():
+                    return eager()
 
     def drop(self, reason: str) -> None:
         """Free this rank's graphs. If they hold all-reduces, every rank has to."""
@@ -94,28 +98,47 @@ class EncoderGraphs:
             self.events.fell_back(f"it {NO_GRAPHS}", reason)
 
     def _may_replay(self) -> bool:
+        """Decide once for each call. Tiles that are data-parallel within a call are a local part of it."""
         is_local = is_on_local_shard()
         if is_paused():
             return False
         if is_local not in self._verdicts:
             is_other_mode = torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing()
             is_as_captured = torch.is_inference_mode_enabled() and not is_other_mode
-            self._verdicts[is_local] = is_as_captured and (self._is_fresh_here() if is_local else self._was_fresh())
+            self._verdicts[is_local] = is_as_captured and self._seem_fresh(is_local)
         return self._verdicts[is_local]
 
-    def _was_fresh(self) -> bool:
-        """Without peers, look for hooks now, so that those outside the graphs don't see the call twice."""
-        if self._group.world_size == 1:
-            return self._staleness is not None and not self._staleness.has_hooks()
-        return not self._agreed_obstacle
-
-    def _is_fresh_here(self) -> bool:
-        """Check before the replay, in a call that the peers have no part in."""
-        if not self._runs_alone:
+    def _seem_fresh(self, is_local: bool) -> bool:
+        is_checked_afterwards = _checked_afterwards.get() == (self, is_local)
+        if not is_local and self._group.world_size > 1:
+            return is_checked_afterwards and not self._agreed_obstacle
+        if self._staleness is None or (is_local and not self._runs_alone):
             return False
-        if obstacle := self._obstacle():
-            self.events.fell_back(f"it {NO_GRAPHS}", obstacle) if obstacle == HOOKED else self.drop(obstacle)
-        return not obstacle
+        if self._staleness.has_hooks():  # now, so that hooks outside the graphs don't see the call twice
+            self.events.fell_back(f"it {NO_GRAPHS}", HOOKED)
+            return False
+        return is_checked_afterwards or not self._drop_if_changed()
+
+    def _was_stale_here(self) -> bool:
+        return bool(self._verdicts.get(True)) and self._drop_if_changed()
+
+    def _drop_if_changed(self) -> bool:
+        if has_changed := self._staleness is not None and self._staleness.has_changed():
+            self.drop(CHANGED)
+        return has_changed
+
+    def _was_stale_anywhere(self) -> bool:
+        """Agree with the peers on whether the graphs are fresh. Return whether any rank has replayed stale ones."""
+        reports = all_gather_values(self._group, (self._verdicts.get(False), self._obstacle()))
+        obstacles = [obstacle for _, obstacle in reports if obstacle]
+        self._agreed_obstacle = next((found for found in obstacles if found != HOOKED), HOOKED if obstacles else "")
+        if not obstacles:
+            return False
+        self.events.fell_back(f"it {NO_GRAPHS}", self._agreed_obstacle)
+        if self._agreed_obstacle != HOOKED:
+            self.drop(self._agreed_obstacle)
+            self.are_in_use = False
+        return any(has_replayed for has_replayed, _ in reports)
 
     def _obstacle(self) -> str:
         if self._staleness is None:
