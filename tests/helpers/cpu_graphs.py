@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from towers import replay_every_size
 
-from vlm_tp_patch.encoder.cuda_graph import graph
+from vlm_tp_patch.encoder.cuda_graph import graph, signature
 from vlm_tp_patch.integration.compat.config_view import VllmConfigView
 
 
@@ -62,7 +62,7 @@ def _capturing(recorder, *_, **__):
 
 
 def install():
-    """From now on the shim captures graphs in this process, at every size: a replay is no faster here."""
+    """From now on the shim captures graphs in this process, at a few sizes and whatever their timing."""
     from vllm.distributed import parallel_state
 
     def nothing(*_, **__):
@@ -74,6 +74,7 @@ def install():
     cuda.get_sync_debug_mode = cuda.set_sync_debug_mode = nothing
     cuda.stream = parallel_state.graph_capture = contextlib.nullcontext
     graph.weak_alias = lambda x: x
+    signature.PACKED_SIZES = 256, 512, 1024
     replay_every_size()
     VllmConfigView.allows_graphs = True
 

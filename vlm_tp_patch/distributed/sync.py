@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -140,8 +141,9 @@ def _fails_alike(group: Group, error: Exception) -> bool:
     """Return whether every rank has raised `error` after the same collectives. Memory may run out at any layer."""
     if group.world_size == 1:
         return True
-    local = None if is_out_of_memory(error) else cause(error)
-    return group.all_are_failing() and set(group.all_gather_object(local)) == {cause(error)}
+    text = re.sub(r"cuda:\d+|0x[0-9a-f]+", "", cause(error))  # each rank has a device and addresses of its own
+    local = None if is_out_of_memory(error) else text
+    return group.all_are_failing() and set(group.all_gather_object(local)) == {text}
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

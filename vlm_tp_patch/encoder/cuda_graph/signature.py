@@ -29,7 +29,11 @@ class RowSpec(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, rows: int) -> RowSpec | None:
-        if isinstance(value, torch.Tensor) and value.is_floating_point() and rows in value.shape:
+        if (
+            isinstance(value, torch.Tensor)
+            and (value.is_floating_point() or value.is_complex())
+            and rows in value.shape
+        ):
             axis = value.shape.index(rows)
             if value.shape[:axis].numel() == 1:
                 return cls(axis, tuple(value.shape[axis + 1 :]), value.dtype)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -15,34 +16,48 @@ from .graph import AddressGuard
 class StalenessCheck:
     """Covers `roots`, which are towers, projectors or lists of blocks, and the tensors that their graphs read.
 
-    A root's children are compared in full if a graph reads their weights. The others run outside the graphs, and may
-    keep caches, such as a table of positions. So may a root, whose forward we also override in some calls only.
+    A root's children are compared in full if a graph reads their weights. The other modules may keep caches, such as a
+    table of positions, so only their settings, members and methods count. Of `model` itself, which also keeps the state
+    of a step, only the attributes `names` do.
     """
 
-    def __init__(self, roots: Sequence[nn.Module], reads: Sequence[AddressGuard]) -> None:
+    def __init__(
+        self, roots: Sequence[nn.Module], reads: Sequence[AddressGuard], model: Any = None, names: Collection[str] = ()
+    ) -> None:
         read = {id(tensor) for guard in reads for tensor in guard.tensors}
         children = [child for root in roots for child in root.children()]
         captured = nn.ModuleList(child for child in children if not read.isdisjoint(map(id, child.parameters())))
-        self._roots, self._hook_tables = roots, all_hook_tables(nn.ModuleList(roots))
+        self._others = list({module for root in roots for module in root.modules()} - set(captured.modules()))
+        self._model, self._names, self._hook_tables = model, list(names), all_hook_tables(nn.ModuleList(roots))
         self._addresses = AddressGuard([*(x for guard in reads for x in guard.tensors), *captured.parameters()])
-        self._guards = [ModuleGuard(captured), *(ModuleGuard(root, parts=()) for root in roots)]
+        self._guards = [ModuleGuard(captured), *(ModuleGuard(module, parts=()) for module in self._others)]
         self._guards[0].snapshot()
-        self._members = self._identify_members()
+        self._members = list(self._find_members())
 
     def has_hooks(self) -> bool:
         return bool(foreign_hooks(self._hook_tables))
 
     def has_changed(self) -> bool:
-        if self._addresses.has_moved() or self._identify_members() != self._members:
+        if self._addresses.has_moved() or list(map(id, self._find_members())) != list(map(id, self._members)):
             return True
         return any(guard.has_changed() for guard in self._guards)
 
-    def _identify_members(self) -> list[int]:
-        """Return the identities of the roots' children and parameters, and of any forward that is a user's."""
-        members = [member for root in self._roots for member in (*root._modules.values(), *root._parameters.values())]
-        for root in self._roots:
-            forward = vars(root).get("forward")
-            while forward is not None and is_our_override(forward):
-                forward = getattr(forward, "__wrapped__", None)
-            members.append(None if getattr(forward, "__func__", None) is type(root).forward else forward)
-        return list(map(id, members))
+    def _find_members(self) -> Iterator[Any]:
+        """Yield the objects that have to stay the same ones."""
+        for module in self._others:
+            yield from (*module._modules.values(), *module._parameters.values(), _users_forward(module))
+            yield from (value for name, value in vars(module).items() if callable(value) and name != "forward")
+        for name in self._names:
+            tables = vars(self._model), self._model._modules, self._model._parameters, self._model._buffers
+            yield from (table.get(name) for table in tables)
+            yield next((vars(kind)[name] for kind in type(self._model).__mro__ if name in vars(kind)), None)
+        if "config" in self._names:
+            yield from vars(self._model.config).values()
+
+
+def _users_forward(module: nn.Module) -> Any:
+    """Return the forward that a user has given `module`, if any. Ours come and go from call to call."""
+    forward = vars(module).get("forward")
+    while forward is not None and is_our_override(forward):
+        forward = getattr(forward, "__wrapped__", None)
+    return None if getattr(forward, "__func__", None) is type(module).forward else forward

@@ -10,7 +10,7 @@ import torch
 
 from .encoder_runner import BATCH, Item
 
-ASPECTS = 1.31, 0.77, 1.0, 1.73  # width over height
+ASPECTS = 1.0, 1.31, 0.77, 1.73  # width over height
 VIDEO = {"num_frames": 4, "width": 200, "height": 150}
 
 
@@ -27,6 +27,10 @@ class Processor:
         from vllm.multimodal import MULTIMODAL_REGISTRY
 
         self._processor, self._config = MULTIMODAL_REGISTRY.create_processor(model_config), model_config
+
+    def takes(self, modality: str) -> bool:
+        is_supported = modality in self._processor.info.get_supported_mm_limits()
+        return is_supported and bool(self._config.multimodal_config.get_limit_per_prompt(modality))
 
     def item(self, modality: str, data: Any) -> Item:
         processor = self._processor
@@ -49,9 +53,8 @@ class Processor:
         from vllm.config.multimodal import VideoDummyOptions
 
         options = {"video": VideoDummyOptions(count=1, **VIDEO)}
-        (video,) = self._processor.dummy_inputs.get_dummy_mm_data(self._config.max_model_len, {"video": 1}, options)[
-            "video"
-        ]
+        dummies = self._processor.dummy_inputs.get_dummy_mm_data(self._config.max_model_len, {"video": 1}, options)
+        (video,) = dummies["video"]
         frames, *metadata = video if isinstance(video, tuple) else [video]
         frames = np.random.default_rng(0).integers(256, size=frames.shape, dtype=np.uint8)
         return self.item("video", (frames, *metadata) if metadata else frames)

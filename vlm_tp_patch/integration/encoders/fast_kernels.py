@@ -18,6 +18,7 @@ from ...distributed.sync import run_at_startup, run_or_fall_back
 from ...encoder.overrides import Override, apply_overrides, is_our_override, overridden
 from ...encoder.replica import is_encoding_on_a_replica
 from ...encoder.tower import tower_of
+from ...encoder.validate.randomness import left_as_found
 from ...patching.edits import Edits
 from ...patching.modules import source_path
 from ...patching.patch import Absent
@@ -133,14 +134,14 @@ class FastKernels:
         if not (get_pp_group().is_first_rank and self.config.allows_graphs):
             return 0
         capture = Capture(self.model, self.config, stock, budget)
-        with self.in_force():
+        with left_as_found(capture.device), self.in_force():
             if not self._holds_on_all_ranks(self.edits.active):
                 return 0
             capture.for_the_model(self.graphs)
         encoder, replica = native_encoder_of(self.model), replica_of(self.model)
         if encoder and replica and self.of_replica:
             if self._holds_on_all_ranks(replica.is_filled and not replica.has_other_layers()):
-                with replica.active(), self.in_force():
+                with left_as_found(capture.device), replica.active(), self.in_force():
                     if self._holds_on_all_ranks(self.edits.active):
                         capture.for_the_replica(self.of_replica.graphs, self.graphs)
             encoder.note_graphs(self.graphs.are_in_use, self.of_replica.graphs.are_in_use)
@@ -152,10 +153,12 @@ class FastKernels:
     def _find_modules(self) -> FusedOps:
         """Find the layers, the blocks and the fusable ops. Not before the first call: LoRA replaces layers."""
         modules = dict(self.model.named_modules(memo=set(language_parts(self.model))))
-        self._layer_overrides = FusedLayers(self.edits, self.events).overrides(modules.values())
         for name, module in modules.items():
             if self.config.allows_graphs and isinstance(module, nn.ModuleList) and _are_graphable_blocks(module):
                 self.graphs.add_blocks(name, module)
+        blocks = {block for graphs in self.graphs.blocks for block in graphs.blocks}  # one may look like an MLP
+        layers = [module for module in modules.values() if module not in blocks]
+        self._layer_overrides = FusedLayers(self.edits, self.events).overrides(layers)
         self._fused_ops = FusedOps(modules.values(), self.config)
         return self._fused_ops
 

@@ -18,7 +18,7 @@ import torch
 from ...distributed.group import Group, PeerLost
 from ...distributed.sync import Unsupported
 from ...encoder.cuda_graph.tuning import BYTES_PER_LAYER, MIN_BUDGET, on_each_rank, smallest_count, tune
-from ...encoder.overrides import Override, overridden
+from ...encoder.overrides import Override, apply_overrides, overridden, remove_overrides
 from ...encoder.validate import tolerances
 from ...encoder.validate.randomness import left_as_found, noise
 from ...patching.edits import Edits, need
@@ -53,7 +53,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
 def _take(runner: Any, edits: Edits, budget: int) -> int:
     """Capture, if vLLM has. Unless its KV cache is extensible that comes later, so set an estimate aside until then."""
     config = VllmConfigView(runner.vllm_config)
-    if not config.allows_graphs:
+    if not (config.allows_graphs and runner.supports_mm_inputs):
         return 0
 
     def prepare() -> PrefillGraphs:
@@ -72,13 +72,15 @@ def _take(runner: Any, edits: Edits, budget: int) -> int:
         return graphs.add_to_vllms(budget)
     allowance = max(MIN_BUDGET, graphs.estimated_bytes())
 
-    def then_ours(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
-        nbytes = original(*args, **kwargs)
+    def capture_model(*args: Any, **kwargs: Any) -> int:
+        remove_overrides(once)
+        nbytes = runner.capture_model(*args, **kwargs)
         with edits.fall_back_on_error(PeerLost), torch.inference_mode():
             graphs.add_to_vllms(allowance)
         return nbytes
 
-    registry.lasting.wrap(runner, "capture_model", then_ours)
+    once = [Override(runner, "capture_model", capture_model)]
+    apply_overrides(once)
     return allowance
 
 
@@ -138,7 +140,7 @@ class PrefillGraphs:
             *(Override(piece, "graph_pool", pool) for piece in _pieces()),
         ]
         with overridden(only_ours):
-            type(runner).capture_model(runner, profile_only=True)
+            runner.capture_model(profile_only=True)
 
     def fault_at(self, size: int) -> str:
         got, wanted = self._run_on_noise(size, padded_to=size), self._run_on_noise(size, padded_to=0)
@@ -151,16 +153,23 @@ class PrefillGraphs:
 
     def _run(self, tokens: int, padded_to: int) -> torch.Tensor:
         """Return the hidden states of one dummy request: from the graphs of `padded_to`, or for 0 from eager code."""
+        from vllm.v1.worker.gpu.input_batch import InputBatch
+
+        def with_real_rows(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return original(*args, **{**kwargs, "is_padding": False})  # or experts would skip them
+
         candidates = [self._descriptor(padded_to)] if padded_to else []
         table = self.runner.cudagraph_manager._candidates
         key: Any = tokens, 0  # without LoRA
-        with overridden([Override(self.runner, "max_num_reqs", 1), Override(table, key, candidates)]):
+        with overridden([Override(self.runner, "max_num_reqs", 1), Override(table, key, candidates)]), Edits() as edits:
+            edits.wrap(InputBatch, "make_dummy", with_real_rows)
             return self.runner._dummy_run(tokens, skip_eplb=True)[0][:tokens]
 
     def _run_on_noise(self, tokens: int, padded_to: int) -> torch.Tensor:
+        """A hybrid model gets zeros, as in vLLM's dummy runs: its state may land in a block that attention reads."""
         embeddings = self.runner.model_state.dummy_inputs_embeds(tokens)
-        embeddings.copy_(noise(embeddings.shape, device=embeddings.device))
-        hidden_states = self._run(tokens, padded_to).nan_to_num(0, 0, 0)  # attention has read blocks that nothing wrote
+        embeddings.copy_(noise(embeddings.shape, device=embeddings.device) * (not self.runner.model_config.is_hybrid))
+        hidden_states = self._run(tokens, padded_to).clone()
         embeddings.zero_()
         return hidden_states
 

@@ -48,7 +48,8 @@ def obstacle(config: VllmConfigView) -> str | None:
     if config.get("lora_config") or config.get("speculative_config"):
         return "LoRA and speculative decoding have graphs of their own for each size"
     kinds = "pipeline", "data", "prefill_context", "decode_context"
-    if any((config.get(f"parallel_config.{kind}_parallel_size") or 1) > 1 for kind in kinds):
+    may_grow = config.get("parallel_config.enable_elastic_ep")
+    if may_grow or any((config.get(f"parallel_config.{kind}_parallel_size") or 1) > 1 for kind in kinds):
         return "ranks outside the TP group would have to pad alike"
     if config.get("parallel_config.use_ubatching") or config.get("compilation_config.pass_config.enable_sp"):
         return "microbatches and sequence parallelism have rules of their own for the sizes"

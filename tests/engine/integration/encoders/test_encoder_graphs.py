@@ -14,11 +14,11 @@ from native_models import native, qwen2_5
 from towers import error
 
 import vlm_tp_patch
-from vlm_tp_patch.encoder.cuda_graph import signature
 from vlm_tp_patch.encoder.cuda_graph.pause import paused
 from vlm_tp_patch.harness import model_level, process
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
+from vlm_tp_patch.integration.encoders.graphs.whole_encoder import WholeEncoderGraphs
 from vlm_tp_patch.integration.worker import memory
 from vlm_tp_patch.telemetry import events, records
 
@@ -58,7 +58,6 @@ class Started(Encoder):
 @contextlib.contextmanager
 def started(args, unwritten=0.0):
     cpu_graphs.install()
-    signature.PACKED_SIZES = 256, 512, 1024
     with model_level.loaded(args) as model:
         cpu_graphs.use_a_varlen_kernel(unwritten)
         yield Started(model, args)
@@ -104,6 +103,51 @@ def test_graphs_replay_on_shard_and_replica_until_one_ranks_encoder_changes(unwr
         assert len(fallbacks) == 2 and "has hooks" in fallbacks[0] and "has changed" in fallbacks[1]
 
 
+def _doubled(method):
+    return lambda *args: tuple(2 * x for x in method(*args))
+
+
+CHANGES = {
+    "a method": lambda model: setattr(model, "_process_image_input", _doubled(model._process_image_input)),
+    "a class's": lambda model: setattr(type(model), "_process_image_input", _doubled(type(model)._process_image_input)),
+    "a layer without weights": lambda model: setattr(model.visual.input_norm, "forward", lambda x, dtype: x.to(dtype)),
+}
+
+
+def _after_a_change(args, change):
+    with started(args) as encoder:
+        one = encoder.images[:1]
+        before = encoder.replays(one)
+        CHANGES[change](encoder.model)
+        return before, [encoder.replays(one) for _ in range(2)][-1]
+
+
+@pytest.mark.parametrize("change", [*CHANGES][:1] + [pytest.param(c, marks=pytest.mark.slow) for c in [*CHANGES][1:]])
+def test_a_change_to_code_that_vllms_graph_skips_ends_it(change):
+    assert process.call(on_ranks, 1, _after_a_change, small_qwen(), change).value == [(1, 0)]
+
+
+def _as_a_plugin_would(args):
+    from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VLForConditionalGeneration as Stock
+
+    class Plugin(Stock):
+        def _process_image_input(self, image_input):
+            return super()._process_image_input(image_input)
+
+    cpu_graphs.install()
+    with model_level.loaded(args) as model:
+        model.__class__ = Plugin
+        cpu_graphs.use_a_varlen_kernel()
+        encoder = Started(model, args)
+        return encoder.replays(encoder.images[:1]), encoder.fallbacks
+
+
+@pytest.mark.slow
+def test_a_plugins_encoder_gets_our_graphs():
+    [(replays, [fallback])] = process.call(on_ranks, 1, _as_a_plugin_would, small_qwen(), timeout=240).value
+    assert replays == BLOCKS and "would skip Plugin._process_image_input" in fallback
+
+
 def _with_an_idle_rank(args, unwritten):
     with started(args, unwritten) as encoder:
         return [encoder.replays(encoder.images[:count]) for count in (1, 3)]
@@ -131,6 +175,19 @@ def _stacked(args):
 def test_a_tower_whose_tiles_can_be_data_parallel_has_vllms_graph_for_one_and_ours_for_more():
     args = {**native("gemma3"), "limit_mm_per_prompt": {"image": 4}, "mm_device_do_normalize": False}
     assert two_ranks(_stacked, args) == [(1, 1, ["items"], [])] * 2
+
+
+def _after_an_error_that_names_the_device(args):
+    def fail(*_):
+        raise RuntimeError(f"found two devices, cuda:{dist.get_rank()} and cpu")
+
+    WholeEncoderGraphs.capture = fail
+    with started(args) as encoder:
+        return encoder.replays(encoder.images[:1])
+
+
+def test_the_same_error_on_each_ranks_device_is_recovered_from():
+    assert two_ranks(_after_an_error_that_names_the_device, small_qwen()) == [BLOCKS] * 2
 
 
 def _after_an_error(args, place, rank):

@@ -19,6 +19,7 @@ CHANGES = [
     ("model_config", {"multimodal_config": None}, "chosen"),
     ("parallel_config", {"pipeline_parallel_size": 2}, "outside the TP group"),
     ("parallel_config", {"data_parallel_size": 2}, "outside the TP group"),
+    ("parallel_config", {"enable_elastic_ep": True}, "outside the TP group"),
 ]
 
 

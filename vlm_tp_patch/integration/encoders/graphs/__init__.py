@@ -60,10 +60,11 @@ class EncoderGraphs:
         """Note the encoder's state, inside the overrides that later calls get. `runs_alone`: it has no collectives."""
         roots: Sequence[nn.Module] = [each.blocks for each in self.blocks if each.graphs]
         reads = [each.graphs.reads for each in self.blocks if each.graphs]
-        if self.whole:
-            roots, reads = [*self.whole.parts, *roots], [*reads, self.whole.reads]
-        if roots:
+        if whole := self.whole:
+            self._staleness = StalenessCheck(whole.parts, [*reads, whole.reads], whole.manager.model, whole.attributes)
+        elif roots:
             self._staleness = StalenessCheck(roots, reads)
+        if self._staleness:
             self._group, self._runs_alone, self.are_in_use = group, runs_alone, True
 
     def encode(self, eager: Callable[[], Any], inputs: Inputs, in_force: Context) -> Any:

@@ -23,7 +23,7 @@ from ...compat.layers import encoder_parts, treats_rows_alike
 from ...compat.vllm_group import VllmGroup
 from ..native.encoder import native_encoder_of
 from . import HOOKED, EncoderGraphs
-from .whole_encoder import Samples, WholeEncoderGraphs, make_manager
+from .whole_encoder import Inputs, Samples, WholeEncoderGraphs, make_manager
 
 SAMPLE_PIXELS = 700 * 700  # several windows of any tower
 
@@ -37,7 +37,7 @@ class Capture:
         self.device = torch.empty(0, device=config.get("device_config.device")).device
         self._image_blocks: set[nn.Module] = set()  # the lists that a sample image has passed through
         native = native_encoder_of(model)
-        self._splits_tiles = bool(native and native.tower_calls.takes_stacks("image"))
+        self._splits_tiles = bool(native and "image" in native.tower_calls.with_tiles)
         self._has_full_towers = bool(native and not native.on_replica)
 
     def for_the_model(self, graphs: EncoderGraphs) -> None:
@@ -100,13 +100,16 @@ class Capture:
 
         With vLLM's data flag each rank needs its own two.
         """
-        if not (graphs.blocks and sample.is_possible() and self._accepts("image")):
+        if not (graphs.blocks and sample.is_possible()):
             return
         calls: dict[BlockGraphs, int] = {each: each.num_observed_calls for each in graphs.blocks}
         count = 2 * (self.group.world_size if self.config.asks_for_data else 1)
 
+        def prepare() -> list[Inputs]:
+            images = [self._processor.image(SAMPLE_PIXELS)] if self._processor.takes("image") else []
+            return sample.batches(images * count, self.device)
+
         def run() -> None:
-            prepare = lambda: sample.batches([self._processor.image(SAMPLE_PIXELS)] * count, self.device)  # noqa: E731
             for inputs in on_each_rank(self.group, prepare):
                 self.encode(**inputs)
             self._image_blocks = {each.blocks for each in graphs.blocks if each.num_observed_calls > calls[each]}
@@ -122,16 +125,13 @@ class Capture:
 
         return on_side_stream if runs_alone or self.group.world_size == 1 else partial(graph_capture, self.device)
 
-    def _accepts(self, modality: str) -> bool:
-        return bool(self.config.multimodal.get_limit_per_prompt(modality))
-
     @cached_property
     def _processor(self) -> sample.Processor:
         return sample.Processor(self.config.get("model_config"))
 
     @cached_property
     def _samples(self) -> Samples:
-        return Samples.make(self._processor, self._accepts("video"))
+        return Samples.make(self._processor, self._processor.takes("video"))
 
 
 @contextmanager

@@ -30,9 +30,12 @@ from ....telemetry import shortcuts
 from ...compat import sample
 from ...compat.collectives import collectives_forbidden
 from ...compat.encoder_runner import Item
+from ...compat.introspection import attributes_read
 from .samples import batch_for_each, several_items
 
 HOME, FORWARD = "vllm.v1.worker.encoder_cudagraph", "encoder_cudagraph_forward"
+CONFIG, ENCODE = "get_encoder_cudagraph_config", "embed_multimodal"
+MODULE_TABLES = vars(nn.Module()).keys()
 STEP = 128  # tokens between budgets; vLLM's finer ones are for calls that take a few milliseconds either way
 IMAGE_PIXELS = [6000 * 1.6**power for power in range(15)]  # up to 2400x1800
 Inputs = dict[str, Any]  # the keyword arguments of a model's encoder
@@ -90,15 +93,17 @@ class WholeEncoderGraphs:
         ((self._path, budgets),) = manager.path_token_budgets.items()
         coarse = [size for size in budgets if size % STEP == 0 or size in (budgets[0], budgets[-1])]
         is_on_a_grid = len(coarse) > len(budgets) / 3  # and not the multiples of an item, or a few of the user's
-        self._timed = batch_for_each(coarse if is_on_a_grid else budgets, self._tokens, manager.max_batch_size)
+        self._grid = coarse if is_on_a_grid else budgets
+        self._timed = batch_for_each(self._grid, self._tokens, manager.max_batch_size)
         self.sizes = list(self._timed)
         self.replayed: frozenset[int] = frozenset()
         self.reads = AddressGuard([])
+        self.attributes: set[str] = set()  # of the model, that its eager encoder reads and a replay may not
         self._kinds: set[Hashable] = set()  # of the inputs that have passed validation
         self._tolerance = tolerances.HALF_KERNELS
 
     def serves(self, inputs: Inputs) -> bool:
-        return _kind_of(inputs) in self._kinds and padded_size(self.sizes, self._tokens_of(inputs)) in self.replayed
+        return _kind_of(inputs) in self._kinds and padded_size(self._grid, self._tokens_of(inputs)) in self.replayed
 
     def run(self, inputs: Inputs) -> tuple[torch.Tensor, ...]:
         hits = self.manager.graph_hits
@@ -136,10 +141,15 @@ class WholeEncoderGraphs:
             batches.append(self._images(several_items(self._tokens, size, min(5, self.manager.max_batch_size))))
             videos = [self._batch([video] * self._num_shares) for video in self._samples.videos]
             batches += [video for video in videos if self._tokens_of(video) <= size]
-        if not all(list(map(self._is_right, batches))):
-            return "a replay gave other features than the eager encoder"
-        self._kinds.update(map(_kind_of, batches))
-        return ""
+        for inputs in batches:
+            hits = self.manager.graph_hits
+            if not self._is_right(inputs):
+                return "a replay gave other features than the eager encoder"
+            if all(all_gather_values(self.group, self.manager.graph_hits > hits)):  # vLLM may have run it eagerly
+                self._kinds.add(_kind_of(inputs))
+            elif inputs is batches[0]:
+                return "vLLM does not replay them"
+        return self._plugins_method()
 
     def clear(self) -> None:
         self.manager.clear()
@@ -150,7 +160,10 @@ class WholeEncoderGraphs:
 
         So a distance above any that has passed yet is judged against float32.
         """
-        got, stock = self.run(inputs), list(self._run_eagerly(inputs))
+        got = self.run(inputs)
+        with attributes_read(self.manager.model) as names:
+            stock = list(self._run_eagerly(inputs))
+        self.attributes |= names - MODULE_TABLES
         distance = max(all_gather_values(self.group, _distance(got, stock)))
         if distance <= self._tolerance or distance == math.inf:
             return distance <= self._tolerance
@@ -160,6 +173,16 @@ class WholeEncoderGraphs:
             return False
         self._tolerance = tolerances.HALF_PRECISION_RATIO * distance
         return True
+
+    def _plugins_method(self) -> str:
+        """Refuse a subclass outside vLLM that changes the encoder but not its graphs, perhaps for some inputs only."""
+        for kind in type(self.manager.model).__mro__:
+            if CONFIG in vars(kind):
+                break
+            methods = sorted(name for name in {*self.attributes, ENCODE} if callable(vars(kind).get(name)))
+            if methods and not kind.__module__.startswith("vllm."):
+                return f"a replay would skip {kind.__name__}.{methods[0]}"
+        return ""
 
     def _run_eagerly(self, inputs: Inputs) -> Sequence[torch.Tensor]:
         with self._in_group():

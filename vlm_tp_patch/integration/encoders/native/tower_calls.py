@@ -24,7 +24,7 @@ from ....encoder.strategies.data_parallel.tower import TowerDataParallel, TowerO
 from ....encoder.validate.batch_invariance import BatchInvariance, validate_batch_invariance
 from ..data_flag import OWN_TOWERS
 
-MAX_CHANNELS = 4
+MAX_CHANNELS, MAX_PATCH_SIDE = 4, 16
 MaxPaddedSize = Callable[[str, int], float]  # takes a modality, and a batch's cost
 
 
@@ -41,6 +41,7 @@ class TowerCalls:
         self.baseline, self.max_padded_size = baseline, max_padded_size
         self.output_bytes = 0  # of the largest observed call on a stack
         self._takers: dict[str, list[nn.Module]] = {}  # by modality, once observed: the towers that get stacks
+        self.with_tiles: set[str] = set()  # the modalities in which such a stack holds tiles, and not an item's patches
         self._modality = ""  # of the call that is under way
         self._entry_points: dict[nn.Module, Override] = {}  # the same objects in each call, for the ModuleGuards
         self._strategies: dict[nn.Module, Strategy[TowerBatch]] = {}
@@ -56,6 +57,7 @@ class TowerCalls:
             return
         group, collectives_outside = self.executor.group, []
         output_bytes: dict[nn.Module, int] = {}
+        sides: list[int] = []
 
         def observe(tower: nn.Module, call: Call, run_stock: Callable[[], Any]) -> Any:
             with group.on_collective(None):
@@ -63,6 +65,7 @@ class TowerCalls:
             if _is_stack(call.pixels):
                 size = sum(tensor.nbytes for tensor in pytree.tensors(output))
                 output_bytes[tower] = max(output_bytes.get(tower, 0), size)
+                sides.append(min(call.pixels.shape[2:]))
             return output
 
         observers = [_entry_point(tower, observe) for tower in self.towers.values()]
@@ -70,6 +73,8 @@ class TowerCalls:
             yield
         if collectives_outside:
             output_bytes.clear()
+        elif max(sides, default=0) > MAX_PATCH_SIDE:
+            self.with_tiles.add(modality)
         self._takers[modality] = list(output_bytes)
         self.output_bytes = max([self.output_bytes, *output_bytes.values()])
 
@@ -77,10 +82,6 @@ class TowerCalls:
     def are_in_use(self) -> bool:
         """Whether some tower's call has passed validation."""
         return self.executor.state.validations.has_result_of(BatchInvariance)
-
-    def takes_stacks(self, modality: str) -> bool:
-        """Return whether some tower's calls for `modality` are offered to the executor."""
-        return bool(self._takers.get(modality))
 
     def offered(self, modality: str) -> AbstractContextManager[None]:
         """Route the towers' calls to the executor, in an encoder call that all ranks make."""
