@@ -18,7 +18,8 @@ pytestmark = pytest.mark.gpu
 DEFAULTS = {"dtype": "bfloat16", "compilation_config": {}, "enable_prefix_caching": False, "max_model_len": 1280}
 SIDES = (90, 60), (700, 620), (896, 800)  # 6, 550 and 928 tokens
 NGRAM = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_max": 3}
-# The ranks, the engine's options, whether the encoder replays, and why the prefill keeps stock's sizes.
+OWN_WORKERS = {"distributed_executor_backend": "mp", "worker_cls": "sharing_worker.SharingWorker"}
+# The processes, the engine's options, whether the encoder replays, and why the prefill keeps stock's sizes.
 FEATURES = {
     "a fixed cache": (1, {}, True, ""),
     "an extensible cache": (1, {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.15}, True, ""),
@@ -26,7 +27,7 @@ FEATURES = {
     "sleep and reload": (1, {"enable_sleep_mode": True}, True, ""),
     "lora": (1, {"enable_lora": True, "max_lora_rank": 8}, True, "LoRA"),
     "speculative decoding": (1, {"speculative_config": NGRAM}, True, "speculative"),
-    "two stages": (2, {"tensor_parallel_size": 1, "pipeline_parallel_size": 2}, True, "outside the TP group"),
+    "two stages": (1, {"pipeline_parallel_size": 2, **OWN_WORKERS}, True, "outside the TP group"),
     "two engines": (2, {"tensor_parallel_size": 1, "data_parallel_size": 2}, True, "outside the TP group"),
     "the user's sizes": (1, {"compilation_config": {"cudagraph_capture_sizes": [1, 4]}}, True, "chosen them"),
     "no graphs": (1, {"compilation_config": {"cudagraph_mode": "NONE"}}, False, None),
@@ -34,23 +35,32 @@ FEATURES = {
 }
 
 
-def _answers(args, port, options):
-    """Return each round's answers, the encoder's replays, the steps' padded sizes, and the patch's notes."""
+def _watch(worker):
     from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 
     def dispatch(original, *args, **kwargs):
         batch = original(*args, **kwargs)
-        padded.extend([batch.num_tokens] * (batch.cg_mode.name == "PIECEWISE"))
+        worker.padded.extend([batch.num_tokens] * (batch.cg_mode.name == "PIECEWISE"))
         return batch
+
+    worker.padded, worker.replays = [], counting_replays()
+    Edits().wrap(ModelCudaGraphManager, "dispatch", dispatch)
+
+
+def _seen(worker):
+    return len(worker.replays), worker.padded, {status.name: status.reason for status in vlm_tp_patch.status()}
+
+
+def _answers(args, port, options):
+    """Return each round's answers, and of the first worker the encoder's replays, the padded sizes and the notes."""
 
     def ask():
         llm.reset_mm_cache()
         llm.llm_engine.reset_encoder_cache()
-        replays.clear()
         return [runners.ask(llm, [Prompt(PLACEHOLDER + "What?", [pattern(*sides, 0)])])[0] for sides in SIDES]
 
-    llm, padded, replays = started(args, port, **{**DEFAULTS, **options}), [], counting_replays()
-    Edits().wrap(ModelCudaGraphManager, "dispatch", dispatch)
+    llm = started(args, port, **{**DEFAULTS, **options})
+    llm.collective_rpc(_watch)
     rounds = [ask()]
     for level in (1, 2) if options.get("enable_sleep_mode") else ():  # the second discards the weights
         llm.sleep(level)
@@ -58,7 +68,7 @@ def _answers(args, port, options):
         if level == 2:
             llm.collective_rpc("reload_weights")
         rounds.append(ask())
-    return rounds, len(replays), padded, {status.name: status.reason for status in vlm_tp_patch.status()}
+    return rounds, *llm.collective_rpc(_seen)[0]
 
 
 @functools.cache
@@ -74,6 +84,6 @@ def test_graphs_work_or_step_aside(feature):
     (rounds, replays, padded, notes), *_ = over_nccl(size, _answers, qwen2_5(), free_port(), options)
     for answers in rounds:
         compare_logprobs(stocks_answers(), answers, tolerance=0.25, near_tie=0.25)
-    assert replays == len(SIDES) * has_encoder_graphs
+    assert replays == len(rounds) * len(SIDES) * has_encoder_graphs
     assert {size for size in padded if size > 512} == ({640, 1024} if reason == "" else set()), notes["prefill-graphs"]
     assert not reason or reason in notes["prefill-graphs"]

@@ -13,7 +13,8 @@ from .user_hooks import GLOBAL_HOOKS, Place, all_hook_tables, foreign_hooks, is_
 
 Class = TypeVar("Class", bound=type)
 _CONTAINERS = {"_parameters", "_buffers", "_modules"}  # most are empty, and stay so
-_BOOKKEEPING = vars(nn.Module()).keys() - _CONTAINERS
+_LOADERS_NOTES = "loaded_shard_ids"  # in vLLM's merged linear layers; each reload of the weights replaces it
+_BOOKKEEPING = {*vars(nn.Module()), _LOADERS_NOTES} - _CONTAINERS
 _SHARDS: dict[type, Any] = {}  # class -> its forward
 _OVERRIDES: set[type] = set()  # what a part's forward may be replaced with
 
@@ -103,7 +104,15 @@ class ModuleGuard:
         if self._types != list(map(type, self._modules)) or self._library_hooks != self._keys_of_library_hooks():
             return True
         # Comparing containers skips identical values, at C's speed.
-        return self._tables != self._copies or self._forwards != [kind.forward for kind in self._classes]
+        if self._tables != self._copies and self._differ_beyond_the_loaders_notes():
+            return True
+        return self._forwards != [kind.forward for kind in self._classes]
+
+    def _differ_beyond_the_loaders_notes(self) -> bool:
+        for table, copy in zip(self._tables, self._copies):
+            if isinstance(copy, dict) and _LOADERS_NOTES in copy:
+                copy[_LOADERS_NOTES] = table[_LOADERS_NOTES]
+        return self._tables != self._copies
 
     def _structure_changed(self) -> bool:
         model, (kind, forward, children, read, settings) = self.model, self._root

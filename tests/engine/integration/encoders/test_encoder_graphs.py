@@ -11,11 +11,12 @@ from architectures.run import always_run_data_parallel
 from encoders import Encoder
 from faults import inject
 from native_models import native, qwen2_5
+from safetensors.torch import load_file
 from towers import error
 
 import vlm_tp_patch
 from vlm_tp_patch.encoder.cuda_graph.pause import paused
-from vlm_tp_patch.harness import model_level, process
+from vlm_tp_patch.harness import model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
 from vlm_tp_patch.integration.encoders.fast_kernels import fast_kernels_of
 from vlm_tp_patch.integration.encoders.graphs.whole_encoder import WholeEncoderGraphs
@@ -125,6 +126,28 @@ def _after_a_change(args, change):
 @pytest.mark.parametrize("change", [*CHANGES][:1] + [pytest.param(c, marks=pytest.mark.slow) for c in [*CHANGES][1:]])
 def test_a_change_to_code_that_vllms_graph_skips_ends_it(change):
     assert process.call(on_ranks, 1, _after_a_change, small_qwen(), change).value == [(1, 0)]
+
+
+def _after_a_reload(args):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+    from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+    def with_one_kernel(_, layer):  # as on a GPU; the CPU's is made anew for each load
+        layer.cpu_linear = torch.nn.functional.linear
+
+    UnquantizedLinearMethod.process_weights_after_loading = with_one_kernel
+    with started(args) as encoder:
+        one, config = encoder.images[:1], runners.engine_config(args)
+        before, _ = encoder.step(one)
+        weights = [(name, 2 * x) for name, x in load_file(f"{args['model']}/model.safetensors").items()]
+        with set_current_vllm_config(config):
+            reload_weights(config, encoder.model, weights, None, True)
+        return [encoder.replays(one) for _ in range(2)], error(encoder.step(one)[0], before) > 0.1, encoder.fallbacks
+
+
+def test_graphs_replay_with_the_new_weights_after_a_reload():
+    assert process.call(on_ranks, 1, _after_a_reload, small_qwen()).value == [([1, 1], True, [])]
 
 
 def _as_a_plugin_would(args):
