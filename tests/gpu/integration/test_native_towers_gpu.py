@@ -58,8 +58,12 @@ def profiled(call):
     return result, " ".join(event.key for event in trace.key_averages())
 
 
-def _exact(reference, inputs):
-    pixels = inputs["pixel_values"].float()
+def _exact(reference, model, inputs):
+    pixels = inputs["pixel_values"]
+    if pixels.dtype == torch.uint8:
+        [norm] = (module for module in model.modules() if type(module).__name__ == "FusedMMInputNorm")
+        pixels = norm.forward_native(pixels, torch.float32)
+    pixels = pixels.float()
     grids = {"image_grid_thw": inputs["image_grid_thw"].cuda()} if "image_grid_thw" in inputs else {}
     return torch.cat(list(reference.get_image_features(pixels, **grids).pooler_output))
 
@@ -77,11 +81,13 @@ def _features(args, port):
         [(*_, inputs)] = group_and_batch_mm_kwargs(
             native_bench.items_of(llm.llm_engine.vllm_config, load), device="cuda"
         )
-        exact = _exact(reference, inputs)
+        exact = _exact(reference, model, inputs)
         ours, launched = profiled(lambda: torch.cat(list(model.embed_multimodal(**inputs))))
         stock, stocks = profiled(lambda: torch.cat(list(inspect.unwrap(model.embed_multimodal)(**inputs))))
         width = exact.shape[-1]  # Qwen3-VL's inner features follow
-        return error(ours[:, :width].float(), exact) / error(stock[:, :width].float(), exact), stocks, launched
+        allowed = error(stock[:, :width].float(), exact)
+        assert allowed < 0.1, allowed
+        return error(ours[:, :width].float(), exact) / allowed, stocks, launched
 
     results = [both(Load(*load)) for load in [(1, (60, 90)), (1, (420, 310)), (3, (150, 200)), (1, (880, 860))]]
     for weight in fast_kernels_of(model).graphs.blocks[0].blocks[1].parameters():
@@ -141,7 +147,7 @@ def _stream(args, port, placeholder):
     timer.settle()
     times = [record.seconds for record in published if isinstance(record, records.EncoderTime)]
     graphed = [r for r in published if isinstance(r, records.EncoderRan) and shortcuts.CUDA_GRAPHS in r.shortcuts]
-    assert bool(graphed) == bool(replays)
+    assert bool(graphed) == bool(replays and times)  # with vLLM's data flag, only `vllm serve` times the calls
     fallbacks = [record.describe() for record in published if isinstance(record, records.Fallback)]
     finished = [answers[number] for number in range(40) if number not in aborted]
     return finished, calls_in(published), times, fallbacks, len(replays)

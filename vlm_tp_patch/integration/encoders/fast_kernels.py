@@ -58,7 +58,8 @@ def apply(loader: ModuleType, edits: Edits) -> None:
         )
         if replica := replica_of(model):
             replica.kernels = kernels.of_replica = FastKernels(replica.towers, config, edits, is_replicas=True)
-        memory.reserve(model, memory.Reservation(edits, functools.partial(kernels.capture, stock)))
+        capture = functools.partial(kernels.capture, stock)
+        memory.reserve(model, memory.Reservation(edits, capture, on_shutdown=kernels.graphs.free))
         return model
 
     add_stage(loader, edits, stage, optional=True)

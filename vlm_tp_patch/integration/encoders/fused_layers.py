@@ -13,7 +13,10 @@ from ...distributed.sync import cause
 from ...encoder.fused.mlp import Mlp
 from ...encoder.fused.ops import normalize
 from ...encoder.fused.rotary_attention import RotaryAttention
-from ...encoder.overrides import Override
+from ...encoder.overrides import Override, overridden
+from ...encoder.validate import tolerances
+from ...encoder.validate.clone import random_weight
+from ...encoder.validate.randomness import noise
 from ...patching.edits import Edits
 from ...telemetry import shortcuts
 from ...telemetry.events import TowerEvents
@@ -21,14 +24,14 @@ from ...telemetry.records import NO_PADDING, RUNS_AS_STOCK
 from ..compat.collectives import all_reduces_skipped
 from ..compat.layers import is_plain_linear
 
-LAYER_NORM = nn.LayerNorm.forward
+LAYER_NORM, VLLMS_NORMS = nn.LayerNorm.forward, "vllm.model_executor.layers.layernorm"
 MIN_NORM_VALUES = 2**23  # outside a CUDA graph: below it the GPU waits for the CPU
 
 
 class FusedLayers:
     def __init__(self, edits: Edits, events: TowerEvents) -> None:
         self.edits, self.events = edits, events
-        self._compiled_norms: set[Hashable] = set()
+        self._norm_matches: dict[Hashable, bool] = {}  # by kind, whether our kernel has given stock's result
 
     def overrides(self, modules: Iterable[nn.Module]) -> list[Override]:
         found = []
@@ -37,22 +40,24 @@ class FusedLayers:
                 found.append(Override(module, "forward", partial(self._run_attention, attention)))
             elif mlp := Mlp.of(module, _is_known_linear):
                 found.append(Override(module, "forward", partial(self._run_mlp, mlp)))
-            elif type(module) is nn.LayerNorm:
+            elif _is_layer_norm(module):
                 found.append(Override(module, "forward", partial(self._run_norm, module)))
         return found
 
-    def _run_norm(self, norm: nn.LayerNorm, input: torch.Tensor) -> torch.Tensor:
+    def _run_norm(self, norm: Any, *args: Any, **kwargs: Any) -> Any:
         """Use our kernel where its slower launch is hidden. The first call of a kind compiles it, outside any graph."""
         with self.edits.fall_back_on_error():
-            is_plain = type(norm).forward is LAYER_NORM and norm.weight is not None and _suits_tensor_cores(input)
-            if is_plain and input.is_contiguous() and input.dtype == norm.weight.dtype:
-                kind = norm.normalized_shape, input.dtype, norm.bias is None
-                is_compiled, is_captured = kind in self._compiled_norms, torch.cuda.is_current_stream_capturing()
-                if is_compiled if is_captured else not is_compiled or input.numel() >= MIN_NORM_VALUES:
-                    self._compiled_norms.add(kind)
+            x: Any = args[0] if len(args) == 1 and not kwargs else None
+            if _is_layer_norm(norm) and _suits_tensor_cores(x) and x.is_contiguous() and x.dtype == norm.weight.dtype:
+                code = getattr(vars(norm).get("_forward_method"), "__func__", None), type(norm).forward
+                kind = code, norm.normalized_shape, x.dtype, norm.bias is None
+                is_captured = torch.cuda.is_current_stream_capturing()
+                if kind not in self._norm_matches and not is_captured:
+                    self._norm_matches[kind] = _gives_stocks_result(norm, x)
+                if self._norm_matches.get(kind) and (is_captured or x.numel() >= MIN_NORM_VALUES):
                     shortcuts.took(shortcuts.FUSED_KERNELS)
-                    return normalize(input, norm)
-        return type(norm).forward(norm, input)
+                    return normalize(x, norm)
+        return type(norm).forward(norm, *args, **kwargs)
 
     def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
         fast = None
@@ -94,6 +99,22 @@ class FusedLayers:
             reason = f"its validation raised {cause(error)}"
         if not attention.fuses:
             self.events.fell_back(f"{type(attention.module).__name__}'s RoPE {RUNS_AS_STOCK}", reason)
+
+
+def _is_layer_norm(module: nn.Module) -> bool:
+    """Return whether it is torch's or vLLM's own, with weights."""
+    kind = type(module)
+    is_torchs = kind is nn.LayerNorm and kind.forward is LAYER_NORM
+    is_vllms = (kind.__module__, kind.__name__) == (VLLMS_NORMS, "LayerNorm") and hasattr(module, "normalized_shape")
+    return (is_torchs or is_vllms) and module.weight is not None
+
+
+def _gives_stocks_result(norm: Any, like: torch.Tensor) -> bool:
+    """Compare on random weights, and on rows whose mean is not zero, which tell a LayerNorm from an RMSNorm."""
+    x = (noise((8, *like.shape[-len(norm.normalized_shape) :]), device=like.device) + 1).to(like.dtype)
+    weights = {name: random_weight(param, x.device).to(x.dtype) for name, param in norm.named_parameters()}
+    with overridden(Override(norm._parameters, name, weight) for name, weight in weights.items()):
+        return tolerances.is_close(normalize(x, norm), type(norm).forward(norm, x), tolerances.HALF_KERNELS)
 
 
 def _is_known_linear(layer: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class Reservation(NamedTuple):
     edits: Edits
     take: Callable[[int], int]  # gets a budget in bytes, the same on all ranks, and returns what it has taken
     on_sleep: Callable[[], None] = lambda: None  # frees what vLLM's sleep mode would not
+    on_shutdown: Callable[[], None] = lambda: None  # frees CUDA graphs: NCCL can't end while one holds its collectives
 
 
 def reserve(model: Any, reservation: Reservation) -> None:
@@ -68,12 +70,19 @@ def reserve(model: Any, reservation: Reservation) -> None:
             each.on_sleep()
         return original(worker, *args, **kwargs)
 
+    def shutdown(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+        for each in reservations_of(lookup(worker, "model_runner.model")):
+            with suppress(Exception):  # a fault of the device may be the reason for the shutdown
+                each.on_shutdown()
+        return original(worker, *args, **kwargs)
+
     # A rank that has dropped a patch alone still has to meet its peers here.
     registry.lasting.set(worker_class, RESERVATIONS, None)
     for owner, name, wrapper in (
         (worker_class, PROFILE, profile),
         (module, MEASURE, measure),
         (worker_class, "sleep", sleep),
+        (worker_class, "shutdown", shutdown),
     ):
         if hasattr(owner, name):
             registry.lasting.wrap(owner, name, wrapper)

@@ -31,6 +31,7 @@ from .prefill_sizes import PATCH, PREFILL_SIZES, obstacle
 
 SIZES = (*range(128, 2560, 128), *range(2560, 4096 + 1, 256))  # a matmul's tiles have 128 rows, so padding costs little
 ACTIVATIONS = 32  # a generous count of a layer's live tensors, in hidden sizes for each token
+Added = list[tuple[dict[Any, Any], Any]]  # our graphs, each by a piece's table and its key there
 
 
 def apply(module: ModuleType, edits: Edits) -> None:
@@ -45,12 +46,14 @@ def apply(module: ModuleType, edits: Edits) -> None:
     @edits.fall_back_on_error()
     def reserve(runner: Any) -> None:
         if runner.model_config.multimodal_config is not None:
-            memory.reserve(runner.get_model(), memory.Reservation(edits, partial(_take, runner, edits)))
+            added: Added = []
+            take, free = partial(_take, runner, edits, added), partial(_remove, added)
+            memory.reserve(runner.get_model(), memory.Reservation(edits, take, on_shutdown=free))
 
     edits.after(runner_class, "load_model", reserve)
 
 
-def _take(runner: Any, edits: Edits, budget: int) -> int:
+def _take(runner: Any, edits: Edits, added: Added, budget: int) -> int:
     """Capture, if vLLM has. Unless its KV cache is extensible that comes later, so set an estimate aside until then."""
     config = VllmConfigView(runner.vllm_config)
     if not (config.allows_graphs and runner.supports_mm_inputs):
@@ -59,7 +62,7 @@ def _take(runner: Any, edits: Edits, budget: int) -> int:
     def prepare() -> PrefillGraphs:
         if reason := obstacle(config):
             raise Unsupported(reason)
-        return PrefillGraphs(runner, VllmGroup(config), budget)
+        return PrefillGraphs(runner, VllmGroup(config), budget, added)
 
     try:
         graphs = on_each_rank(VllmGroup(config), prepare)
@@ -91,9 +94,9 @@ def _note(reason: str) -> None:
 class PrefillGraphs:
     """A `Region` whose sizes are a step's tokens. It is timed on vLLM's dummy run, as one request."""
 
-    def __init__(self, runner: Any, group: Group, budget: int) -> None:
+    def __init__(self, runner: Any, group: Group, budget: int, added: Added) -> None:
         """Take the sizes that are sure to fit in `budget` bytes."""
-        self.runner, self.group = runner, group
+        self.runner, self.group, self._added = runner, group, added
         self.num_layers = runner.model_config.get_num_layers(runner.parallel_config) + 1
         self._largest_stock = runner.compilation_config.max_cudagraph_capture_size
         limit = min(runner.max_num_tokens, runner.max_model_len)
@@ -139,17 +142,19 @@ class PrefillGraphs:
             Override(runner.model_state.encoder_runner, "cudagraph_manager", None),
             *(Override(piece, "graph_pool", pool) for piece in _pieces()),
         ]
-        with overridden(only_ours):
-            runner.capture_model(profile_only=True)
+        before = [(piece.concrete_cudagraph_entries, set(piece.concrete_cudagraph_entries)) for piece in _pieces()]
+        try:
+            with overridden(only_ours):
+                runner.capture_model(profile_only=True)
+        finally:
+            self._added += [(table, key) for table, keys in before for key in table.keys() - keys]
 
     def fault_at(self, size: int) -> str:
         got, wanted = self._run_on_noise(size, padded_to=size), self._run_on_noise(size, padded_to=0)
         return "" if tolerances.is_close(got, wanted, tolerances.HALF_KERNELS) else "a replay differs from eager code"
 
     def clear(self) -> None:
-        for entries in (piece.concrete_cudagraph_entries for piece in _pieces()):
-            for batch in [batch for batch in entries if batch.num_tokens > self._largest_stock]:
-                del entries[batch]
+        _remove(self._added)
 
     def _run(self, tokens: int, padded_to: int) -> torch.Tensor:
         """Return the hidden states of one dummy request: from the graphs of `padded_to`, or for 0 from eager code."""
@@ -183,8 +188,14 @@ class PrefillGraphs:
         return BatchExecutionDescriptor(CUDAGraphMode.PIECEWISE, size, None)
 
 
+def _remove(added: Added) -> None:
+    while added:
+        table, key = added.pop()
+        table.pop(key, None)
+
+
 def _pieces() -> list[Any]:
-    """Return vLLM's wrappers of the compiled model's pieces, which hold their graphs."""
+    """Return vLLM's wrappers of compiled pieces, which hold their graphs. They include any other engine's."""
     from vllm.compilation.cuda_graph import CUDAGraphWrapper
 
     return list(CUDAGraphWrapper._all_instances)

@@ -1,7 +1,10 @@
 """The CUDA graphs of native encoders on two ranks, with vLLM's own manager. Only CUDA's replay is a stand-in."""
 
 import contextlib
+import gc
 import math
+import weakref
+from types import SimpleNamespace
 
 import cpu_graphs
 import pytest
@@ -148,6 +151,24 @@ def _after_a_reload(args):
 
 def test_graphs_replay_with_the_new_weights_after_a_reload():
     assert process.call(on_ranks, 1, _after_a_reload, small_qwen()).value == [([1, 1], True, [])]
+
+
+def _at_shutdown(args, unwritten):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    with started(args, unwritten) as encoder:
+        graphs = weakref.WeakSet(x for x in gc.get_objects() if type(x) is cpu_graphs.CpuGraph)
+        before = len(graphs)
+        gc.disable()
+        with pytest.raises(AttributeError):  # in vLLM's part, which needs a GPU
+            Worker.shutdown(SimpleNamespace(model_runner=SimpleNamespace(model=encoder.model)))
+        return before > 0, len(graphs)
+
+
+@pytest.mark.parametrize("unwritten", [0.0, pytest.param(math.nan, marks=pytest.mark.slow)])
+def test_a_workers_shutdown_frees_the_graphs_of_a_model_that_outlives_it(unwritten):
+    """NCCL would wait for them for ever."""
+    assert process.call(on_ranks, 1, _at_shutdown, small_qwen(), unwritten).value == [(True, 0)]
 
 
 def _as_a_plugin_would(args):

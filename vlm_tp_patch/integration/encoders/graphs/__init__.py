@@ -89,14 +89,21 @@ class EncoderGraphs:
                     return eager()
 
     def drop(self, reason: str) -> None:
-        """Free this rank's graphs. If they hold all-reduces, every rank has to."""
+        """Go on without this rank's graphs. If they hold all-reduces, every rank has to."""
+        if self._staleness:
+            self._dropped = reason
+            self.free()
+            self.events.fell_back(f"it {NO_GRAPHS}", reason)
+
+    def free(self) -> None:
         if self._staleness:
             torch.cuda.synchronize()
-            self.whole, self._staleness, self._dropped = None, None, reason
+            if self.whole:
+                self.whole.clear()
+            self.whole, self._staleness = None, None
             for graphs in self.blocks:
                 graphs.drop()
             torch.cuda.empty_cache()
-            self.events.fell_back(f"it {NO_GRAPHS}", reason)
 
     def _may_replay(self) -> bool:
         """Decide once for each call. Tiles that are data-parallel within a call are a local part of it."""
