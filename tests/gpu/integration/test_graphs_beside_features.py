@@ -47,7 +47,10 @@ def _watch(worker):
     Edits().wrap(ModelCudaGraphManager, "dispatch", dispatch)
 
 
-def _seen(worker):
+def _finish(worker):
+    from vllm.compilation.cuda_graph import CUDAGraphWrapper
+
+    CUDAGraphWrapper.clear_all_graphs()  # vLLM does so only on ROCm, but NCCL waits for its own graphs too
     return len(worker.replays), worker.padded, {status.name: status.reason for status in vlm_tp_patch.status()}
 
 
@@ -68,7 +71,7 @@ def _answers(args, port, options):
         if level == 2:
             llm.collective_rpc("reload_weights")
         rounds.append(ask())
-    return rounds, *llm.collective_rpc(_seen)[0]
+    return rounds, *llm.collective_rpc(_finish)[0]
 
 
 @functools.cache

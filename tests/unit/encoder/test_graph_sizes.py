@@ -50,8 +50,15 @@ def test_a_size_is_replayed_only_if_it_wins_its_own_timing(monkeypatch):
 
 
 def test_sizes_that_are_bound_by_the_gpu_are_not_captured_but_one_slow_timing_is_noise(monkeypatch):
-    region = Region(monkeypatch, eager=[10, 30, 10, 12, 14, 10], replay=[1] * 6)
+    region = Region(monkeypatch, eager=[10, 30, 10, 12, 15, 18], replay=[3, 6, 9, 12, 15, 18])
     assert tuning.tune(region, Group(), 1000 * MB).sizes == {1, 2, 3} and region.captured == [1, 2, 3]
+    assert region.attempts == 1
+
+
+@pytest.mark.parametrize(("budget", "sizes"), [(1000, {1, 2, 3, 4}), (350, {1, 2, 3})])
+def test_sizes_that_another_process_made_seem_slow_are_captured_after_all(monkeypatch, budget, sizes):
+    region = Region(monkeypatch, eager=[10, 10, 16, 20, 11, 13], replay=[2.2, 4.4, 6.6, 8.8, 11, 13])
+    assert tuning.tune(region, Group(), budget * MB).sizes == sizes == set(region.captured)
 
 
 def test_a_peers_slow_replay_counts_too(monkeypatch):

@@ -107,6 +107,10 @@ def _tune(region: Region, group: Group, budget: float, only_launch_bound: bool) 
     if not eager:
         return Tuned()
     sizes, nbytes = _capture_within(region, group, list(eager), budget)
+    if len(sizes) == len(eager) and (missed := _missed_sizes(region, group, eager)):
+        region.clear()
+        eager.update({size: _time(region, group, size, replays=False).seconds for size in missed})
+        sizes, nbytes = _capture_within(region, group, list(eager), budget)
     for size in reversed(sizes):  # a smaller one then finds the larger one's values in its padding
         if fault := next(filter(None, all_gather_values(group, region.fault_at(size))), ""):
             raise Unsupported(fault)
@@ -130,6 +134,18 @@ def _time_eager(region: Region, group: Group, only_launch_bound: bool) -> dict[i
         elif index > last + 1:
             break
     return {size: seconds[size] for size in region.sizes[: last + 1]}
+
+
+def _missed_sizes(region: Region, group: Group, eager: dict[int, float]) -> list[int]:
+    """Return the larger sizes that only seemed bound by the GPU, because another process was using it.
+
+    A replay takes the GPU's time alone. In proportion to it, these sizes would still be done before their launches.
+    """
+    larger = region.sizes[len(eager) :]
+    if not larger:
+        return []
+    per_second = max(size / _time(region, group, size, replays=True).seconds for size in list(eager)[-REPEATS:])
+    return [size for size in larger if size < per_second * min(eager.values())]
 
 
 def _capture_within(region: Region, group: Group, sizes: list[int], budget: float) -> tuple[list[int], int]:
