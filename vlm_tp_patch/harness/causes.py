@@ -26,6 +26,7 @@ FATAL = re.compile(
     r"failed to start|hit an exception|fatal error|Exception in worker|Error executing method|Invocation of"
     r"|background task failed|^Process \S+:$"
 )
+SHUTDOWN = re.compile("(?i)shut|kill|terminat")
 HARMLESS = re.compile(r"Exception ignored|--- Logging error")
 DEATH = re.compile(
     r"(?:Worker|Engine core)(?: proc)? (?P<name>\S+)(?: pid \d+)? died(?:.*exit code:? (?P<code>-?\d+))?"
@@ -70,9 +71,7 @@ def explain(raised: str, log: str) -> str:
     if raised and not is_symptom(raised):
         same = [error for error in real if raised.startswith(_one_line(error.message))]
         return _describe(same[-1], raised) if same else raised
-    # A process that goes on to log its progress has survived the exception.
-    progress = [n for n, line in enumerate(lines) if line.level == "INFO" and not re.search("(?i)shut|kill", line.text)]
-    if real and real[-1].position > max(progress, default=-1):
+    if real and not _is_survived(lines[real[-1].position :]):
         return _describe(real[-1])
     if death := _death(lines):
         return death
@@ -117,6 +116,13 @@ def without_values(refusal: str) -> str:
 
 def _is_harmless(error: Traceback) -> bool:
     return error.level in ("DEBUG", "INFO", "WARNING") or bool(HARMLESS.match(error.intro))
+
+
+def _is_survived(lines: list[Line]) -> bool:
+    """Return whether progress follows the exception that `lines` begin with, unless its own process shuts down next."""
+    later = [line for line in lines if line.level == "INFO"]
+    own = next((line.text for line in later if line.process == lines[0].process), "")
+    return not SHUTDOWN.search(own) and any(not SHUTDOWN.search(line.text) for line in later)
 
 
 def _usage_error(lines: list[Line]) -> str:

@@ -26,6 +26,10 @@ class Line(NamedTuple):
     level: str  # empty for output that bypassed the logger
     text: str
 
+    @property
+    def process(self) -> list[str]:
+        return re.findall(r"pid=(\d+)", self.header)
+
 
 @dataclass
 class Traceback:

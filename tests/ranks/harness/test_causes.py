@@ -74,6 +74,12 @@ def test_the_cause_is_found_with_and_without_what_was_raised(function, cause):
     assert causes.cause(failure) == causes.in_log(failure.log) == cause
 
 
+def test_an_error_is_the_cause_though_a_worker_logs_on_while_its_process_shuts_down():
+    worker = "(VllmWorkerProcess pid=7) INFO 01-01 00:00:00 selector.py:54] Using XFormers backend.\n"
+    ending = "INFO 01-01 00:00:00 utils.py:136] Terminating local vLLM worker processes\n"
+    assert causes.in_log(failure_of(_bare).log + worker + ending + worker).startswith("AssertionError")
+
+
 def test_a_run_that_succeeds_has_no_cause():
     assert causes.in_log(process.call(_after_harmless_errors, int).log) == ""
 

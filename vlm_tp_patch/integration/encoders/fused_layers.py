@@ -69,12 +69,7 @@ class FusedLayers:
         return fast() if fast else mlp.stock(*args, **kwargs)
 
     def _validate_mlp(self, mlp: Mlp, like: torch.Tensor) -> None:
-        reason = "that changed its output in validation"
-        try:
-            with all_reduces_skipped():
-                mlp.validate(like)
-        except Exception as error:
-            reason = f"its validation raised {cause(error)}"
+        reason = _validate(mlp, like)
         if mlp.is_unaligned and not mlp.pads:
             self.events.fell_back(f"{type(mlp.module).__name__} {NO_PADDING}", reason)
         if mlp.gelu and not mlp.fuses:
@@ -91,14 +86,19 @@ class FusedLayers:
         return fast() if fast else attention.stock(*args, **kwargs)
 
     def _validate_attention(self, attention: RotaryAttention, like: dict[str, Any]) -> None:
-        reason = "that changed its output in validation"
-        try:
-            with all_reduces_skipped():
-                attention.validate(like)
-        except Exception as error:
-            reason = f"its validation raised {cause(error)}"
+        reason = _validate(attention, like)
         if not attention.fuses:
             self.events.fell_back(f"{type(attention.module).__name__}'s RoPE {RUNS_AS_STOCK}", reason)
+
+
+def _validate(layer: Mlp | RotaryAttention, like: Any) -> str:
+    """Return the reason to give for whatever `layer` does not switch on."""
+    try:
+        with all_reduces_skipped():
+            layer.validate(like)
+    except Exception as error:
+        return f"its validation raised {cause(error)}"
+    return "that changed its output in validation"
 
 
 def _is_layer_norm(module: nn.Module) -> bool:
