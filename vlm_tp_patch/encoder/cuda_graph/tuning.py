@@ -20,6 +20,7 @@ MAX_TIME_RATIO = 1.02  # of replay to eager; a tie goes to the graph, which leav
 # is for code that waits for the GPU itself.
 MAX_WAIT, MAX_GROWTH = 1.15, 3.0
 REPEATS = 3
+SIZES_FOR_A_RATE = 3  # the largest captured ones, since the timing of any one may be disturbed
 MIN_BUDGET = 2**28  # CUDA's libraries keep up to about this much of an attempt, even if its graphs are dropped
 BYTES_PER_LAYER = 2**17  # what the driver keeps for a graph of one layer, outside torch's count
 
@@ -144,7 +145,8 @@ def _missed_sizes(region: Region, group: Group, eager: dict[int, float]) -> list
     larger = region.sizes[len(eager) :]
     if not larger:
         return []
-    per_second = max(size / _time(region, group, size, replays=True).seconds for size in list(eager)[-REPEATS:])
+    largest = list(eager)[-SIZES_FOR_A_RATE:]
+    per_second = max(size / _time(region, group, size, replays=True).seconds for size in largest)
     return [size for size in larger if size < per_second * min(eager.values())]
 
 

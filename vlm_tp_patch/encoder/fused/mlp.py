@@ -18,7 +18,7 @@ from ...telemetry import shortcuts
 from .. import pytree
 from ..inspect.layers import TOKENS
 from ..overrides import Override, overridden
-from ..validate.clone import random_weight
+from ..validate.clone import random_weights
 from ..validate.guard import ModuleGuard
 from ..validate.randomness import noise
 from ..validate.tolerances import TF32, check_close
@@ -69,11 +69,7 @@ class Mlp:
     def validate(self, like: torch.Tensor) -> None:
         """Set `fuses` and `pads`, by runs with random float32 weights on a few tokens shaped as in `like`."""
         self.is_validated = True
-        weights = [
-            Override(inner._parameters, name, random_weight(param, like.device))
-            for inner in self.module.modules()
-            for name, param in inner.named_parameters(recurse=False)
-        ]
+        weights = random_weights(self.module, like.device)
         x = noise((*(min(size, TOKENS) for size in like.shape[:-1]), like.shape[-1]), device=like.device)
         with overridden(weights):
             wanted = self.stock(x.clone())

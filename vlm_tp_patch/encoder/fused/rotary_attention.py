@@ -13,8 +13,8 @@ from torch import nn
 from ...telemetry import shortcuts
 from .. import pytree
 from ..inspect.layers import parameters_of
-from ..overrides import Override, overridden
-from ..validate.clone import random_weight
+from ..overrides import overridden
+from ..validate.clone import random_weights
 from ..validate.guard import ModuleGuard
 from ..validate.randomness import noise
 from ..validate.tolerances import HALF_KERNELS, is_close
@@ -57,11 +57,7 @@ class RotaryAttention:
         """Set `fuses`, by a run with random weights on a few tokens of the kind that `like` has."""
         self.is_validated = True
         x, cos, tokens = like[X], like[COS], VALIDATION_BOUNDS[-1]
-        weights = [
-            Override(part._parameters, name, nn.Parameter(random_weight(param, x.device).to(param.dtype), False))
-            for part in self.module.modules()
-            for name, param in part.named_parameters(recurse=False)
-        ]
+        weights = random_weights(self.module, x.device, keep_dtypes=True)
         angles = 3 * noise((tokens, cos.shape[1]), device=x.device)
         example = {
             **like,

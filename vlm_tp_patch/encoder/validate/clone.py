@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ...distributed.sync import Unsupported
+from ..overrides import Override
 from . import randomness
 from .randomness import CPU, noise
 from .user_hooks import hook_tables, is_foreign
@@ -29,6 +30,20 @@ def random_weight(like: torch.Tensor, device: torch.device = CPU) -> nn.Paramete
     values = noise(like.shape, device=device)
     scaled = values * like.shape[1:].numel() ** -0.5 if like.dim() > 1 else values * 0.3 + 0.5
     return nn.Parameter(scaled, requires_grad=False)
+
+
+def random_weights(layer: nn.Module, device: torch.device, keep_dtypes: bool = False) -> list[Override]:
+    """Return overrides that give `layer` itself random weights, in float32 unless they keep their dtypes."""
+
+    def weight(like: torch.Tensor) -> nn.Parameter:
+        values = random_weight(like, device)
+        return nn.Parameter(values.to(like.dtype), requires_grad=False) if keep_dtypes else values
+
+    return [
+        Override(part._parameters, name, weight(param))
+        for part in layer.modules()
+        for name, param in part.named_parameters(recurse=False)
+    ]
 
 
 def clone_layer(layer: nn.Module) -> nn.Module:

@@ -11,7 +11,8 @@ from ...encoder.overrides import Override, overridden
 from ...telemetry import shortcuts
 from .config_view import VllmConfigView
 
-HOMES = ("vllm.model_executor.layers.layernorm", "vllm.model_executor.layers.activation")
+NORMS_HOME = "vllm.model_executor.layers.layernorm"
+HOMES = (NORMS_HOME, "vllm.model_executor.layers.activation")
 FUSED, PLAIN = "vllm_c", "native"
 
 

@@ -15,16 +15,17 @@ from ...encoder.fused.ops import normalize
 from ...encoder.fused.rotary_attention import RotaryAttention
 from ...encoder.overrides import Override, overridden
 from ...encoder.validate import tolerances
-from ...encoder.validate.clone import random_weight
+from ...encoder.validate.clone import random_weights
 from ...encoder.validate.randomness import noise
 from ...patching.edits import Edits
 from ...telemetry import shortcuts
 from ...telemetry.events import TowerEvents
 from ...telemetry.records import NO_PADDING, RUNS_AS_STOCK
 from ..compat.collectives import all_reduces_skipped
+from ..compat.fused_ops import NORMS_HOME
 from ..compat.layers import is_plain_linear
 
-LAYER_NORM, VLLMS_NORMS = nn.LayerNorm.forward, "vllm.model_executor.layers.layernorm"
+LAYER_NORM = nn.LayerNorm.forward
 MIN_NORM_VALUES = 2**23  # outside a CUDA graph: below it the GPU waits for the CPU
 
 
@@ -105,15 +106,14 @@ def _is_layer_norm(module: nn.Module) -> bool:
     """Return whether it is torch's or vLLM's own, with weights."""
     kind = type(module)
     is_torchs = kind is nn.LayerNorm and kind.forward is LAYER_NORM
-    is_vllms = (kind.__module__, kind.__name__) == (VLLMS_NORMS, "LayerNorm") and hasattr(module, "normalized_shape")
+    is_vllms = (kind.__module__, kind.__name__) == (NORMS_HOME, "LayerNorm") and hasattr(module, "normalized_shape")
     return (is_torchs or is_vllms) and module.weight is not None
 
 
 def _gives_stocks_result(norm: Any, like: torch.Tensor) -> bool:
     """Compare on random weights, and on rows whose mean is not zero, which tell a LayerNorm from an RMSNorm."""
     x = (noise((8, *like.shape[-len(norm.normalized_shape) :]), device=like.device) + 1).to(like.dtype)
-    weights = {name: random_weight(param, x.device).to(x.dtype) for name, param in norm.named_parameters()}
-    with overridden(Override(norm._parameters, name, weight) for name, weight in weights.items()):
+    with overridden(random_weights(norm, x.device, keep_dtypes=True)):
         return tolerances.is_close(normalize(x, norm), type(norm).forward(norm, x), tolerances.HALF_KERNELS)
 
 
