@@ -26,6 +26,7 @@ from ..compat.fused_ops import NORMS_HOME
 from ..compat.layers import is_plain_linear
 
 LAYER_NORM = nn.LayerNorm.forward
+CHANGED_OUTPUT = "that changed its output in validation"
 MIN_NORM_VALUES = 2**23  # outside a CUDA graph: below it the GPU waits for the CPU
 
 
@@ -54,11 +55,16 @@ class FusedLayers:
                 kind = code, norm.normalized_shape, x.dtype, norm.bias is None
                 is_captured = torch.cuda.is_current_stream_capturing()
                 if kind not in self._norm_matches and not is_captured:
-                    self._norm_matches[kind] = _gives_stocks_result(norm, x)
+                    self._norm_matches[kind] = self._validate_norm(norm, x)
                 if self._norm_matches.get(kind) and (is_captured or x.numel() >= MIN_NORM_VALUES):
                     shortcuts.took(shortcuts.FUSED_KERNELS)
                     return normalize(x, norm)
         return type(norm).forward(norm, *args, **kwargs)
+
+    def _validate_norm(self, norm: Any, like: torch.Tensor) -> bool:
+        if not (matches := _gives_stocks_result(norm, like)):
+            self.events.fell_back(f"{type(norm).__name__} {RUNS_AS_STOCK}", CHANGED_OUTPUT)
+        return matches
 
     def _run_mlp(self, mlp: Mlp, *args: Any, **kwargs: Any) -> Any:
         fast = None
@@ -99,7 +105,7 @@ def _validate(layer: Mlp | RotaryAttention, like: Any) -> str:
             layer.validate(like)
     except Exception as error:
         return f"its validation raised {cause(error)}"
-    return "that changed its output in validation"
+    return CHANGED_OUTPUT
 
 
 def _is_layer_norm(module: nn.Module) -> bool:

@@ -6,7 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from vlm_tp_patch.encoder.fused.mlp import Mlp
-from vlm_tp_patch.integration.encoders.fused_layers import _is_known_linear
+from vlm_tp_patch.integration.encoders import fused_layers
+from vlm_tp_patch.integration.encoders.fused_layers import FusedLayers, _is_known_linear
+from vlm_tp_patch.patching.edits import Edits
+from vlm_tp_patch.telemetry import events
 
 
 class Gated(nn.Module):
@@ -96,3 +99,16 @@ def test_a_linear_layer_with_a_forward_of_its_own_is_not_bypassed():
     module = Plain()
     module.up = Adapted(16, 32)
     assert tried(module) is None
+
+
+@torch.no_grad()
+def test_a_layer_norm_that_fails_validation_runs_as_stock_and_says_so(monkeypatch):
+    published, norm, x = [], nn.LayerNorm(16), torch.randn(7, 16)
+    monkeypatch.setitem(events.readers, "test", published.append)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(fused_layers, "MIN_NORM_VALUES", 0)
+    monkeypatch.setattr(fused_layers, "_suits_tensor_cores", lambda _: True)
+    monkeypatch.setattr(fused_layers, "normalize", lambda x, _: x)
+    [override] = FusedLayers(Edits(), events.TowerEvents("test", "the encoder")).overrides([norm])
+    assert torch.equal(override.value(x), norm(x))
+    assert [record.reason for record in published] == [fused_layers.CHANGED_OUTPUT]
