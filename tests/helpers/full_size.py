@@ -68,10 +68,11 @@ def gemma3_4b(folder):
 
 
 def llava_onevision_0_5b(folder):
-    """vLLM 0.36 has no encoder graphs for it."""
+    """vLLM 0.36 has no encoder graphs for it. Its context is doubled, since eight images take 58,000 tokens."""
     sizes = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 26, "num_attention_heads": 16}
     vision = hf.SiglipVisionConfig(**sizes, patch_size=14, image_size=384, vision_use_head=False)
     text = hf.Qwen2Config(**decoder(896, 4864, 24, 14, 2, vocab_size=152000, tie_word_embeddings=True))
+    text.max_position_embeddings = 65536
     grids, square = [[384 * a, 384 * b] for a in range(1, 7) for b in range(1, 7)], {"height": 384, "width": 384}
     config = hf.LlavaOnevisionConfig(
         text_config=text, vision_config=vision, image_token_index=4, video_token_index=5, image_grid_pinpoints=grids
