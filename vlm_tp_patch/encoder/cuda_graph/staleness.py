@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -17,8 +18,8 @@ class StalenessCheck:
     """Covers `roots`, which are towers, projectors or lists of blocks, and the tensors that their graphs read.
 
     A root's children are compared in full if a graph reads their weights. The other modules may keep caches, such as a
-    table of positions, so only their settings, members and methods count. Of `model` itself, which also keeps the state
-    of a step, only the attributes `names` do.
+    table of positions, so only their settings, lists, configs, members and methods count, and the buffers that a graph
+    reads. Of `model` itself, which also keeps the state of a step, only the attributes `names` do.
     """
 
     def __init__(
@@ -32,6 +33,8 @@ class StalenessCheck:
         self._addresses = AddressGuard([*(x for guard in reads for x in guard.tensors), *captured.parameters()])
         self._guards = [ModuleGuard(captured), *(ModuleGuard(module, parts=()) for module in self._others)]
         self._guards[0].snapshot()
+        self._buffers = [(m._buffers, name) for m in self._others for name, x in m._buffers.items() if id(x) in read]
+        self._methods = _methods_of({type(module) for root in roots for module in root.modules()})
         self._members = list(self._find_members())
 
     def has_hooks(self) -> bool:
@@ -46,13 +49,28 @@ class StalenessCheck:
         """Yield the objects that have to stay the same ones."""
         for module in self._others:
             yield from (*module._modules.values(), *module._parameters.values(), _users_forward(module))
-            yield from (value for name, value in vars(module).items() if callable(value) and name != "forward")
+            for name, value in vars(module).items():
+                if name == "config" and hasattr(value, "__dict__"):
+                    yield from vars(value).values()
+                elif type(value) is list and not name.startswith("_"):
+                    yield from value
+                elif callable(value) and name != "forward":
+                    yield value
+        yield from (table.get(name) for table, name in self._buffers)
+        yield from (getattr(kind, name, None) for kind, name in self._methods)
         for name in self._names:
             tables = vars(self._model), self._model._modules, self._model._parameters, self._model._buffers
             yield from (table.get(name) for table in tables)
             yield next((vars(kind)[name] for kind in type(self._model).__mro__ if name in vars(kind)), None)
         if "config" in self._names:
             yield from vars(self._model.config).values()
+
+
+def _methods_of(kinds: Collection[type]) -> list[tuple[type, str]]:
+    """List each class's plain methods, without those that every module has."""
+    names = {(kind, name) for kind in kinds for base in kind.__mro__ for name in vars(base)}
+    own = ((kind, name) for kind, name in names if not hasattr(nn.Module, name))
+    return [(kind, name) for kind, name in own if type(getattr(kind, name, None)) is FunctionType]
 
 
 def _users_forward(module: nn.Module) -> Any:
