@@ -48,9 +48,12 @@ def _watch(worker):
 
 
 def _finish(worker):
+    """Free vLLM's own graphs, which NCCL's teardown would wait for. The shim has to free those that it added."""
     from vllm.compilation.cuda_graph import CUDAGraphWrapper
 
-    CUDAGraphWrapper.clear_all_graphs()  # vLLM does so only on ROCm, but NCCL waits for its own graphs too
+    for table in (piece.concrete_cudagraph_entries for piece in CUDAGraphWrapper._all_instances):
+        for key in [key for key in table if key.num_tokens <= 512]:
+            del table[key]
     return len(worker.replays), worker.padded, {status.name: status.reason for status in vlm_tp_patch.status()}
 
 

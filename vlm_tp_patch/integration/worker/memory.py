@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from ..compat.introspection import arguments, lookup
 from ..compat.vllm_group import VllmGroup
 
 WORKER, PROFILE, MEASURE = "vllm.v1.worker.gpu_worker", "determine_available_memory", "measure_kv_cache_blocks"
+MONITOR = "_maybe_activate_jit_monitor"
 RESERVATIONS = "_vlm_tp_reservations"
 MAX_FRACTION = 0.1  # of the KV cache, for one patch
 MARGIN = 1.25  # over what the longest request needs, since vLLM rounds up blocks and groups of layers
@@ -43,6 +45,7 @@ def reserve(model: Any, reservation: Reservation) -> None:
     if worker_class is None or not hasattr(worker_class, PROFILE) or RESERVATIONS in vars(worker_class):
         return
     waiting: list[Any] = []  # the worker, between its profiling run and the measuring of its extensible cache
+    postponed: list[Callable[[], None]] = []
 
     def profile(original: Callable[..., int], worker: Any, *args: Any, **kwargs: Any) -> int:
         available = original(worker, *args, **kwargs)
@@ -63,7 +66,13 @@ def reserve(model: Any, reservation: Reservation) -> None:
                 if _is_active_on_all(each):
                     cache = arguments(original, *args, **kwargs)["kv_cache"]
                     blocks = _take_from_extensible(worker, each, cache, blocks)
+        while postponed:
+            postponed.pop()()
         return blocks
+
+    def monitor(original: Callable[..., None], worker: Any) -> None:
+        """Start vLLM's JIT monitor after our warm-up, whose kernels it would report as compiled during inference."""
+        postponed.append(partial(original, worker)) if waiting and hasattr(module, MEASURE) else original(worker)
 
     def sleep(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
         for each in reservations_of(worker.get_model()):
@@ -81,6 +90,7 @@ def reserve(model: Any, reservation: Reservation) -> None:
     for owner, name, wrapper in (
         (worker_class, PROFILE, profile),
         (module, MEASURE, measure),
+        (worker_class, MONITOR, monitor),
         (worker_class, "sleep", sleep),
         (worker_class, "shutdown", shutdown),
     ):

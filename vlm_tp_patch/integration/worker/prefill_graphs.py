@@ -116,6 +116,7 @@ class PrefillGraphs:
         manager = self.runner.cudagraph_manager
         if manager.cudagraph_mode.mixed_mode().name != "PIECEWISE":  # the attention backend may have changed the mode
             return 0
+        self.sizes = [size for size in self.sizes if size <= self.runner.max_model_len]  # vLLM may have fitted it since
         with left_as_found(self.runner.device):
             sizes, nbytes, reason = tune(self, self.group, budget)
         for size in sizes:
@@ -169,7 +170,10 @@ class PrefillGraphs:
         key: Any = tokens, 0  # without LoRA
         with overridden([Override(self.runner, "max_num_reqs", 1), Override(table, key, candidates)]), Edits() as edits:
             edits.wrap(InputBatch, "make_dummy", with_real_rows)
-            return self.runner._dummy_run(tokens, skip_eplb=True)[0][:tokens]
+            try:
+                return self.runner._dummy_run(tokens, skip_eplb=True)[0][:tokens]
+            finally:
+                self.runner.kv_connector.set_disabled(False)  # a dummy run that raises leaves it off
 
     def _run_on_noise(self, tokens: int, padded_to: int) -> torch.Tensor:
         """A hybrid model gets zeros, as in vLLM's dummy runs: its state may land in a block that attention reads."""

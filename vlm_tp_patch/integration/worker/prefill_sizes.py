@@ -55,4 +55,6 @@ def obstacle(config: VllmConfigView) -> str | None:
         return "microbatches and sequence parallelism have rules of their own for the sizes"
     if config.get("offload_config.uva.cpu_offload_gb") or config.get("offload_config.prefetch.offload_group_size"):
         return "weights are offloaded to the CPU"
+    if config.get("model_config.sleep_mode_offload_cudagraph"):
+        return "sleep mode keeps all graphs in one pool, from which ours could not be freed"
     return None

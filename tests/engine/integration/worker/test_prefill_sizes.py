@@ -17,6 +17,7 @@ CHANGES = [
     ("compilation_config", {"prefill_cudagraph_capture_token_sizes": [8]}, "chosen"),
     ("compilation_config", {"use_breakable_cudagraph": True}, "not compiled"),
     ("model_config", {"multimodal_config": None}, "chosen"),
+    ("model_config", {"sleep_mode_offload_cudagraph": True}, "one pool"),
     ("parallel_config", {"pipeline_parallel_size": 2}, "outside the TP group"),
     ("parallel_config", {"data_parallel_size": 2}, "outside the TP group"),
     ("parallel_config", {"enable_elastic_ep": True}, "outside the TP group"),
