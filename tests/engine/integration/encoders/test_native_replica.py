@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from architectures import run
 from encoders import Encoder
-from native_models import qwen
+from native_models import qwen, qwen2_5
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -20,7 +20,7 @@ from vlm_tp_patch.encoder.strategies.data_parallel import on_replica
 from vlm_tp_patch.encoder.unshard import FullWeights
 from vlm_tp_patch.harness import model_level, process
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.integration.encoders.native.encoder import replica_of
+from vlm_tp_patch.integration.encoders.native.encoder import native_encoder_of, replica_of
 from vlm_tp_patch.patching.edits import Edits
 from vlm_tp_patch.telemetry.records import DATA_PARALLEL, STOCK
 
@@ -253,3 +253,13 @@ def _compiled(encoder):
 def test_dynamo_traces_the_hooked_groups():
     job = _always_data_parallel, 2, _warmed_up, _compiled, qwen(2)
     assert process.call(*job, env={"TORCHDYNAMO_DISABLE": "0"}, timeout=120).value == [([2, 1], 2)] * 2
+
+
+def _flops_per_pair(encoder):
+    return native_encoder_of(encoder.model).executor.state.cost_models["image"].profile.flops_per_pair
+
+
+def test_the_cost_model_counts_attention_only_in_the_blocks_without_windows():
+    """Two of the four blocks, of width 160. The merger's all-reduce is taken for half a block's."""
+    every_block = 4 * 4 * 160 + 2 * 256
+    assert process.call(on_ranks, 2, _warmed_up, _flops_per_pair, qwen2_5()).value == [every_block // 2] * 2
