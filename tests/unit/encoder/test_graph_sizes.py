@@ -61,6 +61,11 @@ def test_sizes_that_another_process_made_seem_slow_are_captured_after_all(monkey
     assert tuning.tune(region, Group(), budget * MB).sizes == sizes == set(region.captured)
 
 
+def test_the_launches_of_the_largest_sizes_decide_which_were_missed(monkeypatch):
+    region = Region(monkeypatch, eager=[8, 10, 10, 10, 13, 13], replay=[1.9, 3.8, 5.7, 7.6, 9.5, 11.4])
+    assert tuning.tune(region, Group(), 1000 * MB).sizes == {1, 2, 3, 4, 5}
+
+
 def test_a_peers_slow_replay_counts_too(monkeypatch):
     class WithASlowPeer(Group):
         def all_gather_object(self, report):

@@ -138,7 +138,7 @@ def _time_eager(region: Region, group: Group, only_launch_bound: bool) -> dict[i
 
 
 def _missed_sizes(region: Region, group: Group, eager: dict[int, float]) -> list[int]:
-    """Return the larger sizes that only seemed bound by the GPU, because another process was using it.
+    """Return the larger sizes that only seemed bound by the GPU, as they do while another process is using it.
 
     A replay takes the GPU's time alone. In proportion to it, these sizes would still be done before their launches.
     """
@@ -147,7 +147,7 @@ def _missed_sizes(region: Region, group: Group, eager: dict[int, float]) -> list
         return []
     largest = list(eager)[-SIZES_FOR_A_RATE:]
     per_second = max(size / _time(region, group, size, replays=True).seconds for size in largest)
-    return [size for size in larger if size < per_second * min(eager.values())]
+    return [size for size in larger if size < per_second * min(eager[timed] for timed in largest)]
 
 
 def _capture_within(region: Region, group: Group, sizes: list[int], budget: float) -> tuple[list[int], int]:
