@@ -176,9 +176,8 @@ class PrefillGraphs:
                 self.runner.kv_connector.set_disabled(False)  # a dummy run that raises leaves it off
 
     def _run_on_noise(self, tokens: int, padded_to: int) -> torch.Tensor:
-        """A hybrid model gets zeros, as in vLLM's dummy runs: its state may land in a block that attention reads."""
         embeddings = self.runner.model_state.dummy_inputs_embeds(tokens)
-        embeddings.copy_(noise(embeddings.shape, device=embeddings.device) * (not self.runner.model_config.is_hybrid))
+        embeddings.copy_(noise(embeddings.shape, device=embeddings.device))
         hidden_states = self._run(tokens, padded_to).clone()
         embeddings.zero_()
         return hidden_states

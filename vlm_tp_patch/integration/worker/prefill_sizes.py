@@ -45,6 +45,8 @@ def obstacle(config: VllmConfigView) -> str | None:
         return "a prefill has no piecewise graphs in this cudagraph_mode"
     if config.get("compilation_config.use_breakable_cudagraph"):
         return "the model is not compiled, and its layers may size buffers by the largest capture size"
+    if config.get("model_config.is_hybrid") or config.get("model_config.has_inner_state"):
+        return "a dummy run has no state for its recurrent layers, so it can't validate a replay"
     if config.get("lora_config") or config.get("speculative_config"):
         return "LoRA and speculative decoding have graphs of their own for each size"
     kinds = "pipeline", "data", "prefill_context", "decode_context"

@@ -1,5 +1,6 @@
 """Which of vLLM's real configs get more capture sizes for prefill. The graphs themselves need a GPU."""
 
+import dataclasses
 import pickle
 
 from native_models import qwen2_5
@@ -38,7 +39,9 @@ def _resolved(args, part, changes):
 
 def _obstacles(args):
     configs = [_resolved(args, part, changes) for part, changes, _ in CHANGES]
-    configs += [_resolved(more, *CHANGES[0][:2]) for more in ({**args, "enable_lora": True}, args)]
+    configs += [_resolved(more, *CHANGES[0][:2]) for more in ({**args, "enable_lora": True}, args, args)]
+    model = configs[-2].model_config
+    model._model_info = dataclasses.replace(model._model_info, is_hybrid=True)
     configs[-1].speculative_config = True  # vLLM refuses a real one on a CPU
     sizes = configs[0].compilation_config.cudagraph_capture_sizes
     return [prefill_sizes.obstacle(VllmConfigView(config)) for config in configs], sizes
@@ -46,6 +49,6 @@ def _obstacles(args):
 
 def test_only_default_sizes_are_extended_and_the_config_keeps_stocks():
     found, sizes = process.call(_obstacles, qwen2_5()).value
-    reasons = [*(reason for *_, reason in CHANGES), "LoRA", "speculative"]
+    reasons = [*(reason for *_, reason in CHANGES), "LoRA", "recurrent", "speculative"]
     assert sizes == [1, 2, 4, 8] and found[0] is None
     assert [reason in text for reason, text in zip(reasons[1:], found[1:])] == [True] * len(found[1:]), found
