@@ -123,7 +123,7 @@ class PrefillGraphs:
             for tokens in range(self._fewest_tokens(size), size + 1):
                 manager._candidates.setdefault((tokens, 0), []).append(self._descriptor(size))
         if sizes:
-            summary = f"{len(sizes)} capture sizes, up to {max(sizes)} tokens"
+            summary = f"capture sizes up to {max(sizes)} tokens"
             registry.note(PATCH, f"{PATCH} adds {summary}, which hold {nbytes / 1e6:.0f} MB")
         else:
             _note(reason or "none was faster")
