@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import io
 import os
 import random
 import warnings
@@ -41,8 +42,21 @@ def load(image: Any) -> Any:
     from vllm.multimodal.utils import fetch_image
 
     check(image)
-    decoded = fetch_image("data:image/png;base64," + base64.b64encode(Path(image).read_bytes()).decode())
+    decoded = fetch_image("data:image/png;base64," + base64.b64encode(_in_8_bits(Path(image))).decode())
     return getattr(decoded, "media", decoded)  # later releases wrap it
+
+
+def _in_8_bits(path: Path) -> bytes:
+    """Return the file. Stock would see a 16-bit grey one as white, so all sides get that as the shim scales it."""
+    from PIL import Image
+
+    from ..preprocess.bit_depth import to_8_bits
+
+    with Image.open(path) as image:
+        if (scaled := to_8_bits(image)) is image:
+            return path.read_bytes()
+        scaled.save(file := io.BytesIO(), "PNG", exif=image.getexif())
+    return file.getvalue()
 
 
 def pattern(width: int, height: int, seed: int) -> Any:

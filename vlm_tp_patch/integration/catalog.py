@@ -148,6 +148,14 @@ PATCHES = (
         waits_for="vllm.config",
     ),
     Patch(
+        "16-bit-grey",
+        ("vllm.multimodal.parse", "vllm.multimodal.utils"),
+        f"{_HERE}.grey_images:apply",
+        fault="A 16-bit grey image is clipped at 255, and so reaches the model almost all white.",
+        remedy="scales 16-bit grey images to 8 bits, as Pillow does colour ones",
+        waits_for="vllm.multimodal.image",
+    ),
+    Patch(
         "vocab-padding",
         ("vllm.model_executor.layers.vocab_parallel_embedding",),
         f"{_HERE}.padding.vocab:apply",

@@ -50,7 +50,7 @@ def as_people_save_them():
         "palette.png": (photo.convert("P"), {"transparency": 3}),
         "alpha.png": (Image.merge("RGBA", [*photo.split(), photo.convert("L")]), {}),
         "cmyk.jpg": (photo.convert("CMYK"), {}),
-        "16-bit.png": (photo.convert("L").convert("I;16"), {}),
+        "16-bit.png": (photo.convert("L").convert("I").point(lambda x: 257 * x).convert("I;16"), {}),
         "turned.jpg": (photo, {"exif": turned}),
         "progressive.jpg": (photo, {"progressive": True}),
         "lossy.webp": (photo, {}),

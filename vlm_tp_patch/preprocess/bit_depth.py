@@ -1,0 +1,26 @@
+"""Scales 16-bit grey images to 8 bits, as Pillow's decoders do for colour. Its `convert` clips them instead."""
+
+from __future__ import annotations
+
+import numpy as np
+from PIL import Image
+
+
+def to_8_bits(image: Image.Image) -> Image.Image:
+    """Return the high bytes of a 16-bit grey image, with its transparency and `info`, or any other image as it is."""
+    if not _is_16_bit_grey(image):
+        return image
+    values, info = np.asarray(image), dict(image.info)
+    reduced = Image.fromarray((values >> 8).astype(np.uint8))
+    if (transparent := info.pop("transparency", None)) is not None:
+        reduced.putalpha(Image.fromarray(values != transparent))
+    reduced.info = info
+    return reduced
+
+
+def _is_16_bit_grey(image: Image.Image) -> bool:
+    """Mode I has 32 bits and no range of its own. Pillow uses it for 16-bit PGMs, and before 10.3 for such PNGs."""
+    if image.mode != "I":
+        return image.mode.startswith("I;16")
+    values = np.asarray(image)
+    return bool(values.min(initial=0) == 0 and 255 < values.max(initial=0) < 2**16)
