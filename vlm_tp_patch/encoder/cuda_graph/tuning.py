@@ -147,7 +147,8 @@ def _missed_sizes(region: Region, group: Group, eager: dict[int, float]) -> list
         return []
     largest = list(eager)[-SIZES_FOR_A_RATE:]
     per_second = max(size / _time(region, group, size, replays=True).seconds for size in largest)
-    return [size for size in larger if size < per_second * min(eager[timed] for timed in largest)]
+    launching = min(eager[size] for size in largest)
+    return [size for size in larger if size < per_second * launching]
 
 
 def _capture_within(region: Region, group: Group, sizes: list[int], budget: float) -> tuple[list[int], int]:

@@ -72,7 +72,10 @@ def reserve(model: Any, reservation: Reservation) -> None:
 
     def monitor(original: Callable[..., None], worker: Any) -> None:
         """Start vLLM's JIT monitor after our warm-up, whose kernels it would report as compiled during inference."""
-        postponed.append(partial(original, worker)) if waiting and hasattr(module, MEASURE) else original(worker)
+        if waiting and hasattr(module, MEASURE):
+            postponed.append(partial(original, worker))
+        else:
+            original(worker)
 
     def sleep(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
         for each in reservations_of(worker.get_model()):
