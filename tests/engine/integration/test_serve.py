@@ -147,6 +147,7 @@ def test_real_smolvlm_on_two_ranks_which_do_not_divide_its_heads(tmp_path):
     assert "query heads 9 to 12, KV heads 3 to 4" in (tmp_path / "server.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_holds_up_neither_the_metrics_nor_vllms_time_limit(tmp_path):
     """It comes back once, late, and the next answer must not be a reply to anything else."""
     case = CASES["llava-3-heads"]

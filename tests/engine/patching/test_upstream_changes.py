@@ -70,6 +70,7 @@ def run_deepseek(folder, *edits):
     return json.loads(next(line for line in printed.splitlines() if line.startswith('{"data"')))
 
 
+@pytest.mark.slow
 def test_renamed_attributes_and_new_arguments_give_the_right_result(tmp_path):
     found = run_deepseek(
         tmp_path,

@@ -97,7 +97,10 @@ def _through_hooks_and_changes(args, unwritten):
         return found, encoder.fallbacks[len(found["at start-up"]) :]
 
 
-@pytest.mark.parametrize(("unwritten", "graphs"), [(0.0, 1), (math.nan, BLOCKS)], ids=["vLLM's", "ours, after NaNs"])
+@pytest.mark.parametrize(
+    ("unwritten", "graphs"),
+    [pytest.param(0.0, 1, id="vLLM's"), pytest.param(math.nan, BLOCKS, id="ours, after NaNs", marks=pytest.mark.slow)],
+)
 def test_graphs_replay_on_shard_and_replica_until_one_ranks_encoder_changes(unwritten, graphs):
     for rank, (found, fallbacks) in enumerate(two_ranks(_through_hooks_and_changes, small_qwen(), unwritten)):
         refusals = found.pop("at start-up")

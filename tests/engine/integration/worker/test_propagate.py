@@ -47,6 +47,7 @@ def run_script(name, folder, *before, env=None, variables=None, **changes):
     return log
 
 
+@pytest.mark.slow
 def test_spawned_workers_when_vllm_plugins_lists_only_others(tmp_path):
     env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_PLUGINS": "lora_filesystem_resolver"}
     env["VLLM_LORA_RESOLVER_CACHE_DIR"] = tmp_path
