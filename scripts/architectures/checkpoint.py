@@ -52,7 +52,7 @@ class OpenConfig(hf.PreTrainedConfig):
 
 def write(name: str, recipe: Recipe, model_class: type, folder: Path) -> None:
     for config_class in OpenConfig, DotsOCRConfig:  # on the hub, remote code does this for the second
-        hf.AutoConfig.register(config_class.model_type, config_class)
+        hf.AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
     model_type = recipe.model_type or _model_type(name)
     kind = model_type if recipe.processor_of is None else recipe.processor_of
     processor_class = getattr(hf, processing_auto.PROCESSOR_MAPPING_NAMES.get(kind, ""), None)

@@ -1,6 +1,7 @@
 """vLLM's multimodal processors with the image settings of real checkpoints, without an engine or weights."""
 
 import json
+import pickle
 from pathlib import Path
 
 from support import smolvlm
@@ -139,7 +140,30 @@ ARCHITECTURES = {
     internvl: "InternVL",
     blip2: "Blip2",
 }
+# These have no processor class in Transformers, or need more than its defaults. The architecture sweep builds them.
+FROM_THE_SWEEP = {
+    "internvl_chat": "InternVLChatModel",
+    "mistral3": "Mistral3ForConditionalGeneration",
+    "glm4v": "Glm4vForConditionalGeneration",
+    "deepseek_ocr": "DeepseekOCRForCausalLM",
+    "paddleocr_vl": "PaddleOCRVLForConditionalGeneration",
+    "dots_ocr": "DotsOCRForCausalLM",
+}
 ENV = {"VLM_TP_HARNESS_TINY": '{"depth": 1, "embed_dim": 48, "num_heads": 3}', "TORCHDYNAMO_DISABLE": "0"}
+
+
+def _from_the_sweep(architecture, folder):
+    from architectures import checkpoint
+    from architectures.recipes import recipe_of
+    from vllm.model_executor.models import ModelRegistry
+
+    folder.mkdir(exist_ok=True)
+    recipe = recipe_of(architecture)
+    if "force_image_size" in recipe.config:  # the sweep shrinks the tiles
+        tower = {**recipe.config["vision_config"], "image_size": 448}
+        recipe = recipe._replace(config={**recipe.config, "force_image_size": 448, "vision_config": tower})
+    checkpoint.write(architecture, recipe, ModelRegistry.models[architecture].load_model_cls(), folder)
+    return str(folder)
 
 
 def _save(family):
@@ -150,6 +174,8 @@ def _save(family):
     if family == "smolvlm":
         return smolvlm()
     folder = Path(environment.scratch(), f"processor-{family}")
+    if family in FROM_THE_SWEEP or family[0].isupper():
+        return _from_the_sweep(FROM_THE_SWEEP.get(family, family), folder)
     if family == "nemotron_vl":  # every process has to register its config
         _nemotron_vl(folder)
     elif not folder.exists():
@@ -165,7 +191,7 @@ def _save(family):
 
 
 class Processor:
-    """Call it with images, or with `video=frames`, for all that vLLM would send to its engine. It has no cache."""
+    """Call it with images, or with `video=[frames]`, for all that vLLM would send to its engine. It has no cache."""
 
     def __init__(self, family, dtype="bfloat16", **engine_args):
         from vllm.engine.arg_utils import EngineArgs
@@ -177,9 +203,49 @@ class Processor:
         self.vllms = MULTIMODAL_REGISTRY.create_processor(self.config, **{"disable_cache": True} if self.is_old else {})
 
     def __call__(self, *images, video=None, **options):
-        data = {"image": list(images)} if images else {"video": [video]}
+        if video is not None:  # without a prompt, since some need tokens that these tokenizers lack
+            from vlm_tp_patch.integration.frontend.recording_check import items_of
+
+            return {"mm_kwargs": items_of(self.vllms, "video", video)}
+        data = {"image": list(images)}
         text = self.vllms.dummy_inputs.get_dummy_text({kind: len(items) for kind, items in data.items()})
         tokens = self.vllms.info.get_tokenizer().encode(text + "What is this?")
         if self.is_old:
             return self.vllms.apply(tokens, data, options, return_mm_hashes=True)
         return self.vllms(tokens, self.vllms.info.parse_mm_data(data), hf_processor_mm_kwargs=options)
+
+    def start_recording(self, room=1 << 30, device="cpu"):
+        """As a front end does whose worker has `room` bytes on `device`."""
+        import torch
+        import vllm.v1.engine.core_client
+        import vllm.v1.worker.gpu.model_runner  # noqa: F401
+
+        from vlm_tp_patch.integration.frontend.recording import start_recording
+        from vlm_tp_patch.integration.worker import pixel_replay
+        from vlm_tp_patch.patching.registry import registry
+
+        pixel_replay.rooms[torch.device(device)] = room
+        self.recorder = start_recording(self.vllms, room, "", registry._attempts["gpu-preprocessing-client"].edits)
+        return self.recorder
+
+    def recorded(self, *images, **options):
+        from vlm_tp_patch.context import scoped
+        from vlm_tp_patch.integration.frontend.recorder import active
+
+        with scoped(active, self.recorder):
+            return self(*images, **options)
+
+
+def in_the_worker(result, device="cpu"):
+    """Return what the encoder gets for a processor's `result`, by way of the engine, and the bytes that were sent."""
+    from vllm.multimodal.inputs import MultiModalKwargsItem
+    from vllm.multimodal.utils import group_and_batch_mm_items
+    from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+    from vlm_tp_patch.integration.worker.pixel_transport import trust
+
+    trust(encoder := MsgpackEncoder(), decoder := MsgpackDecoder(MultiModalKwargsItem))
+    messages = [encoder.encode(item) for items in result["mm_kwargs"].values() for item in items]
+    items = [pickle.loads(pickle.dumps(decoder.decode(message))) for message in messages]
+    batches = list(group_and_batch_mm_items(items, device=device, pin_memory=device != "cpu"))
+    return {**result, "mm_kwargs": batches}, sum(memoryview(frame).nbytes for message in messages for frame in message)

@@ -71,4 +71,5 @@ def test_status_shows_every_setting():
     facts = settings.Settings(enabled=False).facts()
     assert json.loads(output(COMMAND, "status", "--json", env=env))["settings"] == facts
     text = output(COMMAND, "status", env=env)
+    assert "concurrent-preprocessing-offline  " in text  # the longest name
     assert all(f"{variable}={value}" in text for variable, value in facts.items())

@@ -59,8 +59,9 @@ def _records() -> list[Status]:
 
 
 def _print_table(records: list[Status], broken: list[str]) -> None:
+    width = max(len(record.name) for record in records) + 2
     for record in sorted(records, key=lambda record: record.state):
-        start = f"{record.name:<24}{record.state:<13}"
+        start = f"{record.name:<{width}}{record.state:<13}"
         print(textwrap.fill(record.reason, 120, initial_indent=start, subsequent_indent=" " * len(start)))
     if broken:
         print(f"\nvLLM runs without {', '.join(broken)}. For those, use a release in docs/compatibility.md.")

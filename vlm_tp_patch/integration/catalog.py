@@ -22,6 +22,12 @@ _chameleon_patch = partial(
 _medusa_patch = partial(
     Patch, absent="this vLLM has no Medusa; 0.32 is the last release that has it", moved_if="Medusa", removed=True
 )
+_request_patch = partial(
+    Patch,
+    needed_if="vLLM preprocesses images apart from the prompt",
+    absent="this vLLM preprocesses images together with the prompt",
+    waits_for="vllm.multimodal.processing",
+)
 
 PATCHES = (
     Patch(
@@ -140,17 +146,59 @@ PATCHES = (
     Patch(
         "image-preparation",
         ("vllm.multimodal.processing",),
-        f"{_HERE}.frontend:apply",
-        fault="Images are resized and normalized on one thread, however many cores and GPUs there are.",
-        remedy="preprocesses images on spare cores and with fewer page faults, bit for bit as stock does",
+        f"{_HERE}.frontend.preparation:apply",
+        fault="Pillow resizes on one thread, and an image is copied several times on its way to the processor.",
+        remedy="runs Pillow's resize on spare cores and leaves out copies, with the same bits",
         needed_if="vLLM has one class for all multimodal processors",
         absent="this vLLM has no common multimodal processor",
         waits_for="vllm.config",
     ),
+    _request_patch(
+        "gpu-preprocessing",
+        ("vllm.v1.worker.gpu.model_runner",),
+        f"{_HERE}.worker.pixel_replay:apply",
+        fault="Images and videos are resized, normalized and cut up on the CPU, and the larger result is sent.",
+        remedy="replays the processor's pixel work on each worker's GPU, bit for bit",
+    ),
+    _request_patch(
+        "gpu-preprocessing-client",
+        ("vllm.v1.engine.core_client",),
+        f"{_HERE}.frontend.recording:apply",
+        fault="As for gpu-preprocessing.",
+        remedy="records that work in the front end, once for each size, in place of doing it",
+    ),
+    _request_patch(
+        "gpu-preprocessing-engine",
+        ("vllm.v1.engine.core",),
+        f"{_HERE}.worker.pixel_transport:apply",
+        fault="As for gpu-preprocessing. At TP>1 the engine's loop also copies the pixels for its workers.",
+        remedy="carries the recorded work to the workers, and the pixels in shared memory",
+    ),
+    _request_patch(
+        "concurrent-preprocessing",
+        ("vllm.renderers.base",),
+        f"{_HERE}.frontend.concurrency:apply",
+        fault="A request waits while another's images are preprocessed.",
+        remedy="preprocesses several requests at once, and still touches vLLM's cache in order",
+    ),
+    _request_patch(
+        "concurrent-preprocessing-offline",
+        ("vllm.entrypoints.llm",),
+        f"{_HERE}.frontend.batches:apply",
+        fault="`LLM` preprocesses a batch one prompt at a time.",
+        remedy="does the same for the prompts of `LLM.generate` and `LLM.chat`",
+    ),
+    _request_patch(
+        "decode-once",
+        ("vllm.renderers.base",),
+        f"{_HERE}.frontend.decode_once:apply",
+        fault="A chat's old images and a repeated video are decoded in every turn, before the cache is asked.",
+        remedy="decodes a known file only if the cache lacks its tensors",
+    ),
     Patch(
         "16-bit-grey",
         ("vllm.multimodal.parse", "vllm.multimodal.utils"),
-        f"{_HERE}.grey_images:apply",
+        f"{_HERE}.frontend.grey_images:apply",
         fault="A 16-bit grey image is clipped at 255, and so reaches the model almost all white.",
         remedy="scales 16-bit grey images to 8 bits, as Pillow does colour ones",
         waits_for="vllm.multimodal.image",

@@ -22,13 +22,14 @@ def before_attempt(patch: Patch) -> tuple[str, str]:
     if source_path("vllm") is None:
         return PENDING, "vLLM is not installed"
     target = target_of(patch)
-    if target is not None:
+    if target is not None and (not patch.waits_for or source_path(patch.waits_for)):
         awaited = patch.waits_for if patch.waits_for and target in sys.modules else target
         return PENDING, f"{awaited} is not imported yet"
+    missing = patch.waits_for if target else patch.targets[0]
     if not patch.absent:
-        return UNSUPPORTED, f"vLLM has no {patch.targets[0]}"
+        return UNSUPPORTED, f"vLLM has no {missing}"
     if patch.moved_if in registered_classes():
-        return UNSUPPORTED, f"vLLM has {patch.moved_if}, but no {patch.targets[0]}"
+        return UNSUPPORTED, f"vLLM has {patch.moved_if}, but no {missing}"
     return when_absent(patch, patch.absent)
 
 

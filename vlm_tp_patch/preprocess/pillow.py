@@ -1,4 +1,4 @@
-"""Pillow's resize, and its hand-over to numpy, in strips.
+"""Pillow's resize in strips.
 
 A resize is two passes: one changes the length of each row by itself, the other that of each column. Pillow rounds to
 8 bits between them, so strips give its very bits if the passes run in its order.
@@ -6,50 +6,77 @@ A resize is two passes: one changes the length of each row by itself, the other 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from . import arrays
-from .threads import Threads
+from ..telemetry import events
+from ..telemetry.records import LEFT_AS_STOCK, Fallback
+from .threads import ALONE, Threads
 
 Size = tuple[int, int]
 Resize = Callable[..., Image.Image]
+OWNER = "image-preparation"
 MODES = ("RGB", "L")
 FILTERS = tuple(Image.Resampling[name] for name in ("BOX", "BILINEAR", "HAMMING", "BICUBIC", "LANCZOS"))
-PART_PIXELS = 1 << 16
-EXPORT_PIXELS, EXPORT_PIXELS_FOR_TWO = 1 << 19, 1 << 22  # two threads gain only where the allocator gives new pages
-MOST_ASPECT = 32  # Pillow 12.2 has another order for much taller images
+STRIP_PIXELS = 1 << 19
+MIN_PIXELS = 1 << 20  # before or after. With fewer, strips can cost two cores more than they save
+MAX_ASPECT = 32  # Pillow 12.2 has another order for much taller images
+ORDERS: tuple[Callable[[Size, Size], bool], ...] = (
+    lambda old, new: False,  # up to Pillow 12
+    lambda old, new: old[1] - new[1] > max(0, 2 * (old[0] - new[0])),
+)
+# From 96x80. They lie on both sides of each place where a known release changes the order of its passes.
+SAMPLE_SIZES = ((90, 67), (90, 68), (101, 79), (101, 83), (96, 41), (43, 80), (17, 9), (95, 9), (40, 170))
 
 
-def never_columns_first(old: Size, new: Size) -> bool:
-    """Up to Pillow 12."""
-    return False
+def noise(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
 
-def columns_first_if_much_lower(old: Size, new: Size) -> bool:
-    """Pillow 13."""
-    return old[1] - new[1] > max(0, 2 * (old[0] - new[0]))
+@functools.cache
+def _order() -> Callable[[Size, Size], bool] | None:
+    """Return the rule in ORDERS that gives the installed Pillow's bits."""
+    images = [Image.fromarray(noise(80, 96, *channels)) for channels in ((3,), ())]
+    cases = [(image, size, resample) for image in images for size in SAMPLE_SIZES for resample in FILTERS]
+    for order in ORDERS:
+        ours = (resize(ALONE, Image.Image.resize, *case, order(case[0].size, case[1])) for case in cases)
+        if all(own.tobytes() == Image.Image.resize(*case).tobytes() for own, case in zip(ours, cases)):
+            return order
+    left_as_stock("Pillow's resize")
+    return None
 
 
-ORDERS = (never_columns_first, columns_first_if_much_lower)
+def left_as_stock(name: str) -> None:
+    events.publish(Fallback(OWNER, OWNER, f"{name} {LEFT_AS_STOCK}", "its check did not give stock's bits"))
 
 
-def _is_plain(image: Image.Image) -> bool:
-    """Another's subclass may make its results or its bytes in its own way."""
-    return type(image).__module__.startswith("PIL.") and image.palette is None
+def is_columns_first(old: Size, new: Size) -> bool | None:
+    """Return whether Pillow changes the height before the width, or None if that is not known."""
+    order = _order()
+    return order(old, new) if order and max(*old, *new) <= MAX_ASPECT * min(*old, *new) else None
 
 
-def can_resize(image: Image.Image, size: Any, resample: Any) -> bool:
+def is_plain(image: Any) -> bool:
+    """Return whether `image` is of Pillow's own classes. Another may make its results or its bytes in its own way."""
+    return isinstance(image, Image.Image) and type(image).__module__.startswith("PIL.") and image.palette is None
+
+
+def resize_in_strips(
+    threads: Threads, stock: Resize, image: Image.Image, size: Any, resample: Any
+) -> Image.Image | None:
+    """Return `stock(image, size, resample)`, or None if strips would not give its bits or not be faster."""
     is_size = isinstance(size, (tuple, list)) and len(size) == 2 and all(type(side) is int for side in size)
-    if not (is_size and _is_plain(image) and image.mode in MODES and isinstance(resample, int) and resample in FILTERS):
-        return False
-    sides = (*image.size, *size)
-    is_large = max(image.width * image.height, size[0] * size[1]) >= 2 * PART_PIXELS
-    return is_large and tuple(size) != image.size and max(sides) <= MOST_ASPECT * min(sides)
+    if not (is_size and is_plain(image) and image.mode in MODES and isinstance(resample, int) and resample in FILTERS):
+        return None
+    is_large = max(image.width * image.height, size[0] * size[1]) >= MIN_PIXELS
+    if not (is_large and threads.are_free and tuple(size) != image.size):
+        return None
+    columns_first = is_columns_first(image.size, size)
+    return None if columns_first is None else resize(threads, stock, image, size, resample, columns_first)
 
 
 def resize(
@@ -74,55 +101,10 @@ def _one_pass(threads: Threads, stock: Resize, image: Image.Image, axis: int, ne
     out = Image.new(image.mode, pair(new, breadth), None)
 
     def work(part: slice) -> None:
-        strip = _cut(image, pair(0, part.start), pair(old, part.stop - part.start))
+        strip = Image.new(image.mode, pair(old, part.stop - part.start), None)
+        strip.paste(image, pair(0, -part.start))  # not `crop`, which has a size limit that a resize does not have
         out.paste(stock(strip, pair(new, part.stop - part.start), resample), pair(0, part.start))
 
-    pixels = max(old, new) * breadth
-    threads.divide(breadth, max(2, _strips(threads, pixels, PART_PIXELS)), work)
+    # More strips than threads for a large image, so that the allocator reuses their memory.
+    threads.divide(breadth, max(2, threads.count, max(old, new) * breadth // STRIP_PIXELS), work)
     return out
-
-
-def can_export(threads: Threads, image: Image.Image) -> bool:
-    least = EXPORT_PIXELS if threads.count > 2 else EXPORT_PIXELS_FOR_TWO
-    return _is_plain(image) and image.mode == "RGB" and image.width * image.height >= least
-
-
-def export(threads: Threads, image: Image.Image) -> dict[str, Any]:
-    """The image's `__array_interface__`. Pillow's own makes two copies, each on pages that are new."""
-    image.load()
-    out = arrays.empty((image.height, image.width, 3), np.uint8)
-
-    def work(rows: slice) -> None:
-        strip = _cut(image, (0, rows.start), (image.width, rows.stop - rows.start))
-        out[rows].reshape(-1)[:] = np.frombuffer(strip.tobytes(), np.uint8)
-
-    threads.divide(image.height, _strips(threads, image.width * image.height, 4 * PART_PIXELS), work)
-    return {"version": 3, "data": out.data.toreadonly(), "shape": out.shape, "typestr": out.dtype.str}
-
-
-def _strips(threads: Threads, pixels: int, least: int) -> int:
-    """One for each thread; and more for a large image, so that the allocator reuses their memory."""
-    return max(arrays.parts_for(threads, pixels, least), pixels // (8 * PART_PIXELS))
-
-
-def _cut(image: Image.Image, corner: Size, size: Size) -> Image.Image:
-    """Not `crop`, which has a size limit that a resize does not have."""
-    strip = Image.new(image.mode, size, None)
-    strip.paste(image, (-corner[0], -corner[1]))
-    return strip
-
-
-@contextmanager
-def without_a_copy(image: Image.Image) -> Iterator[None]:
-    """For an image that nothing else holds. Where EXIF asks for no turn, turning it upright would copy its pixels."""
-
-    def hand_over() -> Image.Image:
-        image.load()
-        return type(image).copy(image) if image.readonly else image._new(image.im)
-
-    if _is_plain(image) and image.format == "JPEG" and hasattr(image, "_new"):
-        vars(image)["copy"] = hand_over
-    try:
-        yield
-    finally:
-        vars(image).pop("copy", None)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from . import records, shortcuts
-from .records import CallRecord, EncoderRan, EncoderTime, Fallback, GaveUp, Prepared, Record
+from .records import CallRecord, EncoderRan, EncoderTime, Fallback, GaveUp, Prepared, Record, TookShortcut
 
 Count = tuple[str, tuple[str, ...], float]  # a metric's name, its labels' values, and what to add
 # Name -> its labels, and what it counts.
@@ -65,9 +65,11 @@ def counts_of(record: Record) -> Iterator[Count]:
         yield "fallbacks", (f"patch_{record.state}",), 1
     elif isinstance(record, Prepared):
         threads = ("several" if record.threads > 1 else "one",)
-        yield "preparations", threads, 1
+        yield "preparations", threads, record.requests
         yield "preparation_seconds", threads, record.seconds
-        yield from _shortcut_counts([shortcuts.THREADED_PREPROCESSING] * (record.threads > 1))
+        yield from _shortcut_counts([shortcuts.THREADED_PREPROCESSING] * (record.threads > 1) * record.requests)
+    elif isinstance(record, TookShortcut):
+        yield from _shortcut_counts([record.name])
 
 
 def _shortcut_counts(names: Iterable[str]) -> Iterator[Count]:

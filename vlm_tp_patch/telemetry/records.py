@@ -99,6 +99,13 @@ class Prepared(NamedTuple):
 
     threads: int
     seconds: float
+    requests: int = 1  # 0 for the work that was done ahead of its turn
+
+
+class TookShortcut(NamedTuple):
+    """A shortcut outside the encoder's call."""
+
+    name: str
 
 
 class GaveUp(NamedTuple):
@@ -109,7 +116,7 @@ class GaveUp(NamedTuple):
     reason: str
 
 
-Record = Union[ModelBuilt, TowerPlan, CallRecord, EncoderRan, EncoderTime, Fallback, Prepared, GaveUp]
+Record = Union[ModelBuilt, TowerPlan, CallRecord, EncoderRan, EncoderTime, Fallback, Prepared, TookShortcut, GaveUp]
 
 
 def summary_of(error: BaseException) -> str:

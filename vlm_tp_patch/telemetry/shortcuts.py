@@ -9,7 +9,8 @@ from contextvars import ContextVar
 
 CUDA_GRAPHS, FUSED_KERNELS = "cuda_graphs", "fused_kernels"
 DATA_PARALLEL, SEQUENCE_PARALLEL, TENSOR_PARALLEL = "data_parallel", "sequence_parallel", "tensor_parallel"
-THREADED_PREPROCESSING = "threaded_preprocessing"
+THREADED_PREPROCESSING, CONCURRENT_PREPROCESSING = "threaded_preprocessing", "concurrent_preprocessing"
+RECORDED_PREPROCESSING, GPU_PREPROCESSING, KNOWN_FILE = "recorded_preprocessing", "gpu_preprocessing", "known_file"
 
 taken: ContextVar[set[str] | None] = ContextVar("the shortcuts of the encoder call that is being timed", default=None)
 

@@ -94,7 +94,7 @@ def test_a_running_server_with_a_file_whose_second_pass_finds_no_cache(session, 
     [side], (row, refused) = result["sides"], result["rows"]
     figures = row[side["name"]]
     assert figures["answer_ms"] > figures["first_token_ms"] and figures["requests_per_s"] and side["kv_cache_tokens"]
-    assert figures["shortcuts"] == {"threaded_preprocessing": 4}
+    assert figures["shortcuts"]["threaded_preprocessing"] == figures["shortcuts"]["concurrent_preprocessing"] == 4
     assert "needs a pooling model" in refused["errors"][side["name"]]
     assert "threaded_preprocessing 4" in report.text(result) and session.client.api_key not in json.dumps(result)
 
@@ -105,6 +105,7 @@ def test_a_line_that_vllm_would_refuse_starts_no_server(bench, tmp_path):
     assert "requests.jsonl, line 1: max_tokens" in error and "starting" not in error
 
 
+@pytest.mark.slow
 def test_an_embedding_model_against_stock_with_other_settings(bench):
     production = [
         "--runner=pooling",
@@ -132,7 +133,7 @@ def test_offline(bench):
     options = ["--workload", "offline", "--rounds", 1, "--", "--port=1", *SMALL_ENGINE]
     result = bench("--requests", 1, "--model", qwen(2)["model"], *options)
     [row] = result["rows"]
-    assert row["stock"]["images_per_s"] and row["patched"]["shortcuts"] == {"threaded_preprocessing": 4}
+    assert row["stock"]["images_per_s"] and row["patched"]["shortcuts"]["concurrent_preprocessing"] == 4
     assert all(side["kv_cache_tokens"] and len(side["start_up_s"]) == 1 for side in result["sides"])
 
 
@@ -145,6 +146,7 @@ def test_the_patched_side_runs_at_a_size_at_which_stock_does_not_start(bench):
     assert f"stock did not start: {stock['error']}" in report.text(result)
 
 
+@pytest.mark.slow
 def test_a_projection_divides_unequal_images_among_pretended_ranks(bench, tmp_path, monkeypatch):
     monkeypatch.setattr("vlm_tp_patch.cli.bench_requests._is_projected", lambda tp: True)
     pictures = [serving.image_part(traffic.file_of(size)) for size in ((192, 192), (128, 128), (128, 96))]

@@ -15,7 +15,7 @@ from vlm_tp_patch.integration.catalog import PATCHES
 from vlm_tp_patch.patching.modules import target_of
 from vlm_tp_patch.patching.registry import registry
 
-EVERY = pytest.mark.vllm("0.5.4", "0.9.2", "newest")
+EVERY = pytest.mark.vllm("0.5.4", "0.8.5", "0.9.2", "newest")
 STATES = "import json, vlm_tp_patch; print(json.dumps({r.name: r[1:] for r in vlm_tp_patch.status()}))"
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from faults import inject
 from PIL import Image
 from support import OFF
 
@@ -50,7 +51,8 @@ def _through_the_server():
 
     same = [np.array_equal(fetched(deep), fetched(grey)) for deep, grey in pairs().values()]
     for_verify = [np.array_equal(loaded(deep), fetched(grey)) for deep, grey in pairs().values()]
-    shallow = np.array_equal(fetched(saved(Image.fromarray(GREY).convert("I"), "TIFF"))[..., 0], GREY)
+    low = saved(Image.fromarray(GREY).convert("I"), "TIFF"), saved(Image.fromarray(GREY.astype(np.uint16)), "PNG")
+    shallow = all(np.array_equal(fetched(file)[..., 0], GREY) for file in low)
     with pytest.raises((OSError, ValueError), match="truncated"):
         fetched(pairs()["PNG"][0][:-2000])
     state = next(status.state for status in vlm_tp_patch.status() if status.name == "16-bit-grey")
@@ -60,6 +62,17 @@ def _through_the_server():
 @pytest.mark.parametrize(("env", "is_same", "state"), [({}, True, "applied"), (OFF, False, "skipped")])
 def test_a_file_gives_the_pixels_of_its_8_bit_version(env, is_same, state):
     assert process.call(_through_the_server, env=env).value == ({is_same}, {True}, True, state)
+
+
+def _with_an_error():
+    inject("preprocess/bit_depth.py:to_8_bits")
+    return fetched(pairs()["PNG"][0]).mean()
+
+
+@pytest.mark.vllm("newest")
+def test_an_error_leaves_the_image_as_on_stock():
+    finished = process.call(_with_an_error)
+    assert finished.value > 250 and "patch 16-bit-grey is failed" in finished.log
 
 
 def _through_the_parser():

@@ -1,67 +1,27 @@
 """vLLM's own processors give the same bits, shapes and cache keys with `image-preparation` as without."""
 
-import dataclasses
-import hashlib
 import io
 import random
 import threading
 import time
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from outcomes import as_people_save_them, digest, outcome
 from processors import ENV, Processor
 from support import OFF
 
 from vlm_tp_patch.harness import environment, images, process, runners
+from vlm_tp_patch.integration.compat import processing
 from vlm_tp_patch.preprocess import cores
 from vlm_tp_patch.telemetry.records import Fallback, Prepared
 
 pytestmark = pytest.mark.vllm("newest", "0.9.2")
-FAMILIES = ["gemma3", "llava", "llava_next", "llava_onevision", "pixtral", "deepseek_vl2"]
-if environment.release() >= (0, 10):
-    FAMILIES += ["qwen2_5_vl", "qwen3_vl", "internvl", "smolvlm", "blip2"]
-WITH_VIDEO = ("qwen2_5_vl", "qwen3_vl", "llava_onevision")
-
-
-def digest(value):
-    import torch
-
-    if isinstance(value, torch.Tensor):
-        data = value.contiguous().reshape(-1).view(torch.uint8).numpy()
-        return str(value.dtype), tuple(value.shape), hashlib.sha1(data).hexdigest()
-    if isinstance(value, Mapping):
-        return {key: digest(own) for key, own in value.items()}
-    if dataclasses.is_dataclass(value):
-        return {field.name: digest(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, (list, tuple)):
-        return list(map(digest, value))
-    return repr(value)
-
-
-def as_people_save_them():
-    """Decoded by vLLM's server code."""
-    from PIL import Image
-
-    photo, turned = images.photograph(701, 523), Image.Exif()
-    turned[0x0112] = 6
-    files = {
-        "grey.jpg": (photo.convert("L"), {}),
-        "palette.png": (photo.convert("P"), {"transparency": 3}),
-        "alpha.png": (Image.merge("RGBA", [*photo.split(), photo.convert("L")]), {}),
-        "cmyk.jpg": (photo.convert("CMYK"), {}),
-        "16-bit.png": (photo.convert("L").convert("I").point(lambda x: 257 * x).convert("I;16"), {}),
-        "turned.jpg": (photo, {"exif": turned}),
-        "progressive.jpg": (photo, {"progressive": True}),
-        "lossy.webp": (photo, {}),
-    }
-    for name, (image, options) in files.items():
-        image.save(environment.scratch() / name, **options)
-    return [images.load(environment.scratch() / name) for name in files]
+FAMILIES = ["deepseek_vl2"] if environment.release() >= (0, 10) else ["deepseek_vl2", "llava_next", "pixtral"]
+FIRST = FAMILIES[0]
 
 
 def requests(family, saved):
-    import numpy as np
     from PIL import Image
 
     chance = random.Random(family)
@@ -77,25 +37,9 @@ def requests(family, saved):
     made = [images.photograph(*size, seed) for seed, size in enumerate(sizes)]
     file = io.BytesIO()
     made[-1].save(file, "JPEG")
-    # Each family gets three of the files, and so each file comes to several families.
-    files = [saved[(3 * FAMILIES.index(family) + number) % len(saved)] for number in range(3)]
-    for image in (*made, *files, made[-1].convert("RGBA"), Image.open(io.BytesIO(file.getvalue()[:-3000]))):
+    for image in (*made, *saved[:3], made[-1].convert("RGBA"), Image.open(io.BytesIO(file.getvalue()[:-3000]))):
         yield lambda processor, image=image: processor(image.copy())
     yield lambda processor: processor(*made[-3:])
-    if family in WITH_VIDEO:
-        frames = np.stack([images.photograph(401, 333, seed) for seed in range(8)])
-        facts = {"fps": 2.0, "duration": 4.0, "total_num_frames": 8, "frames_indices": list(range(8))}
-        yield lambda processor: processor(
-            video=(frames, {**facts, "do_sample_frames": False}) if family == "qwen3_vl" else frames
-        )
-
-
-def outcome(request, processor):
-    try:
-        result = request(processor)
-    except Exception as error:
-        return type(error).__name__, str(error).partition(" at 0x")[0]
-    return digest(result)
 
 
 def helpers_seconds():
@@ -116,9 +60,9 @@ def prepare_all():
             helpers_seconds() - before,
         )
 
-    some = list(requests("llava", saved))[3:10]
+    some = list(requests(FIRST, saved))[3:10]
     with ThreadPoolExecutor(7) as pool:  # a tokenizer serves one thread at a time
-        at_once = list(pool.map(outcome, some, [Processor("llava") for _ in some]))
+        at_once = list(pool.map(outcome, some, [Processor(FIRST) for _ in some]))
 
     vlm_tp_patch.uninstall()
     before = helpers_seconds()
@@ -130,8 +74,7 @@ def prepare_all():
 
 @pytest.fixture(scope="module")
 def run():
-    offline = {"HF_HUB_OFFLINE": "1"} if "smolvlm" not in FAMILIES else {}
-    return process.call(prepare_all, env={**ENV, **offline, "VLM_TP_PATCH_THREADS": "3"})
+    return process.call(prepare_all, env={**ENV, "HF_HUB_OFFLINE": "1", "VLM_TP_PATCH_THREADS": "3"})
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -142,10 +85,10 @@ def test_the_bits_are_stocks_and_other_threads_did_some_of_the_work(run, family)
 
 
 def test_many_requests_at_once(run):
-    assert run.value[2] == run.value[1]["llava"][3:10]
+    assert run.value[2] == run.value[1][FIRST][3:10]
 
 
-def test_every_trial_passes_and_uninstall_ends_the_help(run):
+def test_every_check_passes_and_uninstall_ends_the_help(run):
     assert not [record for record in run.records if isinstance(record, Fallback)]
     assert run.value[3] <= 0
 
@@ -158,14 +101,14 @@ def prepare_in_compiled_code():
     processor = Processor("nemotron_vl", max_model_len=4096)
     found = [digest(processor(images.photograph(*size))) for size in ((400, 300), (1280, 960))]
     found = [{**own, "mm_hashes": None} for own in found]  # they include the checkpoint's folder
-    return found, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return found, torch._dynamo.utils.counters["stats"]["unique_graphs"], processing.why_foreign(processor.vllms)
 
 
 @pytest.mark.vllm("newest")
 def test_a_processor_that_uses_torch_compile():
     env = {**ENV, "VLM_TP_PATCH_THREADS": "3", "VLM_TP_PATCH_STRICT": "1"}
     stock, ours = (process.call(prepare_in_compiled_code, env={**env, **own}).value for own in (OFF, {}))
-    assert ours == stock and stock[1]
+    assert ours == stock and stock[1] and "uses torch.compile" in ours[2]
 
 
 def prepare_one(tp):

@@ -21,9 +21,10 @@ def _write(stage: str, start: float, end: float) -> None:
 
 def _on_the_host(stage: str, original: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     start = time.monotonic()
-    result = original(*args, **kwargs)
-    _write(stage, start, time.monotonic())
-    return result
+    try:
+        return original(*args, **kwargs)
+    finally:  # the shim ends a processor's run ahead of its turn by raising
+        _write(stage, start, time.monotonic())
 
 
 @functools.cache

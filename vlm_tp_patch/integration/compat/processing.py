@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
+import os
 import sys
-from collections.abc import Mapping
-from types import ModuleType
+from collections.abc import Mapping, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 from PIL import Image
-from transformers.image_processing_utils import BaseImageProcessor
 
 from ...patching.edits import need
+from ...patching.patch import Absent
 from .introspection import lookup
 
 KINDS = ("image", "images", "video", "videos")
 OMP_IS_VLLMS = "VLLM_OMP_NUM_THREADS_SET_BY_VLLM"
+MAIN = "_apply_hf_processor_main"  # takes the items that the cache lacks, and returns their tensors
+UNDECODED_PIXELS = 1 << 20  # a guess
 
 
 def processor_methods(module: ModuleType) -> list[tuple[type, str]]:
@@ -26,26 +31,72 @@ def processor_methods(module: ModuleType) -> list[tuple[type, str]]:
     ]
 
 
-def pixel_methods(module: ModuleType) -> list[tuple[Any, str]]:
-    """Return Hugging Face's image and video processors and vLLM's cast of their results, where they exist."""
-    video = getattr(sys.modules.get("transformers.video_processing_utils"), "BaseVideoProcessor", None)
-    methods = [
-        (BaseImageProcessor, "__call__"),
-        (video, "__call__"),
-        (module.InputProcessingContext, "_postprocess_output"),
-    ]
-    return [(holder, method) for holder, method in methods if holder and method in vars(holder)]
+def require_items_alone() -> None:
+    """Raise Absent for a release whose processors get the prompt along with the items."""
+    from vllm.multimodal.processing import BaseMultiModalProcessor
+
+    if not has_usual_main(BaseMultiModalProcessor):
+        raise Absent("this vLLM preprocesses images together with the prompt")
 
 
-def has_vllms_processor(*arguments: Any) -> bool:
-    """Return whether an argument is one of vLLM's processors, which join tiles outside the `pixel_methods`."""
-    return any(type(argument).__module__.startswith("vllm.transformers_utils.processors.") for argument in arguments)
+def has_usual_main(processor_class: type) -> bool:
+    method = getattr(processor_class, MAIN, None)
+    return bool(method and list(inspect.signature(method).parameters) == ["self", "mm_items", "hf_kwargs"])
 
 
-def decoding_functions() -> list[tuple[Any, str]]:
-    """Return the function in which the server applies a new image's EXIF orientation, and drops the original."""
-    home, name = sys.modules.get("vllm.multimodal.media.image"), "normalize_image"
-    return [(home, name)] if hasattr(home, name) else []
+def apply(processor: Any, tokens: Sequence[int], mm_data: Any, given: Mapping[str, Any], cache: Any) -> None:
+    """Run `processor` as the renderer's `_process_multimodal` does with the arguments `given`, but with `cache`."""
+    from vllm.multimodal.parse import parse_mm_uuids
+    from vllm.multimodal.processing import ProcessorInputs, TimingContext
+
+    inputs = ProcessorInputs(
+        list(tokens),
+        processor.info.parse_mm_data(mm_data),
+        parse_mm_uuids(given.get("mm_uuids")),
+        hf_processor_mm_kwargs=given.get("mm_processor_kwargs") or {},
+        media_io_kwargs=given.get("media_io_kwargs") or {},
+        cache=cache,
+    )
+    processor.apply(inputs, TimingContext(enabled=False))
+
+
+def hashed_parts(value: Any) -> list[Any]:
+    """Return all that the hashes of a `ProcessorInputs` depend on, or nothing for any other value."""
+    names = "mm_data_items", "mm_uuid_items", "hf_processor_mm_kwargs", "media_io_kwargs"
+    return [getattr(value, name) for name in names] if type(value).__name__ == "ProcessorInputs" else []
+
+
+def is_pooled(tokenizer: Any) -> bool:
+    """Return whether the tokenizer's class is the one that vLLM has made to lend out copies of it."""
+    return any(base.__name__ == "ThreadSafeHFTokenizerMixin" for base in type(tokenizer).__bases__)
+
+
+def torch_threads() -> int:
+    """Return how many threads vLLM gives torch in a processor."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(given)) if given.isdecimal() else 1
+
+
+def why_foreign(processor: Any) -> str:
+    """Return why a processor may keep state, or may not run on stand-ins. An empty string means neither."""
+    try:
+        own = processor.info.get_hf_processor()
+    except Exception:
+        return "the model has no processor that can be examined"
+    parts = [processor, own, *filter(None, (getattr(own, f"{kind}_processor", None) for kind in ("image", "video")))]
+    for kind in map(type, parts):
+        if kind.__module__.partition(".")[0] not in ("vllm", "transformers", "mistral_common"):
+            return f"{kind.__name__} is remote code or a plugin"
+        if _holds_compiled(kind):
+            return f"{kind.__name__} uses torch.compile"
+    return ""
+
+
+@functools.cache
+def _holds_compiled(kind: type) -> bool:
+    homes = [home for base in kind.__mro__ for home in (base, sys.modules.get(base.__module__)) if home]
+    marks = (vars(own) for home in homes for own in list(vars(home).values()) if type(own) is FunctionType)
+    return any("_torchdynamo_orig_callable" in own and not own.get("_torchdynamo_disable") for own in marks)
 
 
 def pixels(*arguments: Any) -> int:
@@ -56,7 +107,8 @@ def pixels(*arguments: Any) -> int:
 
 
 def _pixels(value: Any) -> int:
-    value = getattr(value, "media", value)  # later releases keep the file's bytes beside it
+    if "original_bytes" in (held := getattr(value, "__dict__", ())):  # later releases keep the file beside the pixels
+        return _pixels(vars(value)["media"]) if "media" in held else UNDECODED_PIXELS
     if isinstance(value, Image.Image):
         return value.width * value.height
     if hasattr(value, "shape"):

@@ -8,7 +8,7 @@ from torch import nn
 
 from ...encoder.tower import tower_of
 from ...patching.modules import target_of
-from ...patching.patch import APPLIED, PENDING, Patch
+from ...patching.patch import APPLIED, Patch
 from ...patching.registry import registry
 from ...telemetry.records import ModelBuilt
 from ..compat.config_view import VllmConfigView
@@ -17,10 +17,10 @@ from ..compat.layers import is_skipped
 from ..encoders import fast_kernels
 from ..encoders.data_flag import OWN_TOWERS
 from ..encoders.native.encoder import native_encoder_of
+from ..frontend import thread_count
 from ..padding import decide
 
 VOCABULARY = "vocab-padding"  # it leaves a note exactly when it acts
-PREPARATION = "image-preparation"
 
 
 def of(model: nn.Module, config: VllmConfigView, world_size: int, notes: Mapping[str, list[str]]) -> ModelBuilt:
@@ -43,8 +43,8 @@ def of(model: nn.Module, config: VllmConfigView, world_size: int, notes: Mapping
     for patch in _patches_of(model, "model_fixes"):
         if registry.state(patch.name) == APPLIED:
             actions[patch.name] = [patch.remedy]
-    if _is_multimodal(model) and _preprocesses_images():
-        actions[PREPARATION] = ["prepares images on spare cores"]
+    if _is_multimodal(model) and thread_count.is_switched_on():
+        actions[thread_count.PATCH] = ["prepares images on spare cores"]
 
     remarks = [text for name, texts in notes.items() if name not in actions for text in texts]
     return ModelBuilt(
@@ -65,10 +65,6 @@ def _patches_of(model: nn.Module, folder: str) -> list[Patch]:
 
 def _is_multimodal(model: nn.Module) -> bool:
     return bool(lookup(model, "supports_multimodal", "supports_vision"))
-
-
-def _preprocesses_images() -> bool:
-    return registry.state(PREPARATION) in (APPLIED, PENDING) and registry.settings.threads != 1
 
 
 def _why_no_split(model: nn.Module, config: VllmConfigView, world_size: int) -> str:

@@ -19,7 +19,8 @@ ARE_DEFAULTS = "vlm_tp_patch_default_sizes"  # an attribute of vLLM's Compilatio
 
 def apply(module: ModuleType, edits: Edits) -> None:
     """Look before vLLM fills in its defaults, after which they can't be told from a user's."""
-    fields = dataclasses.fields(module.CompilationConfig) if hasattr(module, "CompilationConfig") else ()
+    config_class: Any = getattr(module, "CompilationConfig", None)  # a pydantic model in 0.8
+    fields = dataclasses.fields(config_class) if dataclasses.is_dataclass(config_class) else ()
     if PREFILL_SIZES not in {field.name for field in fields}:
         raise Absent("this vLLM has one list of capture sizes for prefill and decode")
 

@@ -10,8 +10,8 @@ from typing import Any
 import wrapt
 from PIL import Image
 
-from ..patching.edits import Edits
-from ..preprocess.bit_depth import to_8_bits
+from ...patching.edits import Edits
+from ...preprocess.bit_depth import to_8_bits
 
 IMAGES, CONVERT = "vllm.multimodal.image", "convert_image_mode"
 OLD_DECODERS = IMAGES, "vllm.multimodal.utils"  # before 0.9 they call Pillow's `open` and `convert` themselves

@@ -1,0 +1,1 @@
+"""Records what a processor does to pixels, as a graph, without computing any."""

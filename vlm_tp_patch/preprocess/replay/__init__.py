@@ -1,0 +1,1 @@
+"""Computes a recorded graph, on the host and on the GPU."""
