@@ -174,8 +174,8 @@ def _save(family):
     if family == "smolvlm":
         return smolvlm()
     folder = Path(environment.scratch(), f"processor-{family}")
-    if family in FROM_THE_SWEEP or family[0].isupper():
-        return _from_the_sweep(FROM_THE_SWEEP.get(family, family), folder)
+    if family in FROM_THE_SWEEP:
+        return _from_the_sweep(FROM_THE_SWEEP[family], folder)
     if family == "nemotron_vl":  # every process has to register its config
         _nemotron_vl(folder)
     elif not folder.exists():

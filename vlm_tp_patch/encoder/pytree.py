@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,15 @@ def leaves(tree: Any) -> list[Any]:
 
 def tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """Return `tree` with `function` applied to the tensors in its plain lists, tuples and dicts."""
+    if type(tree) in (list, tuple):
+        return type(tree)(map_tensors(function, branch) for branch in tree)
+    if type(tree) is dict:
+        return {key: map_tensors(function, branch) for key, branch in tree.items()}
+    return function(tree) if isinstance(tree, torch.Tensor) else tree
 
 
 def first(output: Any) -> Any:

@@ -71,10 +71,15 @@ def is_pooled(tokenizer: Any) -> bool:
     return any(base.__name__ == "ThreadSafeHFTokenizerMixin" for base in type(tokenizer).__bases__)
 
 
+def omp_threads() -> int:
+    """Return OMP_NUM_THREADS, or 0 if that is no number."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return int(given) if given.isdecimal() else 0
+
+
 def torch_threads() -> int:
     """Return how many threads vLLM gives torch in a processor."""
-    given = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, int(given)) if given.isdecimal() else 1
+    return omp_threads() or 1
 
 
 def why_foreign(processor: Any) -> str:

@@ -101,7 +101,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
     def add_requests(original: Callable[..., Any], llm: Any, prompts: Any, *args: Any, **kwargs: Any) -> Any:
         return original(llm, _results(prompts, count.threads().count) if _batch.get() else prompts, *args, **kwargs)
 
-    # These two must not pass their calls through in the middle of a batch.
+    # These must not pass their calls through in the middle of a batch.
     for name in "_preprocess_cmpl_one", "_preprocess_chat_one":
         registry.lasting.wrap(llm_class, name, render_one)
     registry.lasting.wrap(llm_class, "_render_and_add_requests", add_requests)

@@ -7,6 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ def recorder_of(renderer: Any) -> Recorder | None:
 
 
 class Recorder:
-    """`kinds` are those of `stand_ins.KINDS` that may be recorded, and whether each needs the dummy text."""
+    """`kinds` are those of `stand_ins` that may be recorded, and whether each needs the dummy text."""
 
     def __init__(self, processor: Any, room: int, kinds: Mapping[str, bool], is_a_check: bool = False) -> None:
         from cachetools import LRUCache  # which older releases of vLLM don't bring
@@ -98,14 +99,11 @@ class Recorder:
         """Give each item its own pixels and work, in place. What no GPU will get is computed now."""
         for element in (each for items in items_by_modality.values() for item in items for each in item.values()):
             is_replayed = not element.field.keep_on_cpu and "Shared" not in type(element.field).__name__
-            element.data = self._detached(element.data, self.room if is_replayed else 0)
+            element.data = pytree.map_tensors(partial(_detached, self.room if is_replayed else 0), element.data)
 
-    def _detached(self, data: Any, room: int) -> Any:
-        if type(data) in (list, tuple):
-            return type(data)(
-                self._detached(each, room) if isinstance(each, (torch.Tensor, list, tuple)) else each for each in data
-            )
-        return detach_item(data, room) if isinstance(data, Deferred) else data
+
+def _detached(room: int, x: torch.Tensor) -> torch.Tensor:
+    return detach_item(x, room) if isinstance(x, Deferred) else x
 
 
 def _size(plan: Plan | str) -> int:

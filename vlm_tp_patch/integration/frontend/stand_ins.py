@@ -17,12 +17,8 @@ from ...preprocess.recording.image import as_tensor, core_of, defer_canvas, defe
 from ...preprocess.recording.tensor import Deferred, DeferredArray, Pixels
 from ...preprocess.replay.host import Source
 
-PILLOW_IMAGE, TENSOR_IMAGE, ARRAY_VIDEO, TENSOR_VIDEO = KINDS = (
-    "Pillow images",
-    "images as tensors",
-    "videos as arrays",
-    "videos as tensors",
-)
+PILLOW_IMAGE, TENSOR_IMAGE = "Pillow images", "images as tensors"
+ARRAY_VIDEO, TENSOR_VIDEO = "videos as arrays", "videos as tensors"
 ARRAY_KINDS: dict[tuple[str, type, int], str] = {  # by modality, type and dimensions
     ("image", torch.Tensor, 3): TENSOR_IMAGE,
     ("video", np.ndarray, 4): ARRAY_VIDEO,

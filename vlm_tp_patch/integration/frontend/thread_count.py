@@ -26,8 +26,8 @@ class ThreadCount:
 
     def __init__(self) -> None:
         # Read now, because vLLM sets the variable itself as it starts its workers.
-        given = "" if processing.OMP_IS_VLLMS in os.environ else os.environ.get("OMP_NUM_THREADS", "")
-        self._limit = int(given) if given.isdecimal() and int(given) else sys.maxsize
+        given = 0 if processing.OMP_IS_VLLMS in os.environ else processing.omp_threads()
+        self._limit = given or sys.maxsize
         self._spare = cores.spare(engine_processes=1, front_ends=1)
 
     def learn(self, config: Any) -> None:

@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from ...encoder import pytree
 from ...patching.edits import Edits, need
@@ -58,20 +57,25 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
     def reduce_data(original: Callable[..., Any], field: Any, elems: Any, **options: Any) -> Any:
         device: Any = options.get("device")
-        tensors = pytree.leaves([each.data for each in elems]) if device is not None else ()
+        given = [each.data for each in elems]
+        tensors = pytree.leaves(given) if device is not None else ()
         if not any(isinstance(each, Deferred) for each in tensors):
             return original(field, elems, **options)
         data, room = None, 0 if field.keep_on_cpu else rooms.get(torch.device(device), 0)
         with edits.fall_back_on_error():
             if sum(getattr(each, "nbytes", 0) for each in tensors) <= room:
-                data = _replayed([each.data for each in elems], torch.device(device), room)
+                data = _replayed(given, torch.device(device), room)
         if data is None:
-            data = tree_map_only(Deferred, Deferred.computed, [each.data for each in elems])
+            data = pytree.map_tensors(_computed, given)
         return original(field, [dataclasses.replace(each, data=own) for each, own in zip(elems, data)], **options)
 
     pixel_transport.wrap_codecs()
     edits.after(need(module, "GPUModelRunner"), "profile_run", after_profiling)
     edits.wrap(BaseMultiModalField, "reduce_data", reduce_data)
+
+
+def _computed(x: torch.Tensor) -> torch.Tensor:
+    return x.computed() if isinstance(x, Deferred) else x
 
 
 def _replayed(data: list[Any], device: torch.device, room: int) -> list[Any] | None:
@@ -85,7 +89,7 @@ def _replayed(data: list[Any], device: torch.device, room: int) -> list[Any] | N
         return on_device.replay(x.node, known, device)
 
     try:
-        moved = tree_map_only(torch.Tensor, move, data)
+        moved = pytree.map_tensors(move, data)
     except torch.OutOfMemoryError:
         return None
     events.publish(TookShortcut(shortcuts.GPU_PREPROCESSING))

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ...encoder import pytree
 from ...patching.edits import Edits, need
 from ...patching.patch import APPLIED
 from ...patching.registry import registry
@@ -110,9 +111,7 @@ def _reduce(*packed: Any) -> Any:
 def _shared(feature: Any) -> Any:
     """Return a copy whose pixels are pickled as a reference. The engine's cache keeps the original."""
 
-    def share(data: Any) -> Any:
-        if type(data) is list:
-            return list(map(share, data))
+    def share(data: torch.Tensor) -> torch.Tensor:
         if type(data) is torch.Tensor and (shared := shared_memory.share(data)) is not data:
             node = graph.source(0, data.shape, data.dtype)
             return Deferred.of(node, Pixels(object(), {node: data})).pickled_as(shared.__reduce__)
@@ -120,5 +119,8 @@ def _shared(feature: Any) -> Any:
             return data.pickled_as(partial(_reduce, packed[0], list(map(shared_memory.share, packed[1]))))
         return data
 
-    item = {name: dataclasses.replace(element, data=share(element.data)) for name, element in feature.data.items()}
+    item = {
+        name: dataclasses.replace(each, data=pytree.map_tensors(share, each.data))
+        for name, each in feature.data.items()
+    }
     return dataclasses.replace(feature, data=type(feature.data)(item))
