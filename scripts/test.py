@@ -21,11 +21,14 @@ NONE_SELECTED = 5  # pytest's exit code
 # Without bytecode, each process would compile torch and vLLM anew.
 ENV = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "OMP_NUM_THREADS": "1"}
 ENV["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"  # with huge pages, importing vLLM takes a tenth less
+failures: list[str] = []  # printed last, since the jobs' lines are interleaved and a CI log may keep only its end
 
 
 def lint(python: Path) -> Counter[str]:
     runs = [subprocess.run([python.with_name(tool), *options], cwd=ROOT, env=ENV) for tool, *options in LINTERS]
-    return Counter(failed=sum(run.returncode != 0 for run in runs))
+    failed = [" ".join(linter) for linter, run in zip(LINTERS, runs) if run.returncode]
+    failures.extend(failed)
+    return Counter(failed=len(failed))
 
 
 def pytest(python: Path, *arguments: str, part: str = "") -> Counter[str]:
@@ -41,8 +44,11 @@ def pytest(python: Path, *arguments: str, part: str = "") -> Counter[str]:
     for test in ElementTree.parse(report).iter("testcase") if report.exists() else ():
         kinds = {child.tag for child in test}
         counts["failed" if kinds & {"failure", "error"} else "skipped" if "skipped" in kinds else "passed"] += 1
-    if run.returncode not in (0, NONE_SELECTED):
-        counts["failed"] = counts["failed"] or 1
+        for error in (*test.iter("failure"), *test.iter("error")):
+            failures.append(f"[{name}] {test.get('classname')}::{test.get('name')}\n{(error.text or '')[-2000:]}")
+    if run.returncode not in (0, NONE_SELECTED) and not counts["failed"]:
+        failures.append(f"[{name}] pytest exited with {run.returncode}")
+        counts["failed"] = 1
     return counts
 
 
@@ -74,6 +80,8 @@ if __name__ == "__main__":
     uv()
     tier = quick if "--quick" in given else everything
     total = sum(tier([argument for argument in given if argument != "--quick"]), Counter[str]())
+    for failure in failures:
+        print("FAILED", failure)
     summary = ", ".join(f"{total[kind]} {kind}" for kind in ("failed", "passed", "skipped") if total[kind])
     print(f"===== {summary or 'no tests ran'} in {time.monotonic() - start:.0f}s =====")
     sys.exit(bool(total["failed"] or not total["passed"]))
