@@ -1,6 +1,7 @@
 """vLLM's renderer, as a server calls it, with requests that overlap and files that come again. There is no engine."""
 
 import asyncio
+import dataclasses
 import gc
 import io
 import random
@@ -13,7 +14,7 @@ import weakref
 import pytest
 from faults import inject
 from outcomes import digest, part, short_video
-from PIL import Image
+from PIL import Image, ImageFile
 from processors import ENV, Processor
 
 from vlm_tp_patch.harness import environment, process, runners, serving
@@ -119,6 +120,43 @@ async def one_image_in_many_requests():
 
 def test_an_image_that_several_requests_bring_is_processed_once():
     assert run(one_image_in_many_requests).value == (3, True)
+
+
+async def with_a_uuid_alone():
+    front_end, has_begun, may_end = FrontEnd(), threading.Event(), threading.Event()
+    front_end.before_processing = lambda size: size == (640, 480) and (has_begun.set(), may_end.wait(30))
+    first = asyncio.ensure_future(front_end.render([{**part(0), "uuid": "page"}]))
+    await asyncio.to_thread(has_begun.wait, 30)
+    second = asyncio.ensure_future(front_end.render([{"type": "image_url", "image_url": None, "uuid": "page"}]))
+    await front_end.render([{**part(1, (900, 700)), "uuid": "another"}])
+    await asyncio.wait([second], timeout=0.5)
+    may_end.set()
+    return await first == await second
+
+
+def test_a_request_with_a_uuid_alone_does_not_overtake_its_image():
+    assert run(with_a_uuid_alone).value
+
+
+async def sharing_a_truncated_image():
+    """Return the most threads that were reading it at once."""
+    front_end, reading, at_once = FrontEnd(), set(), []
+    image = Image.open(io.BytesIO(traffic.file_of((900, 700))[:-2000]))
+
+    def load(stock=image.load):
+        reading.add(threading.get_ident()), time.sleep(0.05), at_once.append(len(reading))
+        try:
+            return stock()
+        finally:
+            reading.discard(threading.get_ident())
+
+    image.load = load
+    errors = await asyncio.gather(*(front_end.render([{"image_pil": image}]) for _ in range(3)), return_exceptions=True)
+    return max(at_once), ["truncated" in str(error) for error in errors]
+
+
+def test_a_truncated_image_is_refused_in_every_prompt_that_shares_it():
+    assert run(sharing_a_truncated_image).value == (1, [True] * 3)
 
 
 class SlowFile(io.BytesIO):
@@ -241,6 +279,31 @@ def test_a_known_file_is_decoded_only_if_the_cache_lacks_it():
         *[None] * 3,
     ]
     assert stock[3][1] == image * 4
+
+
+async def fetched_again():
+    from vllm.multimodal.media import ImageMediaIO
+
+    whole, load, _ = traffic.file_of((640, 480)), ImageMediaIO().load_bytes, FrontEnd()
+
+    def fetch():
+        first, again = load(whole), load(whole)
+        assert "media" not in vars(again) and first == again == load(whole) == dataclasses.replace(again)
+        ImageFile.LOAD_TRUNCATED_IMAGES = True
+        load(whole[:-2000])
+        ImageFile.LOAD_TRUNCATED_IMAGES = False
+        with pytest.raises(ValueError, match="truncated"):
+            load(whole[:-2000])
+        Image.MAX_IMAGE_PIXELS = 1000
+        with pytest.raises(ValueError, match="exceeds limit"):
+            load(whole)
+        return again.size
+
+    return await asyncio.to_thread(fetch)
+
+
+def test_a_known_file_acts_like_a_decoded_one_and_meets_pillows_current_limits():
+    assert run(fetched_again).value == (640, 480)
 
 
 async def decoded_in_the_loop():

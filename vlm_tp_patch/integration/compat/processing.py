@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -64,6 +65,28 @@ def hashed_parts(value: Any) -> list[Any]:
     """Return all that the hashes of a `ProcessorInputs` depend on, or nothing for any other value."""
     names = "mm_data_items", "mm_uuid_items", "hf_processor_mm_kwargs", "media_io_kwargs"
     return [getattr(value, name) for name in names] if type(value).__name__ == "ProcessorInputs" else []
+
+
+def contents(value: Any) -> Iterable[Any]:
+    """Return what a container of a request's items holds, before or after parsing. Any other value holds nothing."""
+    if isinstance(value, (list, tuple)):
+        return value
+    if isinstance(value, Mapping):
+        return value.values()
+    own = getattr(value, "__dict__", {})
+    return [own["data"]] if "modality" in own and "data" in own else hashed_parts(value)
+
+
+def uuids(prompt: Mapping[str, Any]) -> tuple[set[str], set[str]]:
+    """Return the uuids of the items that a prompt brings, and of those that it expects to be cached."""
+    brought, expected = set[str](), set[str]()
+    for modality, given in (prompt.get("multi_modal_uuids") or {}).items():
+        items = (prompt.get("multi_modal_data") or {}).get(modality)
+        each_item = items if isinstance(items, list) else itertools.repeat(items)
+        for uuid, item in zip(given if isinstance(given, (list, tuple)) else [given], each_item):
+            if isinstance(uuid, str):
+                (expected if item is None else brought).add(uuid)
+    return brought, expected
 
 
 def is_pooled(tokenizer: Any) -> bool:

@@ -40,6 +40,7 @@ class Concurrency:
         self.pool = self.new_pool()
         self.claims: dict[str, Request] = {}
         self.waiting: dict[tuple[int, int], Request] = {}  # for vLLM's thread, by the addresses of tokens and images
+        self.uuids: dict[Request, set[str]] = {}  # of the items that each brings. Only the event loop uses it
 
     @staticmethod
     def new_pool() -> ThreadPoolExecutor:
@@ -85,23 +86,31 @@ def apply(module: ModuleType, edits: Edits) -> None:
             return await original(renderer, *args, **kwargs)
 
     async def process_tokens(original: Callable[..., Any], renderer: Any, prompt: Any, **kwargs: Any) -> Any:
+        """A request that has only an item's uuid waits for the earlier ones that bring the item."""
         state, mm_data = None, prompt.get("multi_modal_data")
         with edits.fall_back_on_error():
-            if _is_alone.get() and not kwargs.get("skip_mm_cache") and processing.pixels(mm_data) >= MIN_PIXELS:
-                state = concurrency_of(renderer)
+            if mm_data and _is_alone.get() and not kwargs.get("skip_mm_cache"):
+                is_large, (brought, expected) = processing.pixels(mm_data) >= MIN_PIXELS, processing.uuids(prompt)
+                state = concurrency_of(renderer) if is_large or expected else None
         if state is None:
             return await original(renderer, prompt, **kwargs)
         request, tokens = Request(state.claims), prompt["prompt_token_ids"]
         given, key = {**prompt, "mm_uuids": prompt.get("multi_modal_uuids")}, (id(tokens), id(mm_data))
+        bringers = [other.done for other, uuids in state.uuids.items() if uuids & expected]
         try:
-            with edits.fall_back_on_error():
-                await asyncio.wrap_future(state.pool.submit(request.run_ahead, renderer, tokens, mm_data, given))
+            state.uuids[request] = brought
+            for earlier in bringers:  # before it claims any item, so that none of them can be waiting for it
+                await asyncio.wrap_future(earlier)
+            if is_large:
+                with edits.fall_back_on_error():
+                    await asyncio.wrap_future(state.pool.submit(request.run_ahead, renderer, tokens, mm_data, given))
             for earlier in request.depends_on:
                 await asyncio.wrap_future(earlier)
             state.waiting[key] = request
             return await original(renderer, prompt, **kwargs)
         finally:
             state.waiting.pop(key, None)
+            del state.uuids[request]
             request.finish()
 
     def process(

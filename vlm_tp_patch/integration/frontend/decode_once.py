@@ -15,6 +15,8 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from PIL import Image, ImageFile
+
 from ...patching.edits import Edits, need
 from ...telemetry import events, shortcuts
 from ...telemetry.log import log
@@ -55,7 +57,8 @@ def _is_in_event_loop() -> bool:
 
 def _options(io: Any) -> str:
     own = {name: _options(value) if name == "image_io" else value for name, value in vars(io).items()}
-    return repr([type(io), {**own, "decoded_budget": own.get("decoded_budget") is None, "video_loader": None}])
+    own.update(decoded_budget=own.get("decoded_budget") is None, video_loader=None)
+    return repr([type(io), own, Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES])
 
 
 def _with_budget(io: Any, budget: Any) -> Any:
@@ -84,9 +87,17 @@ def apply(module: ModuleType, edits: Edits) -> None:
             log().info("a file is decoded each time that it comes, because %s", reason)
 
     class Undecoded(media.MediaWithBytes):
-        def __init__(self, data: bytes, facts: Known, decode: Callable[[], Any]) -> None:
+        """vLLM's `fetch_image` hands it to users, so it keeps the dataclass's constructor and equality."""
+
+        @classmethod
+        def of(cls, data: bytes, facts: Known, decode: Callable[[], Any]) -> Undecoded:
+            self = cls.__new__(cls)
             self.original_bytes, self.io_config = data, copy.deepcopy(facts.io_config)
             self.facts, self.decode = facts, decode
+            return self
+
+        def __eq__(self, other: object) -> bool:
+            return bool(media.MediaWithBytes(self.media, self.original_bytes, self.io_config) == other)
 
         def __getattr__(self, name: str) -> Any:
             if name != "media":
@@ -121,7 +132,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
         for nbytes in facts.charges:
             budget.charge(nbytes)
         events.publish(TookShortcut(shortcuts.KNOWN_FILE))
-        return Undecoded(data, facts, lambda: original(_with_budget(io, None), data).media)
+        return Undecoded.of(data, facts, lambda: original(_with_budget(io, None), data).media)
 
     def remember(key: Any, result: Any, charges: list[int]) -> None:
         pixels, metadata = result.media if type(result.media) is tuple else (result.media, None)
@@ -143,7 +154,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
     def split_video(original: Callable[..., Any], parser: Any, video: Any) -> Any:
         if not is_undecoded(video) or video.facts.metadata is None:
             return original(parser, video)
-        frames = Undecoded(video.original_bytes, video.facts._replace(metadata=None), lambda: video.media[0])
+        frames = Undecoded.of(video.original_bytes, video.facts._replace(metadata=None), lambda: video.media[0])
         return frames, copy.deepcopy(video.facts.metadata)
 
     def decode_together(items: Iterable[Any]) -> bool:

@@ -137,7 +137,10 @@ def _identity(value: Any) -> Any:
 
 
 def _locks_of(value: Any) -> list[Any]:
-    """Prompts may share a Pillow image, which reads its file and its EXIF on first use. Only one thread may do so."""
+    """Prompts may share a Pillow image, which reads its file and its EXIF on first use. Only one thread may do so.
+
+    A broken file outlasts parsing unread. Two threads that read it at once can leave it half decoded, with no error.
+    """
     shared = (each for image in _images(value) for each in (image, *_files_of(image)))
     with _lock:
         return [_image_locks.setdefault(key, threading.RLock()) for key in sorted(set(map(id, shared)))]
@@ -155,6 +158,6 @@ def _may_share_a_file(image: Image.Image) -> bool:
 def _images(value: Any) -> Iterator[Image.Image]:
     if isinstance(value, Image.Image):
         yield value
-    elif isinstance(value, (list, tuple, dict)):
-        for each in value.values() if isinstance(value, dict) else value:
+    else:
+        for each in processing.contents(value):
             yield from _images(each)
