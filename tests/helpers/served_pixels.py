@@ -42,6 +42,16 @@ def _ask(client, parts):
     return reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens"]
 
 
+def _ask_beside_aborts(client, parts, tries=10):
+    """On stock too, an abort can keep a cached item from the engine. The next request for it gets a 500, to retry."""
+    try:
+        return _ask(client, parts)
+    except serving.Refused as refusal:
+        if refusal.status != 500 or tries == 1:
+            raise
+    return _ask_beside_aborts(client, parts, tries - 1)
+
+
 def _traffic(client):
     chance, parts = random.Random(0), [part(seed, SIZE if seed < 5 else (1500, 1100)) for seed in range(8)]
     answers = [_ask(client, parts[:turn]) for turn in (1, 2, 3)]
@@ -51,13 +61,15 @@ def _traffic(client):
         _ask(client, [parts[0], serving.image_part(traffic.file_of(SIZE)[:-2000])])
     burst = [chance.choices(parts, k=chance.randint(1, 2)) for _ in range(16)]
     with ThreadPoolExecutor(8) as pool:
-        replies = [pool.submit(_ask, client, each) for each in burst]
+        at_once = list(pool.map(functools.partial(_ask, client), burst))
+        beside_aborts = pool.map(functools.partial(_ask_beside_aborts, client), burst)
         for each in burst[:6]:
             connection = client.send(CHAT, serving.chat_body(each, max_tokens=50))
             time.sleep(chance.random() / 20)
             connection.close()
+        at_once += beside_aborts
     rendered = json.loads(client.fetch(f"{CHAT}/render", serving.chat_body(parts[:1])))["features"]["kwargs_data"]
-    return [*answers, str(refusal.value), hash(repr(rendered))], [reply.result() for reply in replies]
+    return [*answers, str(refusal.value), hash(repr(rendered))], at_once
 
 
 @functools.cache

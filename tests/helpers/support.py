@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from vlm_tp_patch.harness import Prompt, environment, process, runners
@@ -59,6 +60,14 @@ def run(*command, env=None, standin=False, path=(), timeout=400, cwd=None):
             child.wait(timeout)
         out.seek(0), err.seek(0)
         return subprocess.CompletedProcess(command, child.returncode, out.read(), err.read())
+
+
+def eventually(condition, seconds=60):
+    """Return whether `condition()` comes true in time. A fixed pause would be too short on a busy machine."""
+    deadline = time.monotonic() + seconds
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return holds
 
 
 def output(*command, **options):

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
-from support import COMMAND, OFF, call, engine_args, reference, run, started, variables
+from support import COMMAND, OFF, call, engine_args, eventually, reference, run, started, variables
 
 from vlm_tp_patch.cli.main import main
 from vlm_tp_patch.harness import RunFailed, VllmRunner, compare_logprobs, images, runners
@@ -165,12 +165,10 @@ def test_no_process_outlives_an_interrupted_run(number, code, tmp_path):
     options = {"stderr": subprocess.PIPE, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
     with started(command, env, **options) as child:
         assert any(line.endswith("stock\n") for line in child.stderr)  # which hangs
-        time.sleep(3)
-        assert len(marked(f"MARK={tmp_path}")) >= 4
+        assert eventually(lambda: len(marked(f"MARK={tmp_path}")) >= 4)
         child.send_signal(number)
         assert child.wait(15) == code
-        time.sleep(2)
-        assert marked(f"MARK={tmp_path}") == []
+        assert eventually(lambda: not marked(f"MARK={tmp_path}"), 20)
 
 
 @pytest.mark.vllm("0.9.2")

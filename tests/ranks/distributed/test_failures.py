@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import time
 from datetime import timedelta
 
 import pytest
@@ -116,7 +115,12 @@ def test_a_bad_argument_on_one_rank_is_named_on_all():
 
 def one_stays_away(absent):
     group.TorchGroup.barrier.__defaults__ = (timedelta(seconds=1),)
-    return time.sleep(3) if dist.get_rank() == absent else raised_by(vlm_tp_patch.parallelize, vit())
+    store = dist.distributed_c10d._get_default_store()
+    if dist.get_rank() == absent:
+        return store.wait(["gave up"])
+    message = raised_by(vlm_tp_patch.parallelize, vit())
+    store.set("gave up", "")
+    return message
 
 
 @pytest.mark.parametrize("absent", [0, 1])

@@ -1,7 +1,6 @@
 """vLLM's model classes on two ranks, when one of them fails, differs, recovers or works alone."""
 
 import os
-import time
 from datetime import timedelta
 
 import pytest
@@ -80,11 +79,13 @@ def _rank_1_does_not_come(args, fault):
     import timm
 
     VllmGroup.barrier.__defaults__ = (timedelta(seconds=60 if fault == "raises" else 8),)
+    store = dist.distributed_c10d._get_default_store()
     if dist.get_rank() == 1:
-        timm.create_model = lambda *_, **__: 1 / 0 if fault == "raises" else time.sleep(10) or 1 / 0
+        timm.create_model = lambda *_, **__: 1 / 0 if fault == "raises" else store.wait(["gave up"]) or 1 / 0
     try:
         _layout(args)
     except Exception as error:
+        store.set("gave up", "")
         return str(error)
 
 
