@@ -92,6 +92,11 @@ def is_set(variable: str) -> bool:
     return bool(os.environ.get(variable, "").strip())
 
 
+def is_asked_for() -> bool:
+    """Return whether the switch is set, and to a value that means on."""
+    return os.environ.get(SWITCH, "").strip().lower() in _TRUE
+
+
 def unknown_variables() -> set[str]:
     return {name for name in os.environ if name.upper().startswith(SWITCH)} - set(Settings().facts())
 

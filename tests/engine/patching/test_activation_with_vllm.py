@@ -2,7 +2,7 @@
 
 import sys
 
-from support import IS_ON, ROOT, output, run
+from support import IS_ON, ROOT, output, run, variables
 
 EXAMPLE = ROOT / "sitecustomize_example"
 
@@ -20,6 +20,14 @@ for switch in "", "0", "1":
 """
     lines = output(sys.executable, "-c", code, standin=True).splitlines()
     assert [line for line in lines if line.startswith("on=")] == ["on=False", "on=False", "on=True"]
+
+
+def test_vllm_can_name_its_processes_when_the_switch_is_the_first_variable():
+    """A shell puts it there for `VLM_TP_PATCH=1 vllm serve`."""
+    code = "import vlm_tp_patch, vllm.config, setproctitle as s; s.setproctitle('VLLM::Worker')"
+    code += "; print(open('/proc/self/comm').read())"
+    env = [f"{name}={value}" for name, value in variables().items()]
+    assert output("env", "-i", "VLM_TP_PATCH=1", *env, sys.executable, "-c", code).endswith("VLLM::Worker")
 
 
 def test_a_bad_value_stops_vllm_although_python_ignores_sitecustomize_errors():

@@ -31,7 +31,8 @@ def apply(module: ModuleType, edits: Edits) -> None:
         return stock
 
     edits.wrap(need(module, "ParallelConfig"), "__reduce_ex__", reduce)
-    edits.set_item(os.environ, settings.SWITCH, "1")
+    if not settings.is_asked_for():  # setproctitle stops working once the first variable has been written again
+        edits.set_item(os.environ, settings.SWITCH, "1")
     if any(child.name.startswith(ENGINE_PROCESSES) for child in multiprocessing.active_children()):
         text = "an engine was started before vlm_tp_patch was switched on and stays unpatched: import it first"
         registry.note("processes", text, warn=True)
