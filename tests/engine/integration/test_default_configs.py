@@ -10,6 +10,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
+
 import vlm_tp_patch
 from vlm_tp_patch.harness import process, runners
 
@@ -64,6 +66,7 @@ def _sweep():
     return served, {key: error for key, (folder, error) in failed.items() if not _error(folder, key[1])}
 
 
+@pytest.mark.slow
 def test_no_architecture_loses_its_engine_config():
     """Strict, so that an error which would only roll a patch back counts too."""
     env = {"VLM_TP_PATCH_STRICT": "1", "HF_HUB_OFFLINE": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
