@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import gc
 import io
+import os
 import random
 import tarfile
 import threading
@@ -127,15 +128,16 @@ async def with_a_uuid_alone():
     front_end.before_processing = lambda size: size == (640, 480) and (has_begun.set(), may_end.wait(30))
     first = asyncio.ensure_future(front_end.render([{**part(0), "uuid": "page"}]))
     await asyncio.to_thread(has_begun.wait, 30)
-    second = asyncio.ensure_future(front_end.render([{"type": "image_url", "image_url": None, "uuid": "page"}]))
+    stand_ins = {"type": "image_url", "image_url": None}, part(2, (64, 64))
+    later = [asyncio.ensure_future(front_end.render([{**each, "uuid": "page"}])) for each in stand_ins]
     await front_end.render([{**part(1, (900, 700)), "uuid": "another"}])
-    await asyncio.wait([second], timeout=0.5)
+    await asyncio.wait(later, timeout=0.5)
     may_end.set()
-    return await first == await second
+    return await asyncio.gather(*later) == [await first] * 2, front_end.processed
 
 
-def test_a_request_with_a_uuid_alone_does_not_overtake_its_image():
-    assert run(with_a_uuid_alone).value
+def test_a_uuid_alone_or_with_a_thumbnail_does_not_overtake_its_image():
+    assert run(with_a_uuid_alone).value == (True, [(640, 480), (900, 700)])
 
 
 async def sharing_a_truncated_image():
@@ -281,38 +283,39 @@ def test_a_known_file_is_decoded_only_if_the_cache_lacks_it():
     assert stock[3][1] == image * 4
 
 
-async def fetched_again():
-    from vllm.multimodal.media import ImageMediaIO
+def chats_loader():
+    from vllm.multimodal.media.base import MediaDecodedBudget
+    from vllm.multimodal.media.image import ImageMediaIO
 
-    whole, load, _ = traffic.file_of((640, 480)), ImageMediaIO().load_bytes, FrontEnd()
+    return ImageMediaIO(decoded_budget=MediaDecodedBudget())
 
-    def fetch():
-        first, again = load(whole), load(whole)
-        assert "media" not in vars(again) and first == again == load(whole) == dataclasses.replace(again)
+
+def _with_a_setting_changed():
+    from vllm.multimodal.utils import fetch_image
+
+    whole, load, _ = traffic.file_of((640, 480)), chats_loader().load_bytes, FrontEnd()
+    for holder, name, value, file, words in [
+        (vars(ImageFile), "LOAD_TRUNCATED_IMAGES", False, whole[:-2000], "truncated"),
+        (vars(Image), "MAX_IMAGE_PIXELS", 1000, whole, "exceeds limit"),
+        (os.environ, "VLLM_MAX_IMAGE_PIXELS", "1000", whole, "exceed the maximum"),
+    ]:
         ImageFile.LOAD_TRUNCATED_IMAGES = True
-        load(whole[:-2000])
-        ImageFile.LOAD_TRUNCATED_IMAGES = False
-        with pytest.raises(ValueError, match="truncated"):
-            load(whole[:-2000])
-        Image.MAX_IMAGE_PIXELS = 1000
-        with pytest.raises(ValueError, match="exceeds limit"):
-            load(whole)
-        return again.size
-
-    return await asyncio.to_thread(fetch)
+        assert load(file).size and "media" not in vars(again := load(file))
+        assert dataclasses.replace(again).size == (640, 480)
+        with pytest.MonkeyPatch.context() as settings, pytest.raises(ValueError, match=words):
+            settings.setitem(holder, name, value), load(file)
+    return [type(fetch_image(serving.image_part(whole)["image_url"]["url"])).__name__ for _ in range(2)]
 
 
-def test_a_known_file_acts_like_a_decoded_one_and_meets_pillows_current_limits():
-    assert run(fetched_again).value == (640, 480)
+def test_a_known_file_meets_the_current_limits_and_users_get_vllms_own_objects():
+    assert process.call(_with_a_setting_changed, env=STRICT).value == ["MediaWithBytes"] * 2
 
 
 async def decoded_in_the_loop():
     """vLLM does so for models that take vision chunks."""
-    from vllm.multimodal.media import ImageMediaIO
-
     found, _ = [], FrontEnd()
     for _ in range(3):
-        loaded = await asyncio.to_thread(ImageMediaIO().load_bytes, traffic.file_of((64, 64)))
+        loaded = await asyncio.to_thread(chats_loader().load_bytes, traffic.file_of((64, 64)))
         found.append(("media" in vars(loaded), loaded.media.size))
     return found
 
@@ -337,7 +340,7 @@ def test_without_a_cache_files_go_back_to_the_media_threads():
 
 
 async def held_for_videos():
-    from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
+    from vllm.multimodal.media import VideoMediaIO
 
     from vlm_tp_patch.integration.frontend import decode_once
 
@@ -346,7 +349,7 @@ async def held_for_videos():
     tracemalloc.start()
     for number in range(24):
         padding = (8 << 20).to_bytes(4, "big") + b"free" + bytes([number]) * ((8 << 20) - 8)
-        VideoMediaIO(ImageMediaIO(), video_backend=loader).load_bytes(file + padding)
+        VideoMediaIO(chats_loader(), video_backend=loader).load_bytes(file + padding)
     return tracemalloc.get_traced_memory()[0] / decode_once.MAX_BYTES
 
 

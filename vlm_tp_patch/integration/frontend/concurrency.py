@@ -86,11 +86,12 @@ def apply(module: ModuleType, edits: Edits) -> None:
             return await original(renderer, *args, **kwargs)
 
     async def process_tokens(original: Callable[..., Any], renderer: Any, prompt: Any, **kwargs: Any) -> Any:
-        """A request that has only an item's uuid waits for the earlier ones that bring the item."""
+        """A uuid that comes with no item, or with a small one, waits for the earlier requests that bring it."""
         state, mm_data = None, prompt.get("multi_modal_data")
         with edits.fall_back_on_error():
             if mm_data and _is_alone.get() and not kwargs.get("skip_mm_cache"):
                 is_large, (brought, expected) = processing.pixels(mm_data) >= MIN_PIXELS, processing.uuids(prompt)
+                expected |= set() if is_large else brought
                 state = concurrency_of(renderer) if is_large or expected else None
         if state is None:
             return await original(renderer, prompt, **kwargs)

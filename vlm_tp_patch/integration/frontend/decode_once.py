@@ -1,13 +1,15 @@
 """The patch `decode-once`: a file that has been decoded before is decoded again only if the cache lacks its tensors.
 
 For a known file, vLLM gets media that decode on first use, and its hasher gets what it read the first time.
-Unknown bytes, or other options, take stock's way, and so errors and limits are stock's.
+Unknown bytes, or other options, take stock's way, and so errors and limits are stock's. So does a file that is no part
+of a chat request, and so has no budget for decoded bytes: the caller of `fetch_image` may keep or change what it gets.
 """
 
 from __future__ import annotations
 
 import asyncio
 import copy
+import os
 import pickle
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -57,8 +59,8 @@ def _is_in_event_loop() -> bool:
 
 def _options(io: Any) -> str:
     own = {name: _options(value) if name == "image_io" else value for name, value in vars(io).items()}
-    own.update(decoded_budget=own.get("decoded_budget") is None, video_loader=None)
-    return repr([type(io), own, Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES])
+    limits = os.environ.get("VLLM_MAX_IMAGE_PIXELS"), Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+    return repr([type(io), {**own, "decoded_budget": None, "video_loader": None}, limits])
 
 
 def _with_budget(io: Any, budget: Any) -> Any:
@@ -87,7 +89,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
             log().info("a file is decoded each time that it comes, because %s", reason)
 
     class Undecoded(media.MediaWithBytes):
-        """vLLM's `fetch_image` hands it to users, so it keeps the dataclass's constructor and equality."""
+        """It keeps the dataclass's constructor, which `dataclasses.replace` calls."""
 
         @classmethod
         def of(cls, data: bytes, facts: Known, decode: Callable[[], Any]) -> Undecoded:
@@ -95,9 +97,6 @@ def apply(module: ModuleType, edits: Edits) -> None:
             self.original_bytes, self.io_config = data, copy.deepcopy(facts.io_config)
             self.facts, self.decode = facts, decode
             return self
-
-        def __eq__(self, other: object) -> bool:
-            return bool(media.MediaWithBytes(self.media, self.original_bytes, self.io_config) == other)
 
         def __getattr__(self, name: str) -> Any:
             if name != "media":
@@ -114,18 +113,19 @@ def apply(module: ModuleType, edits: Edits) -> None:
         return type(value) is Undecoded and "media" not in vars(value)
 
     def load_bytes(original: Callable[..., Any], io: Any, data: bytes) -> Any:
-        key = facts = None
+        key = facts = budget = None
         with edits.fall_back_on_error():
             is_vllms = all(type(each).__module__.startswith("vllm.") for each in (io, getattr(io, "video_loader", io)))
-            if is_vllms and type(data) is bytes and is_switched_on() and not is_futile.is_set():
-                budget, key = getattr(io, "image_io", io).decoded_budget, (_options(io), blake3(data).digest())
+            budget = getattr(io, "image_io", io).decoded_budget if is_vllms else None
+            if budget is not None and type(data) is bytes and is_switched_on() and not is_futile.is_set():
+                key = _options(io), blake3(data).digest()
                 with lock:
                     facts = known.get(key)
-        if key is None:
+        if key is None or budget is None:
             return original(io, data)
         if facts is None:
             charges = _Charges(budget)
-            result = original(io if budget is None else _with_budget(io, charges), data)
+            result = original(_with_budget(io, charges), data)
             with edits.fall_back_on_error():
                 remember(key, result, list(charges))
             return result
