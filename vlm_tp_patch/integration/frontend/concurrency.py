@@ -40,7 +40,7 @@ class Concurrency:
         self.pool = self.new_pool()
         self.claims: dict[str, Request] = {}
         self.waiting: dict[tuple[int, int], Request] = {}  # for vLLM's thread, by the addresses of tokens and images
-        self.uuids: dict[Request, set[str]] = {}  # of the items that each brings. Only the event loop uses it
+        self.uuids: dict[Request, set[str]] = {}  # that each brings, until it queues for vLLM's thread
 
     @staticmethod
     def new_pool() -> ThreadPoolExecutor:
@@ -100,18 +100,20 @@ def apply(module: ModuleType, edits: Edits) -> None:
         bringers = [other.done for other, uuids in state.uuids.items() if uuids & expected]
         try:
             state.uuids[request] = brought
-            for earlier in bringers:  # before it claims any item, so that none of them can be waiting for it
-                await asyncio.wrap_future(earlier)
+            for earlier in reversed(bringers):  # before it claims any item, so that none can be waiting for it
+                if not earlier.done():
+                    await asyncio.wrap_future(earlier)
             if is_large:
                 with edits.fall_back_on_error():
                     await asyncio.wrap_future(state.pool.submit(request.run_ahead, renderer, tokens, mm_data, given))
             for earlier in request.depends_on:
                 await asyncio.wrap_future(earlier)
             state.waiting[key] = request
+            del state.uuids[request]
             return await original(renderer, prompt, **kwargs)
         finally:
             state.waiting.pop(key, None)
-            del state.uuids[request]
+            state.uuids.pop(request, None)
             request.finish()
 
     def process(
