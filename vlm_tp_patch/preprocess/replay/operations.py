@@ -7,7 +7,7 @@ tensor too, since on a GPU torch would divide by a number through its reciprocal
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,18 +40,25 @@ def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)
 
 
+def _schedule(roots: Sequence[Node], known: Container[Node]) -> Iterator[tuple[Node, set[Node]]]:
+    """Yield each node that has to be computed, in order, with the inputs that are not needed after it."""
+    steps = [node for node in in_order(roots, known.__contains__) if node not in known]
+    uses = Counter([*roots, *(each for node in steps for each in node.inputs)])
+    for node in steps:
+        for each in node.inputs:
+            uses[each] -= 1
+        yield node, {each for each in node.inputs if not uses[each]}
+
+
 def evaluate(
     roots: Sequence[Node], known: Mapping[Node, Any], device: torch.device, resize: Callable[[Node, Any], Any]
 ) -> list[Any]:
     """Compute `roots` from the `known` values, and free each other value after its last use."""
-    steps = [node for node in in_order(roots, known.__contains__) if node not in known]
-    values, uses = dict(known), Counter([*roots, *(each for node in steps for each in node.inputs)])
-    for node in steps:
+    values = dict(known)
+    for node, freed in _schedule(roots, known):
         values[node] = _compute(node, [values[each] for each in node.inputs], device, resize)
-        for each in node.inputs:
-            uses[each] -= 1
-            if not uses[each]:
-                del values[each]
+        for each in freed:
+            del values[each]
     return [values[root] for root in roots]
 
 
@@ -67,19 +74,15 @@ def _compute(node: Node, inputs: Sequence[Any], device: torch.device, resize: Ca
 
 def peak_bytes(root: Node, leaves: Sequence[Node]) -> int:
     """Return an upper bound of the memory that `evaluate` holds at once, with the leaves and a contiguous result."""
-    steps = [node for node in in_order([root], set(leaves).__contains__) if node not in leaves]
-    uses = Counter([root, *(each for node in steps for each in node.inputs)])
     owners: dict[Node, set[Node]] = {leaf: set() for leaf in leaves}  # of the memory that a live value may refer to
     peak = 0
-    for node in steps:
+    for node, freed in _schedule([root], set(leaves)):
         viewed = owners[node.inputs[0]] if node.op in (*VIEWS, "reshape") else set()
         owners[node] = viewed if node.op in VIEWS else {node, *viewed}
         scratch = _resize_scratch(node) if node.op == "resize" else root.nbytes * (node is root)
         peak = max(peak, scratch + sum(each.nbytes for each in set().union(*owners.values())))
-        for each in node.inputs:
-            uses[each] -= 1
-            if not uses[each]:
-                del owners[each]
+        for each in freed:
+            del owners[each]
     return peak + sum(leaf.nbytes for leaf in leaves)
 
 
