@@ -12,11 +12,10 @@ import pytest
 import torch
 from medusa_drafts import draft_model, medusa_heads, two_rows, wanted_medusa_tokens
 from safetensors.torch import load_file, save_file
-from support import OFF, call, engine_args, eventually, generate, reference
+from support import OFF, call, engine_args, generate, reference
 
 import vlm_tp_patch
-from vlm_tp_patch.harness import RunFailed, compare_logprobs, compare_tokens, model_level, process, runners
-from vlm_tp_patch.harness.cases import CASES
+from vlm_tp_patch.harness import RunFailed, compare_logprobs, compare_tokens, model_level, process
 from vlm_tp_patch.harness.ranks import on_ranks
 
 OLD, BOTH = pytest.mark.vllm("0.5.4"), pytest.mark.vllm("0.5.4", "0.9.2")
@@ -54,10 +53,9 @@ def test_stock_rejects_an_image_in_another_dtype():
 
 @OLD
 def test_without_the_logits_patch_rank_1_crashes():
-    """Rank 0 then waits for ever."""
-    job = runners.generate, engine_args("chameleon"), CASES["chameleon"].prompts()
-    with process.started(*job, env={**CASES["chameleon"].env, **without("chameleon-logits")}) as running:
-        assert eventually(lambda: "'NoneType' object has no attribute 'dtype'" in running.log, 120), running.log
+    with pytest.raises(RunFailed) as failure:
+        generate("chameleon", 2, without("chameleon-logits"), timeout=30)
+    assert "'NoneType' object has no attribute 'dtype'" in failure.value.log
 
 
 @BOTH
