@@ -13,5 +13,6 @@ _old = metadata.version("vllm").startswith("0.5.")
 for _target, _function in import_module(".v0_5" if _old else ".later", __name__).HOOKS.items():
     wrapt.register_post_import_hook(_function, f"vllm.{_target}")
 
-# On a processor with AMX, vLLM would pack weights for kernels that only its CPU build has.
-wrapt.register_post_import_hook(lambda cpu: setattr(cpu, "_is_amx_tile_supported", lambda: False), "torch.cpu")
+# On a processor with AMX or AVX-512 BF16, vLLM would pack weights for kernels that only its CPU build has.
+_absent = dict.fromkeys(("_is_amx_tile_supported", "_is_avx512_bf16_supported"), lambda: False)
+wrapt.register_post_import_hook(lambda cpu: vars(cpu).update(_absent), "torch.cpu")

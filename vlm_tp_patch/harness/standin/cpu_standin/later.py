@@ -137,7 +137,28 @@ def _communicator(module: Any) -> None:
         module._CPUSHMDistributed.__new__ = lambda *_: torch.distributed
 
 
+def _experts(module: Any) -> None:
+    """Have the portable kernel class take every shape, and leave the weights as they were loaded."""
+    from .experts import apply
+
+    if portable := getattr(module, "CPUUnquantizedExperts", None):
+        for native in portable.__subclasses__():
+            native._supports_current_device = staticmethod(lambda: False)
+        portable._supports_grouped_gemm = staticmethod(lambda _: (True, None))
+        portable.process_weights_after_loading, portable.apply = lambda *_: None, apply
+
+
+def _linear_attention(module: Any) -> None:
+    from .linear_attention import gated_delta_net
+
+    @wrapt.patch_function_wrapper(module, "cpu_gdn_attention_core")  # it keeps the signature, the custom op's schema
+    def core(original: Any, _: Any, args: Any, kwargs: Any) -> None:
+        gated_delta_net(*args)
+
+
 HOOKS = {
+    "model_executor.layers.fused_moe.experts.cpu_moe": _experts,
+    "model_executor.layers.mamba.ops.cpu.gdn_attention": _linear_attention,
     "v1.worker.cpu_model_runner": _runner,
     "distributed.device_communicators.cpu_communicator": _communicator,
     "v1.sample.rejection_sampler": _rejection_sampler,
