@@ -221,6 +221,8 @@ CASES = {
         _native("own-llava", "llava", since=(0, 8, 5)),
         _native("own-qwen2.5-vl", "qwen2_5_vl"),
         _native("own-qwen3-vl", "qwen3_vl"),
+        _native("own-qwen3-vl-moe", "qwen3_vl_moe", since=(0, 36)),
+        _native("own-qwen3.5", "qwen3_5", since=(0, 36)),
         _native("own-gemma3", "gemma3"),
         _native("own-internvl", "internvl"),
         _native("own-qwen2-audio", "qwen2_audio"),

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -44,6 +45,15 @@ STOCK = {
         **dict.fromkeys(["own-gemma3", "own-internvl", "own-qwen2-audio"], ("right", "")),
     },
 }.get(environment.version("vllm"), {})
+SLOW = [name for name in ("own-qwen3-vl-moe", "own-qwen3.5") if not CASES[name].obstacle()]
+# The command, without the cases that are too slow for CI.
+WITHOUT_SLOW = f"""
+from vlm_tp_patch.cli.main import main
+from vlm_tp_patch.harness.cases import CASES
+for name in {SLOW}:
+    del CASES[name]
+raise SystemExit(main())
+"""
 
 
 @functools.cache
@@ -52,7 +62,8 @@ def default_run():
     home = environment.scratch() / "home"
     home.mkdir(exist_ok=True)
     env = {"HOME": home, "XDG_CACHE_HOME": None, "HF_HUB_OFFLINE": "1"}
-    done = run(COMMAND, "verify", "--json", "--junit", home / "reports/junit.xml", env=env, timeout=850)
+    command = [sys.executable, "-c", WITHOUT_SLOW] if SLOW else [COMMAND]
+    done = run(*command, "verify", "--json", "--junit", home / "reports/junit.xml", env=env, timeout=850)
     return done, json.loads(done.stdout), home
 
 
@@ -81,13 +92,13 @@ def test_reports(result):
     assert {row["case"] for row in report["rows"]} == set(STOCK) and "patched" in done.stderr
     suite = ElementTree.parse(home / "reports/junit.xml").getroot()
     assert (suite.get("tests"), suite.get("failures")) == (str(len(report["rows"]) + 1), "0")
-    assert report["fails_at_tp_1"] == [] and set(report["not_applicable"]) == set(CASES) - set(STOCK)
+    assert report["fails_at_tp_1"] == [] and set(report["not_applicable"]) == set(CASES) - {*STOCK, *SLOW}
     assert list(home.glob(".*/vllm")) == []  # the user's caches are left alone
 
 
 def test_the_list_names_the_cases_that_run_by_default():
     cases = json.loads(output(COMMAND, "verify", "--list", "--json"))["cases"]
-    assert {case["name"] for case in cases if case["applies"] and case["by_default"]} == set(STOCK)
+    assert {case["name"] for case in cases if case["applies"] and case["by_default"]} == {*STOCK, *SLOW}
 
 
 def test_checkpoints_are_built_once_for_the_whole_run(result):

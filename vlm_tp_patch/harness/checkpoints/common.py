@@ -65,6 +65,8 @@ def roughen(model: Any) -> Any:
                 param.add_(torch.randn_like(param) * 0.2)
             elif param.dim() in (2, 4) and "embed_tokens" not in name and "lm_head" not in name:
                 param.normal_(0, param[0].numel() ** -0.5)
+            elif param.dim() == 3 and (".experts." in name or ".conv1d." in name):
+                param.normal_(0, param.shape[2] ** -0.5)
     return model.eval()
 
 
