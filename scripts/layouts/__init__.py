@@ -1,0 +1,1 @@
+"""The checkpoints and the page of scripts/layouts.py."""
