@@ -75,6 +75,8 @@ def test_a_changed_config_reaches_inner_stages_only(loader, patches, options):
         return [*proceed(), build.config.get("model_config")]
 
     add_stage(loader, patches["load-check"], report)
-    add_stage(loader, patches["head-padding-build"], lambda build, proceed: proceed(build.with_model_config("padded")))
+    add_stage(
+        loader, patches["head-padding-build"], lambda build, proceed: proceed(build.with_configs(model_config="padded"))
+    )
     add_stage(loader, patches["own-towers"], report)
     assert loader.initialize_model(CONFIG, **options) == ["padded", "padded", "stock"]

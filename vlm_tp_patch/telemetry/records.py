@@ -61,6 +61,27 @@ class TowerPlan(NamedTuple):
         return text
 
 
+class Padded(NamedTuple):
+    """How a language model is padded. Each cost is the fraction that is added, over all ranks."""
+
+    ranks: int
+    changes: str
+    attention: float = 0.0  # of a token's multiplications with these weights
+    mlp: float = 0.0
+    kv_cache: float = 0.0
+    state: float = 0.0  # of linear attention
+
+    def cost(self) -> str:
+        state = f", and {self.state:.0%} to linear attention's state" if self.state else ""
+        return (
+            f"Over all ranks that adds {self.attention:.0%} to attention's arithmetic, {self.mlp:.0%} to the MLPs' "
+            f"and {self.kv_cache:.0%} to a token's KV cache{state}"
+        )
+
+    def describe(self) -> str:
+        return f"the language model is padded for TP={self.ranks}: {self.changes}. {self.cost()}"
+
+
 class CallRecord(NamedTuple):
     tower: str
     method: str

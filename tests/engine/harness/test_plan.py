@@ -126,7 +126,7 @@ def _save_hybrid(folder):
 
 def test_the_layer_and_the_count_at_fault_are_named_and_only_the_table_lists_sizes(tmp_path):
     process.call(_save_hybrid, tmp_path)
-    found = process.call(planning._try_sizes, str(tmp_path), [1, 2, 3, 4], [], env={environment.RECORDS: ""}).value
+    found = process.call(planning.try_sizes, str(tmp_path), [1, 2, 3, 4], [], env={environment.RECORDS: ""}).value
     stock, patched = ({size: result["cause"] for size, result in side.items()} for side in found)
     assert [size for size, cause in patched.items() if not cause] == [1]  # though its counts fit 3 and 6
     assert "TP=3 does not divide num_heads=16 in visual.blocks.0.attn" in stock[3]

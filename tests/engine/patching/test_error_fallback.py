@@ -48,7 +48,7 @@ EVERYWHERE = {
     "metrics-engine": "telemetry/counter_file.py:offered",
     "metrics-worker": "integration/worker/metrics.py:report.<locals>.open_the_file",
     "sharded-state": "integration/weights/sharded_state.py:_check_loading_in_place",
-    "head-padding-build": "integration/padding/decide.py:padding_of",
+    "head-padding-build": "integration/padding/decide.py:head_plan_of",
     "load-check": "integration/compat/config_view.py:VllmConfigView.__init__",
     "act-order-check": "integration/compat/config_view.py:VllmConfigView.__init__",
 }

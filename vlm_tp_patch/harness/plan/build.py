@@ -17,10 +17,12 @@ import torch
 from ...encoder import tower_plan
 from ...encoder.strategies.sequence_parallel.block import SequenceParallelBlock
 from ...encoder.tower import tower_of
+from ...integration.compat.loading import keep_scalars_readable
 from ...integration.compat.vllm_group import VllmGroup
 from ...integration.encoders.native.encoder import native_encoder_of
-from ...integration.encoders.native.tp1_diff import keep_scalars_readable
 from ...integration.model_build import rebuild, stages
+from ...integration.padding import fault, refusal
+from ...integration.padding.plan import padding_of
 from ...patching.edits import Edits
 from ...patching.modules import target_of
 from ...patching.registry import registry
@@ -35,7 +37,7 @@ from ...telemetry.records import (
     TowerPlan,
 )
 from .. import model_level, runners
-from . import fault
+from ..engine_options import refusal_text
 
 
 class _Built(BaseException):
@@ -51,25 +53,34 @@ def attempt(engine_args: Mapping[str, Any], size: int, patched: bool) -> dict[st
         registry.uninstall()
     records: list[Any] = []
     events.readers["plan"] = records.append
-    config = None
     try:
         config = runners.engine_config({**engine_args, "tensor_parallel_size": size})
         model = _on_meta(config)
     except Exception as error:
-        return {"starts": False, "cause": fault.describe(error, size, config and config.model_config)}
+        return {"starts": False, "cause": _cause(error, size)}
     built = next((record for record in records if isinstance(record, ModelBuilt)), None)
+    padded = padding_of(model)
     return {
         "starts": True,
         "cause": "",
         "model_class": type(model).__name__,
         "weight_bytes": sum(param.nbytes for param in model.parameters()),
+        "padding": padded and {name: value for name, value in padded._asdict().items() if name != "ranks"},
         "patches": dict(built.actions) if built else {},
         "why_unsplit": built.why_unsplit if built else "the shim is off, or its patch load-check is",
         "towers": [
             *(_describe_split(module) for module in model.modules() if tower_of(module)),
-            *(_describe(plan) for plan in getattr(native_encoder_of(model), "plans", ())),
+            *(_describe(tower) for tower in getattr(native_encoder_of(model), "plans", ())),
         ],
     }
+
+
+def _cause(error: Exception, size: int) -> str:
+    """Return why the model does not start. The plan has a list of sizes of its own, all of which it has tried."""
+    if fault.is_in_a_constructor(error) and not isinstance(error, refusal.Refusal):
+        return fault.locate(error, size)
+    text = refusal.without_sizes(refusal_text(error))
+    return f"in the language model: {text}" if text.startswith("Total number of attention heads") else text
 
 
 def _on_meta(config: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...telemetry.records import DATA_PARALLEL, SEQUENCE_PARALLEL, STOCK, TENSOR_PARALLEL, UNSPLIT
+from ...telemetry.records import DATA_PARALLEL, SEQUENCE_PARALLEL, STOCK, TENSOR_PARALLEL, UNSPLIT, Padded
 from ..tables import number, table
 
 SPLITS = {
@@ -31,6 +31,8 @@ def text(plan: dict[str, Any]) -> str:
     lines += [table(("", "starts", "weights/rank, MB", "TP sizes that work"), cells), ""]
     lines += [f"{side} does not start: {result['cause']}" for side, result in sides.items() if not result["starts"]]
     lines += [f"{name}: {action}" for name, action in plan["patches"].items()]
+    if plan["padding"]:
+        lines.append(f"{Padded(plan['tp'], **plan['padding']).cost()}.")
     if plan["why_unsplit"]:
         lines.append(f"{'No tower is split' if plan['patches'] else 'Nothing to do'}, because {plan['why_unsplit']}.")
     for tower in plan["towers"]:

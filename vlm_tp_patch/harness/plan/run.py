@@ -10,13 +10,14 @@ from ..causes import cause
 from ..ranks import on_ranks
 
 SIZES = range(1, 9)
+OF_THE_SHIM: dict[str, Any] = {"patches": {}, "padding": None, "towers": [], "why_unsplit": ""}  # if nothing is built
 
 
 def run(
     model: str, tp: int, words: Sequence[str], progress: Callable[[str], None], sizes: Sequence[int] = SIZES
 ) -> dict[str, Any]:
     progress(f"building {model} without weights, at each TP size")
-    job = _try_sizes, model, sorted({1, tp, *sizes}), list(words)
+    job = try_sizes, model, sorted({1, tp, *sizes}), list(words)
     try:
         stock, patched = process.call(*job, env={environment.RECORDS: ""}).value
     except process.RunFailed as failure:
@@ -27,7 +28,7 @@ def run(
         "vllm": environment.version("vllm"),
         "tp": tp,
         "model_class": next(found["model_class"] for found in (at_tp, *patched.values()) if found["starts"]),
-        **{name: at_tp.get(name, empty) for name, empty in (("patches", {}), ("towers", []), ("why_unsplit", ""))},
+        **{name: at_tp.get(name, empty) for name, empty in OF_THE_SHIM.items()},
         **{
             side: {
                 **{name: found[tp].get(name) for name in ("starts", "cause", "weight_bytes")},
@@ -38,7 +39,8 @@ def run(
     }
 
 
-def _try_sizes(model: str, sizes: list[int], words: list[str]) -> list[dict[int, dict[str, Any]]]:
+def try_sizes(model: str, sizes: list[int], words: list[str]) -> list[dict[int, dict[str, Any]]]:
+    """Return stock's result at each size, and the shim's. It needs a process of its own."""
     from . import build
 
     args = {"model": model, **engine_options.parse(words)}

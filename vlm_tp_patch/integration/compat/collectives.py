@@ -39,11 +39,16 @@ def tp_group_replaced_by(coordinator: Any) -> AbstractContextManager[None]:
 
 def single_rank_group() -> AbstractContextManager[None]:
     """Give this thread a TP group of one, in which vLLM shards nothing and its collectives do nothing."""
+    return pretended_group(1)
+
+
+def pretended_group(size: int) -> AbstractContextManager[None]:
+    """Make this thread the first rank of a TP group of `size`. Above one rank, that serves only to build layers."""
     from vllm.distributed import parallel_state
 
-    alone = copy.copy(parallel_state.get_tp_group())
-    alone.world_size, alone.rank_in_group, alone.ranks = 1, 0, [alone.rank]
-    return tp_group_replaced_by(alone)
+    group = copy.copy(parallel_state.get_tp_group())
+    group.world_size, group.rank_in_group, group.ranks = size, 0, [group.rank] * size
+    return tp_group_replaced_by(group)
 
 
 def current_group() -> Callable[[], AbstractContextManager[None]]:

@@ -1,4 +1,4 @@
-"""Reaches weight loaders and checkpoints on every release."""
+"""Reaches weight loaders, checkpoints and constructors on every release."""
 
 from __future__ import annotations
 
@@ -37,3 +37,14 @@ def count_as_compiled(edits: Edits) -> None:
     from vllm.compilation.counter import compilation_counter
 
     edits.set(compilation_counter, "num_models_seen", compilation_counter.num_models_seen + 1)
+
+
+def keep_scalars_readable(edits: Edits) -> None:
+    """Keep on the CPU what constructors read back: drop-path rates from `linspace`, and lengths in 0-d tensors."""
+
+    def tensor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_number = len(args) == 1 and isinstance(args[0], int)
+        return original(*args, **{"device": "cpu", **kwargs} if is_number else kwargs)
+
+    edits.wrap(torch, "linspace", lambda original, *args, **kwargs: original(*args, **{"device": "cpu", **kwargs}))
+    edits.wrap(torch, "tensor", tensor)

@@ -9,12 +9,15 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from functools import cached_property, partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import nn
 
+from ...context import scoped
 from ...patching.edits import Edits, need
 from ...patching.registry import registry
 from ..compat.config_view import VllmConfigView
@@ -60,15 +63,13 @@ class ModelBuild:
         """The class to build. Finding it imports its module, which applies that model's patches."""
         return self._arguments.get("model_class") or self.loader.get_model_architecture(self.model_config)[0]
 
-    def with_model_config(self, model_config: Any) -> ModelBuild:
-        """Return the same call with another ModelConfig, to pass to `proceed`. The engine's config is not changed."""
+    def with_configs(self, **parts: Any) -> ModelBuild:
+        """Return the same call with other parts of a VllmConfig, such as `model_config`. The engine's stays."""
         call = inspect.signature(self._function).bind(*self._args, **self._kwargs)
-        if "model_config" in call.arguments:
-            call.arguments["model_config"] = model_config
+        call.arguments.update({name: part for name, part in parts.items() if name in call.arguments})
         if "vllm_config" in call.arguments:
-            vllm_config = copy.copy(call.arguments["vllm_config"])
-            vllm_config.model_config = model_config
-            call.arguments["vllm_config"] = vllm_config
+            call.arguments["vllm_config"] = copy.copy(call.arguments["vllm_config"])
+            vars(call.arguments["vllm_config"]).update(parts)
         return ModelBuild(self.loader, self._function, call.args, call.kwargs)
 
     def call_vllm(self) -> nn.Module:
@@ -80,6 +81,7 @@ Stage = Callable[[ModelBuild, Proceed], nn.Module]
 
 _stages: dict[str, Stage] = {}  # of the patches that are in force
 _wrapped_by: dict[Edits, Edits] = {}  # `registry.lasting`, which is new after each uninstall -> the first patch
+_order: ContextVar[tuple[str, ...]] = ContextVar("the stages that a build runs", default=ORDER)
 
 
 def add_stage(loader: ModuleType, edits: Edits, stage: Stage, optional: bool = False) -> None:
@@ -97,11 +99,16 @@ def add_stage(loader: ModuleType, edits: Edits, stage: Stage, optional: bool = F
         return rebuild.optional(edits, partial(stage, build))(proceed)
 
     def initialize_model(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
-        return _run_stages(ORDER, ModelBuild(loader, original, args, kwargs))
+        return _run_stages(_order.get(), ModelBuild(loader, original, args, kwargs))
 
     edits.set_item(_stages, edits.owner, optional_stage if optional else stage)
     if _wrapped_by.setdefault(registry.lasting, edits) is edits:  # atomic, so only one thread wraps
         registry.lasting.wrap(loader, name, initialize_model)  # it outlasts the rollback of any one patch
+
+
+def without_stages() -> AbstractContextManager[None]:
+    """Leave every stage out of the builds in this block, such as that of a language model inside another model."""
+    return scoped(_order, ())
 
 
 def function_name(loader: ModuleType) -> str:

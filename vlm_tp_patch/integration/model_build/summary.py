@@ -19,6 +19,7 @@ from ..encoders.data_flag import OWN_TOWERS
 from ..encoders.native.encoder import native_encoder_of
 from ..frontend import thread_count
 from ..padding import decide
+from ..padding.plan import padding_of
 
 VOCABULARY = "vocab-padding"  # it leaves a note exactly when it acts
 
@@ -31,8 +32,8 @@ def of(model: nn.Module, config: VllmConfigView, world_size: int, notes: Mapping
     for tower in filter(None, map(tower_of, model.modules())):
         verb = "splits" if tower.plan.ranks > 1 else "speeds up"
         actions.setdefault(tower.plan.owner, []).append(f"{verb} {tower.plan.name} ({tower.plan.mode} mode)")
-    if padding := decide.padding_of(config.get("model_config")):
-        actions[decide.PATCH] = [f"pads the language model ({padding.changes()})"]
+    if padding := padding_of(model):
+        actions[decide.PATCH] = [f"pads the language model ({padding.changes})"]
     if VOCABULARY in notes:
         actions[VOCABULARY] = notes[VOCABULARY]
     if encoder := native_encoder_of(model):

@@ -1,141 +1,131 @@
-"""Builds a model with its padded counts, and pads each weight on its way in."""
+"""The stage of model building that pads a model which stock can't build, or says why it can't be padded."""
 
 from __future__ import annotations
 
-import functools
-import re
-import sys
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
 from types import ModuleType
-from typing import Any
 
-import torch
 from torch import nn
 
-from ...encoder import pytree
-from ...encoder.overrides import Override, overridden
+from ...context import scoped
+from ...distributed.sync import Unsupported, run_at_startup
 from ...patching.edits import Edits
-from ...patching.modules import MODELS
+from ...patching.patch import APPLIED
+from ...patching.registry import registry
 from ...telemetry.records import summary_of
-from ..compat import tower_marks
-from ..compat.layers import cuts_a_group
-from ..compat.loading import set_weight_loader
+from ..compat.vllm_group import VllmGroup
+from ..model_build import rebuild
 from ..model_build.stages import ModelBuild, Proceed, add_stage
-from .decide import REFUSAL, padded, padding_of
-from .plan import COUNTS, PROJECTIONS, Counts, Padding
+from . import counts, fault, loading, plan, refusal, trial
+from .counts import Changes
+from .decide import PATCH, head_plan_of, needs_padding_to_pass
+from .refusal import Refusal
+
+NOT_A_KNOWN_COUNT = "it pads only attention, gated delta nets, MLPs and experts"
+_is_building: ContextVar[bool] = ContextVar("a model may build its language model by the same function", default=False)
 
 
 def apply(loader: ModuleType, edits: Edits) -> None:
     def stage(build: ModelBuild, proceed: Proceed) -> nn.Module:
-        padding = refusal = None
+        group = heads = None
         with edits.fall_back_on_error():
-            padding, refusal = padding_of(build.model_config), getattr(build.model_config, REFUSAL, None)
-        # A config that has the padded counts is a submodel's: the build of the outer model pads its weights.
-        if padding and Counts.of(build.model_config.hf_text_config) != padding.after:
-            return _build_padded(build, proceed, padding)
-        model = proceed()
-        if refusal and any(map(cuts_a_group, model.modules())):
-            raise ValueError(refusal)
-        return model
+            heads = head_plan_of(build.model_config)
+            group = VllmGroup(build.config) if registry.state(PATCH) == APPLIED and not _is_building.get() else None
+        if group is None or group.world_size == 1:
+            return proceed()
+        with scoped(_is_building, True):
+            return _Builder(build, proceed, group).model(heads.changes if heads else {})
 
     add_stage(loader, edits, stage)
 
 
-def _build_padded(build: ModelBuild, proceed: Proceed, padding: Padding) -> nn.Module:
-    """Build the model from a padded copy of its config, and make its weight loaders pad the checkpoint's tensors."""
-    model_config = padded(build.model_config)
-    with _towers_unpadded(padding, model_config.hf_text_config):
-        model = proceed(build.with_model_config(model_config))
-    _pad_on_loading(model, padding)
-    _unpad_configs_while_loading(model, padding)
-    if hasattr(build.loader, "record_metadata_for_reloading"):  # a reload restores the recorded weight loaders
-        build.loader.record_metadata_for_reloading(model)
-    return model
+class _ShardingFault(Exception):
+    """The model can be built for one rank, but not for all. Its text names the layer and the count."""
 
 
-def _unpadded(padding: Padding, configs: Iterable[Any]) -> AbstractContextManager[None]:
-    """Give these padded text configs the checkpoint's counts for a `with` block."""
-    changed = {name: old for name, old, new in zip(COUNTS, padding.before, padding.after) if old != new}
-    overrides = []
-    for config in configs:
-        aliases = getattr(config, "attribute_map", {})  # a config may store a count under a name of its own
-        overrides += [Override(config, aliases.get(name, name), old) for name, old in changed.items()]
-    return overridden(overrides)
+class _Builder:
+    def __init__(self, build: ModelBuild, proceed: Proceed, group: VllmGroup) -> None:
+        self.build, self.proceed, self.group, self.size = build, proceed, group, group.world_size
+        self.free_the_attempt = rebuild.checkpoint(build.config.get("compilation_config"))
 
-
-def _towers_unpadded(padding: Padding, text_config: Any) -> AbstractContextManager[Any]:
-    """Build towers with the checkpoint's counts: a projector may take its width from the MLP, as NVLM's does."""
-    interface = getattr(sys.modules.get(f"{MODELS}.interfaces"), "SupportsMultiModal", None)
-    if not hasattr(interface, tower_marks.MARK):
-        return nullcontext()
-    return tower_marks.following(interface, lambda *_: _unpadded(padding, [text_config]))
-
-
-def _unpad_configs_while_loading(model: Any, padding: Padding) -> None:
-    """Show `load_weights` the checkpoint's counts: Mistral's reshapes a tensor by them before it is padded."""
-    stock = model.load_weights
-    candidates = (vars(module).get("config") for module in model.modules())
-    configs = [config for config in candidates if config and Counts.of(config) == padding.after]
-
-    @functools.wraps(stock)
-    def load_weights(*args: Any, **kwargs: Any) -> Any:
+    def model(self, head_changes: Changes) -> nn.Module:
+        """Return stock's model if the heads fit and stock can build it, and else the padded one. Raises Refusal."""
+        model_config, stocks_fault = self.build.model_config, ""
+        if not head_changes:
+            try:
+                return self._attempt(self.proceed, {})
+            except _ShardingFault as error:
+                stocks_fault = str(error)
+            self.free_the_attempt()  # out here, where no traceback holds it
+        changes = plan.with_widths(self.build, head_changes, self.size)
+        faults = refusal.heads_at_fault(model_config, self.size) or refusal.cut_heads(model_config, self.size)
+        faults += refusal.widths_at_fault(model_config, self.size, changes)
         try:
-            with _unpadded(padding, configs):
-                return stock(*args, **kwargs)
-        except (AssertionError, RuntimeError) as error:
-            if not re.search("shape|size", str(error)) and str(error):
+            return self._padded(changes)
+        except Unsupported as error:
+            reason = str(error)
+        except _ShardingFault as error:
+            reason = f"even then {error}"
+        self.free_the_attempt()
+        if head_changes and not needs_padding_to_pass(model_config, self.size):
+            if not trial.failure(self.build, {}, self.size):  # then stock may not shard what those counts stand for
+                delattr(model_config, counts.HEAD_PLAN)
+                registry.note(PATCH, f"{refusal.does_not_divide(self.size, faults)}, and it is not padded: {reason}")
+                return self.proceed()
+        text = refusal.does_not_divide(self.size, faults) if faults else stocks_fault
+        raise Refusal.of(model_config, text, reason, self._sizes_that_work())
+
+    def _padded(self, changes: Changes) -> nn.Module:
+        build = self.build
+        padding, peers = run_at_startup(self.group, partial(self._plan, changes), lambda own: own.changes, PATCH)
+        if any(peer != changes for peer in peers):
+            raise RuntimeError(f"the ranks differ in what they have to pad: {list(map(counts.describe, peers))}")
+        model_config = counts.padded(build.model_config, changes)
+
+        def construct() -> nn.Module:
+            with trial.building_padded(build, model_config, changes):
+                return self.proceed(build.with_configs(model_config=model_config))
+
+        model = self._attempt(construct, changes)
+        loading.pad_on_loading(model, padding, build.model_config.hf_text_config)
+        if hasattr(build.loader, "record_metadata_for_reloading"):  # a reload restores the recorded weight loaders
+            build.loader.record_metadata_for_reloading(model)
+        vars(model)[plan.ATTRIBUTE] = padding.cost
+        if self.group.rank == 0:
+            registry.note(PATCH, padding.cost.describe())
+        return model
+
+    def _plan(self, changes: Changes) -> plan.Plan:
+        if reason := refusal.obstacle(self.build.config, self.build.model_config, changes):
+            raise Unsupported(reason)
+        if not changes:
+            is_cut = refusal.cut_heads(self.build.model_config, self.size)
+            raise Unsupported("its quantization's groups lie across the ranks' heads" if is_cut else NOT_A_KNOWN_COUNT)
+        try:
+            return plan.make(self.build, changes, self.size)
+        except Unsupported:
+            raise
+        except Exception as error:
+            raise Unsupported(f"it can't be built to find what to pad ({summary_of(error)[:200]})") from error
+
+    def _attempt(self, construct: Callable[[], nn.Module], changes: Changes) -> nn.Module:
+        """Return `construct()`. Raise _ShardingFault if it fails as it would on every rank, for want of padding."""
+        model = None
+        try:
+            model = construct()
+            trial.check_groups(model)
+            return model
+        except fault.SHAPE_ERRORS as error:
+            is_in_a_layer = model is not None or fault.is_in_a_constructor(error)
+            on_all_ranks = trial.failure(self.build, changes, self.size) if is_in_a_layer else None
+            if on_all_ranks and not trial.failure(self.build, changes, 1):
+                raise _ShardingFault(fault.locate(error, self.size).rstrip(".")) from error
+            if model is None:
                 raise
-            raise ValueError(
-                f"vlm_tp_patch can't pad this model for TP={padding.tp_size}: with {padding.changes()}, a weight "
-                f"does not fit ({summary_of(error)}). Use a TP size that divides these counts."
-            ) from error
+            return model  # it is a tower's group, which padding is not for
 
-    model.load_weights = load_weights
-
-
-def _pad_on_loading(model: nn.Module, padding: Padding) -> None:
-    for name, layer in model.named_modules():
-        parts, axis = PROJECTIONS.get(name.rpartition(".")[2], ("", 0))
-        if parts and _has_padded_size(layer, padding, parts, axis):
-            params: dict[str, Any] = dict(layer.named_parameters(recurse=False))
-            for tensor, param in params.items():
-                try:
-                    feature_axis = padding.groups.feature_axis(tensor, axis)
-                except KeyError:
-                    raise ValueError(f"vlm_tp_patch can't pad {name}.{tensor} for TP={padding.tp_size}") from None
-                if feature_axis:
-                    set_weight_loader(param, _padding_loader(param.weight_loader, padding, tensor, parts, axis))
-
-
-def _has_padded_size(layer: Any, padding: Padding, parts: str, axis: int) -> bool:
-    """Return whether a vLLM linear layer has the padded size, over all ranks and before vLLM repeats KV heads."""
-    if hasattr(layer, "total_num_kv_heads"):
-        lengths = [heads * layer.head_size for heads in (layer.total_num_heads, layer.total_num_kv_heads)]
-        return lengths == [padding.length(padding.after, part) for part in "qk"]
-    return bool(getattr(layer, ("output_size", "input_size")[axis], None) == padding.length(padding.after, parts))
-
-
-def _padding_loader(
-    load: Callable[..., Any], padding: Padding, tensor: str, parts: str, axis: int
-) -> Callable[..., Any]:
-    """Wrap the weight loader `load` so that it gets the checkpoint's tensor padded.
-
-    A tower's layer may have the same name and size by chance. Its weights already fit, and pass unchanged.
-    """
-
-    @functools.wraps(load)
-    def load_padded(param: Any, loaded_weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        stored_parts = _parts_in_shard(parts, *args, *kwargs.values())  # the shard id, by position or by any name
-        return load(param, padding.pad_stored(tensor, loaded_weight, stored_parts, axis), *args, **kwargs)
-
-    return load_padded
-
-
-def _parts_in_shard(layer_parts: str, shard_id: str | int | tuple[int, ...] | None = None) -> str:
-    """Return which of a fused layer's parts a stored tensor holds, from the shard id that vLLM gives its loader."""
-    if shard_id is None:  # the checkpoint has them fused too
-        return layer_parts
-    if isinstance(shard_id, str):  # "q", "k" or "v"
-        return shard_id
-    return "m" * len(pytree.leaves(shard_id))  # the indices of the gate and up projections that it holds
+    def _sizes_that_work(self) -> list[int]:
+        sizes = (size for size in refusal.LISTED_SIZES if not refusal.heads_at_fault(self.build.model_config, size))
+        return [size for size in sizes if size == 1 or size != self.size and not trial.failure(self.build, {}, size)]

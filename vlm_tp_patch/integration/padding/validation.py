@@ -1,70 +1,155 @@
-"""Validates that padding keeps a decoder's output, on the Transformers model with random weights."""
+"""Validates that padding keeps the output of vLLM's own layers, on one rank and with random float32 weights.
+
+One attention block and one MLP of each kind is run. Plain torch stands in for the kernels that need a cache or a batch:
+by their contract, those treat each head alone. Routed experts are not run. They are one kernel, in which a column of
+zeros in the down projection adds nothing.
+"""
 
 from __future__ import annotations
 
-import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 from ...distributed.sync import Unsupported, cause
-from ...encoder.inspect.layers import TOKENS
-from ...encoder.validate.randomness import cpu_sandbox
-from ...encoder.validate.tolerances import is_close
-from .plan import PROJECTIONS, Padding
+from ...encoder import pytree
+from ...encoder.overrides import Override, overridden
+from ...encoder.validate.randomness import noise
+from ...encoder.validate.tolerances import TF32, is_close
+from ...telemetry.records import any_block
+from ..compat.layers import is_linear
+from . import layout
+from .plain_kernels import PlainAttention, PlainDeltaRule
 
-MLP_WIDTH, VOCABULARY = 20, 16  # neither bears on the result, and the real ones take long
+TOKENS = 8
+NOISE_PERIOD = 100_003  # a prime: drawing every weight of a large model's layer would take seconds
 
 
-def check(config: Any, padding: Padding) -> None:
-    """Raise Unsupported unless padding keeps the output of the model with this text config."""
-    extra = padding.after.mlp_width - padding.before.mlp_width
-    small = padding._replace(
-        before=padding.before._replace(mlp_width=MLP_WIDTH), after=padding.after._replace(mlp_width=MLP_WIDTH + extra)
+def check(original: nn.Module, padded: nn.Module, device: torch.device, not_zeroed: Collection[str] = ()) -> None:
+    """Raise Unsupported unless padding keeps the output of each block. Both models are on the meta device.
+
+    In the layers `not_zeroed`, padded weights get other values than zero, as they do in some quantized formats.
+    """
+    paddings = layout.read(original, padded)
+    blocks: dict[tuple[Any, ...], str] = {}
+    for name in paddings:
+        path = name.rpartition(".")[0]
+        if not layout.is_experts(original.get_submodule(path)):
+            block = layout.block_of(original, path)
+            blocks.setdefault(_kind(original, block, not_zeroed), block)
+    for path in blocks.values():
+        old, new = original.get_submodule(path), padded.get_submodule(path)
+        try:
+            with (
+                torch.no_grad(),
+                torch.device(device),
+                overridden(_weights(old, new, path, paddings, device, not_zeroed)),
+            ):
+                wanted, got = (_run(block, old, new, device) for block in (old, new))
+        except Exception as error:
+            reason = cause(error).splitlines()[0][:200]
+            raise Unsupported(f"{any_block(path)} could not be validated ({reason})") from error
+        if not (wanted.any() and is_close(got, wanted, TF32)):
+            raise Unsupported(f"padding changed the output of {any_block(path)} in validation")
+
+
+def _kind(model: nn.Module, path: str, not_zeroed: Collection[str]) -> tuple[Any, ...]:
+    """Return what sets a block apart from those in other layers."""
+    return tuple(
+        (
+            type(module),
+            name in not_zeroed,
+            *(param.shape for param in module.parameters(recurse=False)),
+            *(value for value in vars(module).values() if isinstance(value, (bool, float))),
+        )
+        for name, module in model.get_submodule(path).named_modules(prefix=path)
     )
-    try:
-        with cpu_sandbox():
-            _compare(_shrunk(config), small)
-    except Unsupported:
-        raise
-    except Exception as error:
-        raise Unsupported(f"its validation could not run ({cause(error).splitlines()[0][:200]})") from None
 
 
-def _shrunk(config: Any) -> Any:
-    """Return a small copy of `config`, with one layer of each kind."""
-    config = copy.deepcopy(config)
-    kinds = list(dict.fromkeys(getattr(config, "layer_types", None) or ()))
-    config.num_hidden_layers = len(kinds) or 1
-    if kinds:
-        config.layer_types = kinds
-    config.intermediate_size, config.vocab_size, config.pad_token_id = MLP_WIDTH, VOCABULARY, None
-    return config
+def _weights(
+    block: nn.Module,
+    padded: nn.Module,
+    path: str,
+    paddings: layout.Layout,
+    device: torch.device,
+    not_zeroed: Collection[str],
+) -> Iterator[Override]:
+    """Give `block` random tensors, and `padded` the same with padding."""
+    pool = noise([NOISE_PERIOD], device=device)
+    for (owner, old), new in zip(block.named_modules(prefix=path), padded.modules()):
+        for name, param in old.named_parameters(recurse=False):
+            pool = pool.roll(param.numel() // 3 + 1)
+            values = pool.repeat(param.numel() // NOISE_PERIOD + 1)[: param.numel()].view(param.shape)
+            values = values.mul_(param.shape[-1] ** -0.5) if param.dim() > 1 else values * 0.3 + 0.5
+            padding = paddings.get(f"{owner}.{name}")
+            larger = padding.pad(values) if padding else values
+            if padding and owner in not_zeroed:
+                larger = larger.masked_fill(larger == 0, 1)
+            yield from (Override(old._parameters, name, values), Override(new._parameters, name, larger.contiguous()))
+        for name, buffer in old.named_buffers(recurse=False):
+            if buffer.is_meta and buffer.is_floating_point():  # of a rotary table, only the first rows are read
+                values = torch.empty(buffer.shape, device=device)
+                first = values[:TOKENS] if buffer.dim() > 1 else values
+                first.copy_(noise(first.shape, device=device))
+                yield from (Override(module._buffers, name, values) for module in (old, new))
 
 
-def _compare(config: Any, padding: Padding) -> None:
-    padded_config = copy.deepcopy(config)
-    padding.write_into(padded_config)
-    with torch.device("meta"):  # experts would take long to build
-        layers = [name.rpartition(".")[2] for name, _ in _build(config).named_modules()]
-    if not layers.count("o_proj") == layers.count("down_proj") == config.num_hidden_layers or "experts" in layers:
-        raise Unsupported("its layers are not each one plain attention and one plain MLP")
-
-    unpadded, padded = _build(config), _build(padded_config)
-    for (name, weight), target in zip(unpadded.named_parameters(), padded.parameters()):
-        weight.normal_(*(0, weight.shape[-1] ** -0.5) if weight.dim() > 1 else (0.5, 0.3))
-        parts, axis = PROJECTIONS.get(["", *name.split(".")][-2], ("", 0))
-        value = padding.pad(weight, parts, axis) if parts and axis < weight.dim() else weight
-        if value.shape != target.shape:
-            raise Unsupported(f"its {name} would have to be padded too")
-        target.copy_(value)
-    tokens = torch.arange(TOKENS)[None]
-    if not is_close(padded(tokens, use_cache=False)[0], unpadded(tokens, use_cache=False)[0]):
-        raise Unsupported("padding changed its output in validation")
+def _run(block: nn.Module, original: nn.Module, padded: nn.Module, device: torch.device) -> torch.Tensor:
+    """Return the output of `block`, which is `original` or `padded`."""
+    overrides = []
+    for module, old, new in zip(block.modules(), original.modules(), padded.modules()):
+        if hasattr(module, "_forward_method") and hasattr(module, "forward_native"):  # its kernel may not take float32
+            overrides.append(Override(module, "_forward_method", module.forward_native))
+        if is_linear(module) and hasattr(module, "quant_method"):  # else its weights would have to be prepared
+            overrides.append(Override(module.quant_method, "apply", _linear))
+        for kernel in filter(layout.is_attention_kernel, module.children()):
+            overrides.append(Override(kernel, "forward", _attention(module, old, new).forward))
+    given = _arguments(block, noise([TOKENS, _hidden_size(original, padded)], device=device), original, padded)
+    with overridden(overrides), PlainDeltaRule(block):
+        output = block(**given)
+    return given["output"] if output is None else pytree.tensors(output)[0]
 
 
-def _build(config: Any) -> Any:
-    from transformers import AutoModel
+def _hidden_size(original: nn.Module, padded: nn.Module) -> int:
+    """Return the outputs of the projection whose inputs are padded."""
+    pairs = (map(layout.linear_sizes, pair) for pair in zip(original.modules(), padded.modules()) if is_linear(pair[0]))
+    return next(old[layout.OUTPUTS] for old, new in pairs if old[layout.INPUTS] != new[layout.INPUTS])
 
-    options = {"attn_implementation": "eager", "trust_remote_code": False}
-    return AutoModel.from_config(copy.deepcopy(config), **options).float().eval()
+
+def _attention(block: nn.Module, original: nn.Module, padded: nn.Module) -> PlainAttention:
+    before, after = layout.heads_of(original), layout.heads_of(padded)
+    assert before and after
+    heads = before if block is original else after
+    return PlainAttention(heads, before.sources(heads)[1])
+
+
+def _linear(layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return F.linear(x, layer.weight, bias)
+
+
+def _arguments(block: nn.Module, hidden: torch.Tensor, original: nn.Module, padded: nn.Module) -> dict[str, Any]:
+    """Fill in a block's arguments by their names: they differ among releases, and on the Transformers backend."""
+    parameters = inspect.signature(block.forward).parameters
+    given: dict[str, Any] = {}
+    if "position_embeddings" in parameters and (heads := layout.heads_of(block)):
+        hidden, shape = hidden[None], (2, 1, TOKENS, getattr(block, "rotary_ndims", heads.width))
+        given["position_embeddings"] = noise(shape, device=hidden.device).unbind()
+        if not any(map(layout.is_attention_kernel, block.children())):
+            given["attention_instances"] = defaultdict(lambda: _attention(block, original, padded))
+    known = {
+        "positions": torch.arange(TOKENS),
+        "position_ids": torch.arange(TOKENS),
+        "output": torch.zeros_like(hidden),
+    }
+    others = []
+    for name, parameter in parameters.items():
+        if name in known:
+            given[name] = known[name]
+        elif name not in given and parameter.default is parameter.empty and parameter.kind != parameter.VAR_KEYWORD:
+            others.append(name)
+    return {**given, **dict.fromkeys(others), others[0]: hidden}

@@ -24,7 +24,7 @@ from ...compat import tower_marks
 from ...compat.collectives import single_rank_group
 from ...compat.config_view import VllmConfigView
 from ...compat.layers import is_plain_linear, is_plain_parallel_embedding, is_skipped, language_parts
-from ...compat.loading import count_as_compiled
+from ...compat.loading import count_as_compiled, keep_scalars_readable
 
 
 class _StopBuilding(BaseException):
@@ -91,17 +91,6 @@ def _decoders(model: nn.Module, config: VllmConfigView) -> list[nn.Module]:
     """Return the language model's parts with a KV cache, one of each class. A placeholder may hold one."""
     parts = [vars(part).get("module") if is_skipped(part) else part for part in language_parts(model)]
     return list({type(part): part for part in parts if part is not None and config.has_state(part)}.values())
-
-
-def keep_scalars_readable(edits: Edits) -> None:
-    """Keep on the CPU what constructors read back: drop-path rates from `linspace`, and lengths in 0-d tensors."""
-
-    def tensor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_number = len(args) == 1 and isinstance(args[0], int)
-        return original(*args, **{"device": "cpu", **kwargs} if is_number else kwargs)
-
-    edits.wrap(torch, "linspace", lambda original, *args, **kwargs: original(*args, **{"device": "cpu", **kwargs}))
-    edits.wrap(torch, "tensor", tensor)
 
 
 def compare(tower: nn.Module, at_tp1: nn.Module, world_size: int) -> NativeTower:

@@ -11,33 +11,31 @@ from types import FrameType
 from typing import Any
 
 from torch import nn
-from transformers import PretrainedConfig
-
-from ...integration.padding.decide import REFUSAL, without_sizes
-from ..engine_options import refusal_text
 
 NOT_DIVISIBLE = re.compile(r"(\d+) is not divisible by (\d+)")
+SHAPE_ERRORS = AssertionError, ValueError, NotImplementedError  # what vLLM's layers raise about their sizes
 Frames = list[tuple[FrameType, int]]
 
 
-def describe(error: BaseException, size: int, model_config: Any = None) -> str:
-    """Return why the model does not start at TP=`size`, and why padding is no help. The plan lists the sizes."""
-    text, not_padded = _locate(error, size), without_sizes(getattr(model_config, REFUSAL, ""))
-    return text if not_padded in text else f"{text.rstrip('.')}. {not_padded}"
+def is_in_a_constructor(error: BaseException) -> bool:
+    return any(map(_constructor_frames, _chain(error)))
 
 
-def _locate(error: BaseException, size: int) -> str:
-    text = without_sizes(refusal_text(error))
-    frames = next(filter(None, map(_constructor_frames, _chain(error))), None)
-    if not frames:
-        return f"in the language model: {text}" if text.startswith("Total number of attention heads") else text
-    counts = _indivisible(frames[-1], text, size)
+def locate(error: BaseException, size: int) -> str:
+    """Return why the model could not be built at TP=`size`, with the layer and the count if the frames show them."""
+    text = " ".join(str(error).split())
+    origin = next(filter(_constructor_frames, _chain(error)), None)
+    if origin is None:
+        return text
+    frames = _constructor_frames(origin)
+    statement = " ".join(_statement(frames[-1][0].f_code.co_filename, frames[-1][1]).split())
+    counts = _indivisible(frames[-1][0], statement, text, size)
     if not counts:
-        return f"{_layer(frames)}: {text}"
+        return f"{_layer(frames)}: {text or statement}"
     name, count = counts[0]
     sources = [source for source in _config_counts(frames, count, size) if source != f"{name}={count}"]
-    origin = f" Its config has {' and '.join(sources)}." if sources else ""
-    return f"TP={size} does not divide {name}={count} in {_layer(frames)}.{origin}"
+    in_config = f" (its config has {' and '.join(sources)})" if sources else ""
+    return f"TP={size} does not divide {name}={count} in {_layer(frames)}{in_config}"
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -69,15 +67,13 @@ def _layer(frames: Frames) -> str:
     return f"the {type(module).__name__} of {_layer(parents)}" if outer else type(module).__name__
 
 
-def _indivisible(place: tuple[FrameType, int], text: str, size: int) -> list[tuple[str, int]]:
+def _indivisible(frame: FrameType, statement: str, text: str, size: int) -> list[tuple[str, int]]:
     """Return the counts that the failing statement found `size` not to divide, with their names in the source."""
-    frame, line = place
-    statement = _statement(frame.f_code.co_filename, line)
     names = re.findall(r"[a-z_][\w.]*", statement)
     counts = [(name.removeprefix("self."), n) for name in names for n in _integers(frame, name) if n % size]
     if (stated := NOT_DIVISIBLE.fullmatch(text)) and int(stated[2]) == size:
         return [(name, n) for name, n in counts if n == int(stated[1])] or [("size", int(stated[1]))]
-    return counts if text.startswith("AssertionError") and "%" in statement else []  # others have their own message
+    return counts if statement.startswith("assert") and "%" in statement else []  # others have their own message
 
 
 def _statement(file: str, line: int) -> str:
@@ -98,9 +94,13 @@ def _integers(frame: FrameType, name: str) -> list[int]:
 
 def _config_counts(frames: Frames, count: int, size: int) -> list[str]:
     """Return the entries behind `count` in the layer's config: those equal to it, or else the heads that it holds."""
+    from transformers import PretrainedConfig
+
     values = (value for frame, _ in reversed(frames) for value in frame.f_locals.values())
     config: dict[str, Any] = next((value.to_dict() for value in values if isinstance(value, PretrainedConfig)), {})
-    entries = {name: n for name, n in _flatten(config) if re.search("head|intermediate|vocab|inner|ffn|mlp", name)}
+    entries = {
+        name: n for name, n in _flatten(config) if re.search("head|group|intermediate|vocab|inner|ffn|mlp", name)
+    }
     heads = {n for module in _modules(frames)[-2:] for name, n in vars(module).items() if _is_head_count(name, n)}
     equal = [name for name, n in entries.items() if n == count]
     factors = [name for name, n in entries.items() if _is_head_count(name, n) and n in heads and not count % n]
