@@ -89,19 +89,18 @@ def quantized_experts(scheme, width, changes):
     return Model(own_models.qwen3_vl_moe, counts, 2, changes, scheme=scheme)
 
 
-MOE = heads(8, 2, moe_intermediate_size=128 + 32)
+MOE = heads(32, 4, moe_intermediate_size=160)
+HYBRID = heads(24, 4, head_dim=128, linear_num_key_heads=16, linear_num_value_heads=48, **WIDE_LINEAR_HEADS)
+HYBRID_CHANGES = "key heads 16 to 18, linear-attention value heads 48 to 54"
 MODELS = {
     "qwen2.5-vl": Model(own_models.qwen2_5_vl, heads(6, 2, hidden_size=384), 4, "query heads 6 to 8."),
-    "qwen3-vl-moe": Model(own_models.qwen3_vl_moe, MOE, 3, "heads 8 to 12, KV heads 2 to 3, expert width 160 to 168."),
+    "qwen3-vl-moe": Model(own_models.qwen3_vl_moe, MOE, 3, "32 to 48, KV heads 4 to 6, expert width 160 to 168."),
     "expert parallelism": Model(
-        own_models.qwen3_vl_moe, MOE, 3, "heads 8 to 12, KV heads 2 to 3.", {"enable_expert_parallel": True}
+        own_models.qwen3_vl_moe, MOE, 3, "32 to 48, KV heads 4 to 6.", {"enable_expert_parallel": True}
     ),
-    "qwen3.5": Model(
-        own_models.qwen3_5,
-        heads(6, 2, linear_num_key_heads=4, linear_num_value_heads=12, **WIDE_LINEAR_HEADS),
-        3,
-        "key heads 4 to 6, linear-attention value heads 12 to 18",
-    ),
+    "qwen3.5": Model(own_models.qwen3_5, HYBRID, 3, HYBRID_CHANGES),
+    "awq qwen3.5": Model(own_models.qwen3_5, HYBRID, 3, HYBRID_CHANGES, scheme="awq"),
+    "fp8 qwen3.5": Model(own_models.qwen3_5, HYBRID, 3, HYBRID_CHANGES, scheme="fp8-block"),
     "qwen3.5-moe": Model(
         own_models.qwen3_5,
         heads(3, 1, linear_num_key_heads=3, linear_num_value_heads=6, shared_expert_intermediate_size=101),
@@ -117,9 +116,9 @@ MODELS = {
     ),
     "gemma4-31b": Model(
         gemma4,
-        heads(8, 4, num_global_key_value_heads=1, attention_k_eq_v=True),
+        heads(32, 16, num_global_key_value_heads=4, attention_k_eq_v=True),
         3,
-        "query heads 8 to 12, KV heads 4 to 6",
+        "query heads 32 to 36, KV heads 4 to 9, KV heads 16 to 18",
         placeholder=GEMMA_TOKENS["image"],
     ),
     "gemma4-e4b": Model(

@@ -23,18 +23,18 @@ class PlainAttention:
         self.impl = SimpleNamespace()  # the Transformers backend of old releases sets its scale
 
     def forward(self, query: torch.Tensor, key: Any, value: Any, *_: Any, **__: Any) -> torch.Tensor:
-        tokens = len(query)
+        tokens, dtype = len(query), query.dtype
         if key is None:  # it reads another layer's cache
             cached = noise([tokens, self.heads.width], device=query.device)
             shown = [cached * 0 if at is None else cached.roll(at, -1) for at in self.kv_sources]
             key = value = torch.stack(shown, 1)
-        query = query.reshape(tokens, self.heads.queries, -1)
+        query = query.float().reshape(tokens, self.heads.queries, -1)
         key, value = (
-            x.reshape(tokens, self.heads.kv, -1).repeat_interleave(self.heads.queries // self.heads.kv, 1)
+            x.float().reshape(tokens, self.heads.kv, -1).repeat_interleave(self.heads.queries // self.heads.kv, 1)
             for x in (key, value)
         )
         weights = torch.einsum("thd,shd->hts", query, key).mul(query.shape[-1] ** -0.5).softmax(-1)
-        return torch.einsum("hts,shd->thd", weights, value).flatten(1)
+        return torch.einsum("hts,shd->thd", weights, value).flatten(1).to(dtype)
 
 
 class PlainDeltaRule(TorchFunctionMode):
@@ -48,7 +48,7 @@ class PlainDeltaRule(TorchFunctionMode):
         if not getattr(function, "__name__", "").endswith("gdn_attention_core"):
             return function(*args, **kwargs or {})
         layer, (qkv, b, a, output) = self.layer, args[:4]
-        qkv = F.silu(qkv * layer.conv1d.weight.flatten(1).sum(1))
+        qkv = F.silu(qkv.float() * layer.conv1d.weight.flatten(1).sum(1))
         query, key, value = qkv.split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
         match = (query * key).unflatten(1, (layer.num_k_heads, -1)).mean(-1)
         decay = torch.exp(-layer.A_log.exp() * F.softplus(a + layer.dt_bias))

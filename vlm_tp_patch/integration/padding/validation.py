@@ -1,8 +1,10 @@
-"""Validates that padding keeps the output of vLLM's own layers, on one rank and with random float32 weights.
+"""Validates that padding keeps the output of vLLM's own layers, on one rank and with random weights.
 
 One attention block and one MLP of each kind is run. Plain torch stands in for the kernels that need a cache or a batch:
 by their contract, those treat each head alone. Routed experts are not run. They are one kernel, in which a column of
 zeros in the down projection adds nothing.
+
+Some layers take only half precision. Every sum is made in float32, so the two runs round alike even then.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ from __future__ import annotations
 import inspect
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,7 +53,7 @@ def check(original: nn.Module, padded: nn.Module, device: torch.device, not_zero
                 torch.device(device),
                 overridden(_weights(old, new, path, paddings, device, not_zeroed)),
             ):
-                wanted, got = (_run(block, old, new, device) for block in (old, new))
+                wanted, got = (_run(block, old, new) for block in (old, new))
         except Exception as error:
             reason = cause(error).splitlines()[0][:200]
             raise Unsupported(f"{any_block(path)} could not be validated ({reason})") from error
@@ -84,8 +87,8 @@ def _weights(
     for (owner, old), new in zip(block.named_modules(prefix=path), padded.modules()):
         for name, param in old.named_parameters(recurse=False):
             pool = pool.roll(param.numel() // 3 + 1)
-            values = pool.repeat(param.numel() // NOISE_PERIOD + 1)[: param.numel()].view(param.shape)
-            values = values.mul_(param.shape[-1] ** -0.5) if param.dim() > 1 else values * 0.3 + 0.5
+            scaled = (pool * param.shape[-1] ** -0.5 if param.dim() > 1 else pool * 0.3 + 0.5).to(param.dtype)
+            values = scaled.repeat(param.numel() // NOISE_PERIOD + 1)[: param.numel()].view(param.shape)
             padding = paddings.get(f"{owner}.{name}")
             larger = padding.pad(values) if padding else values
             if padding and owner in not_zeroed:
@@ -93,32 +96,33 @@ def _weights(
             yield from (Override(old._parameters, name, values), Override(new._parameters, name, larger.contiguous()))
         for name, buffer in old.named_buffers(recurse=False):
             if buffer.is_meta and buffer.is_floating_point():  # of a rotary table, only the first rows are read
-                values = torch.empty(buffer.shape, device=device)
+                values = torch.empty_like(buffer, device=device)
                 first = values[:TOKENS] if buffer.dim() > 1 else values
                 first.copy_(noise(first.shape, device=device))
                 yield from (Override(module._buffers, name, values) for module in (old, new))
 
 
-def _run(block: nn.Module, original: nn.Module, padded: nn.Module, device: torch.device) -> torch.Tensor:
+def _run(block: nn.Module, original: nn.Module, padded: nn.Module) -> torch.Tensor:
     """Return the output of `block`, which is `original` or `padded`."""
     overrides = []
     for module, old, new in zip(block.modules(), original.modules(), padded.modules()):
-        if hasattr(module, "_forward_method") and hasattr(module, "forward_native"):  # its kernel may not take float32
-            overrides.append(Override(module, "_forward_method", module.forward_native))
-        if is_linear(module) and hasattr(module, "quant_method"):  # else its weights would have to be prepared
+        if isinstance(module, nn.Linear):
+            overrides.append(Override(module, "forward", partial(_linear, module, bias=module.bias)))
+        elif is_linear(module):
             overrides.append(Override(module.quant_method, "apply", _linear))
         for kernel in filter(layout.is_attention_kernel, module.children()):
             overrides.append(Override(kernel, "forward", _attention(module, old, new).forward))
-    given = _arguments(block, noise([TOKENS, _hidden_size(original, padded)], device=device), original, padded)
+    given = _arguments(block, _hidden_states(original, padded), original, padded)
     with overridden(overrides), PlainDeltaRule(block):
         output = block(**given)
     return given["output"] if output is None else pytree.tensors(output)[0]
 
 
-def _hidden_size(original: nn.Module, padded: nn.Module) -> int:
-    """Return the outputs of the projection whose inputs are padded."""
-    pairs = (map(layout.linear_sizes, pair) for pair in zip(original.modules(), padded.modules()) if is_linear(pair[0]))
-    return next(old[layout.OUTPUTS] for old, new in pairs if old[layout.INPUTS] != new[layout.INPUTS])
+def _hidden_states(original: nn.Module, padded: nn.Module) -> torch.Tensor:
+    """Return a block's input, [tokens, hidden size]. That size is the outputs of the layer whose inputs are padded."""
+    pairs: Any = [(old.weight, new.weight) for old, new in zip(original.modules(), padded.modules()) if is_linear(old)]
+    last = next(old for old, new in pairs if old.shape[layout.INPUTS] != new.shape[layout.INPUTS])
+    return noise([TOKENS, len(last)], last.dtype, last.device)
 
 
 def _attention(block: nn.Module, original: nn.Module, padded: nn.Module) -> PlainAttention:
@@ -129,7 +133,7 @@ def _attention(block: nn.Module, original: nn.Module, padded: nn.Module) -> Plai
 
 
 def _linear(layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    return F.linear(x, layer.weight, bias)
+    return F.linear(x.float(), layer.weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
 
 def _arguments(block: nn.Module, hidden: torch.Tensor, original: nn.Module, padded: nn.Module) -> dict[str, Any]:
@@ -138,7 +142,7 @@ def _arguments(block: nn.Module, hidden: torch.Tensor, original: nn.Module, padd
     given: dict[str, Any] = {}
     if "position_embeddings" in parameters and (heads := layout.heads_of(block)):
         hidden, shape = hidden[None], (2, 1, TOKENS, getattr(block, "rotary_ndims", heads.width))
-        given["position_embeddings"] = noise(shape, device=hidden.device).unbind()
+        given["position_embeddings"] = noise(shape, hidden.dtype, hidden.device).unbind()
         if not any(map(layout.is_attention_kernel, block.children())):
             given["attention_instances"] = defaultdict(lambda: _attention(block, original, padded))
     known = {

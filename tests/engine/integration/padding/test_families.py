@@ -24,7 +24,9 @@ def _save_and_generate(model, folder):
     return args, _generate(model, args)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in IN_CI)) for name in MODELS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in IN_CI)) for name in MODELS]
+)
 def test_the_tokens_are_those_of_one_rank(name, tmp_path):
     model = MODELS[name]
     args, wanted = process.call(_save_and_generate, model, tmp_path, env={**ENV, **OFF}, timeout=200).value

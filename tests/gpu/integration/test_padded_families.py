@@ -1,0 +1,51 @@
+"""Padded models on the kernels that vLLM picks: ranks over NCCL answer as one rank of stock."""
+
+import pytest
+from padded_models import MODELS
+from support import OFF
+from test_nccl import free_port, over_nccl, start_engine
+
+from vlm_tp_patch.harness import compare_logprobs, runners
+from vlm_tp_patch.integration.padding.plan import padding_of
+from vlm_tp_patch.patching.modules import source_path
+
+pytestmark = [pytest.mark.gpu, pytest.mark.vllm("newest")]
+ENV = {"VLLM_USE_DEEP_GEMM": "0", "VLM_TP_PATCH_STRICT": "1"}
+
+
+def _kernels(model):
+    """The classes of the kernels in the padded model, for the log."""
+    owners = [getattr(layer, name, None) for layer in model.modules() for name in ("scheme", "quant_method")]
+    kernels = [getattr(owner, name, None) for owner in owners for name in ("kernel", "fp8_linear", "experts_cls")]
+    return sorted({getattr(kernel, "__name__", type(kernel).__name__) for kernel in kernels if kernel})
+
+
+def _engine(args, prompts, port, changes):
+    llm = start_engine(args, port, dtype=args["dtype"], **changes)
+    [(padding, kernels)] = llm.apply_model(lambda model: (padding_of(model), _kernels(model)))
+    return runners.ask(llm, prompts), padding and padding.describe(), kernels
+
+
+def check(name, folder, **changes):
+    model, is_hybrid = MODELS[name], "linear_key_head_dim" in MODELS[name].counts
+    args = model.save(folder, "bfloat16" if is_hybrid or "gemma" in name else "float16")
+    if not source_path("flashinfer"):
+        changes["additional_config"] = {"gdn_prefill_backend": "triton"}
+    [(wanted, *_)] = over_nccl(1, _engine, args, model.prompts(), free_port(), changes, env={**ENV, **OFF})
+    # Eight bits round each layer's input coarsely, so a sum in another order moves it far.
+    tolerance = (
+        0.3 if "fp8" in model.scheme or "w8a8" in model.scheme else 0.15 if args["dtype"] == "bfloat16" else 0.05
+    )
+    job = _engine, {**args, **model.options}, model.prompts(), free_port(), changes
+    for answers, described, kernels in over_nccl(model.tp, *job, env=ENV):
+        print(name, kernels, "logprobs differ by", compare_logprobs(wanted, answers, tolerance, near_tie=tolerance))
+        assert model.changes in described
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_tokens_are_those_of_one_rank(name, tmp_path):
+    check(name, tmp_path)
+
+
+def test_with_torch_compile(tmp_path):
+    check("qwen3-vl-moe", tmp_path, compilation_config={"cudagraph_capture_sizes": [1, 2]})
