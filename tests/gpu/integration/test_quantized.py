@@ -1,5 +1,6 @@
 """Quantized models on vLLM's own kernels: two ranks over NCCL answer as one rank of stock, where two of stock stop."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -19,15 +20,21 @@ PROMPTS = [Prompt("Once upon a time"), Prompt("1, 2, 3,"), Prompt("A longer prom
 TOLERANCES = {"awq": 0.05, "gptq": 0.05, "fp8": 0.3}
 
 
-def check(args, prompts, tolerance, stocks_error, env=None):
-    """What each patched rank returned."""
-    env = {"VLLM_USE_DEEP_GEMM": "0", **(env or {})}  # it takes bfloat16 only, and its warm-up needs nvcc
+@contextlib.contextmanager
+def unless_the_driver_is_too_old():
     try:
-        [(wanted, *_)] = in_the_engine(1, args, prompts, {**env, **OFF})
+        yield
     except RunFailed as failure:
         if "PTX was compiled with an unsupported toolchain" in str(failure):
             pytest.skip("the driver is too old for stock's kernel")
         raise
+
+
+def check(args, prompts, tolerance, stocks_error, env=None):
+    """What each patched rank returned."""
+    env = {"VLLM_USE_DEEP_GEMM": "0", **(env or {})}  # it takes bfloat16 only, and its warm-up needs nvcc
+    with unless_the_driver_is_too_old():
+        [(wanted, *_)] = in_the_engine(1, args, prompts, {**env, **OFF})
     ranks = in_the_engine(2, args, prompts, env)
     for answers, *_ in ranks:
         print("logprobs differ by", compare_logprobs(wanted, answers, tolerance, near_tie=tolerance))
