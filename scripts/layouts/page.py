@@ -8,8 +8,6 @@ from typing import Any
 
 from .checkpoints import CHECKPOINTS, Config
 
-Attempts = dict[int, dict[str, Any]]  # by TP size
-
 INTRO = """\
 # TP sizes of popular checkpoints
 
@@ -41,14 +39,13 @@ What padding adds, as a share of the same part without it. Sizes that need no pa
 COSTS = "attention", "mlp", "kv_cache", "state"
 
 
-def update(page: Path, name: str, stock: Attempts, patched: Attempts) -> None:
+def update(page: Path, name: str, plan: dict[str, Any]) -> None:
     """Replace one checkpoint's rows, and keep those that the page has for the others."""
     text, vision = (CHECKPOINTS[name].config[part] for part in ("text_config", "vision_config"))
-    sizes = [_row(name, _heads(text), _mlp(text), _tower(vision), starting(stock), starting(patched))]
+    sizes = [_row(name, _heads(text), _mlp(text), _tower(vision), *sizes_that_work(plan))]
     costs = [
         _row(name, str(size), padding["changes"], *(_percent(padding[part]) for part in COSTS))
-        for size, attempt in patched.items()
-        if (padding := attempt.get("padding"))
+        for size, padding in plan["padding_by_size"].items()
     ]
     before = page.read_text(encoding="utf-8") if page.exists() else ""
     old_sizes, _, old_costs = before.partition(PADDING.splitlines()[0])
@@ -63,8 +60,8 @@ def update(page: Path, name: str, stock: Attempts, patched: Attempts) -> None:
     page.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
-def starting(attempts: Attempts) -> str:
-    return ", ".join(str(size) for size, attempt in attempts.items() if attempt["starts"]) or "none"
+def sizes_that_work(plan: dict[str, Any]) -> list[str]:
+    return [", ".join(map(str, plan[side]["sizes_that_work"])) or "none" for side in ("stock", "patched")]
 
 
 def _table(head: str, old: str, name: str, new: list[str]) -> str:

@@ -6,6 +6,7 @@ import re
 import signal
 
 import pytest
+from padded_models import MODELS, decoder, heads
 from support import call, engine_args
 
 from vlm_tp_patch.cli.main import main
@@ -77,7 +78,7 @@ def test_nothing_to_do_is_an_answer_and_so_is_a_size_that_can_not_work(command, 
     assert code == 0 and "at TP=2" in text and "Nothing to do, because the model takes no images." in text
     code, text, _ = command("plan", "--json", "--", "vllm", "serve", tmp_path, "--port", "8001", "-tp", "5")
     plan = json.loads(text)
-    assert code == 1 and "heads (12)" in plan["patched"]["cause"]
+    assert code == 1 and re.search("12 query heads.*its output projection", plan["patched"]["cause"])
     assert (plan["stock"]["sizes_that_work"], plan["patched"]["sizes_that_work"]) == ([1, 2, 4], [1, 2, 3, 4, 6])
 
 
@@ -109,29 +110,27 @@ def test_a_refusal_of_the_configuration_is_vllms_sentence(command):
     assert not re.search("hunter2|validation error|pydantic", errors)
 
 
-def _save_hybrid(folder):
-    """Qwen3.5 in small. Its linear attention and its tower rule out sizes that its other counts allow."""
-    import transformers as hf
+def test_a_quantized_hybrid_is_judged_without_a_gpu_and_its_cost_is_given(tmp_path):
+    process.call(MODELS["fp8 qwen3.5"].save, tmp_path)
+    plan = planning.run(str(tmp_path), 3, [], print, sizes=[2])
+    assert (plan["stock"]["sizes_that_work"], plan["patched"]["sizes_that_work"]) == ([1, 2], [1, 2, 3])
+    linear, full = 256 * (2 * 16 * 128 + 3 * 48 * 128 + 2 * 48) + 4 * (2 * 16 + 48) * 128, 256 * 128 * (3 * 24 + 2 * 4)
+    costs = {"attention": (linear / 8 + full / 2) / (linear + full), "mlp": 0.5, "kv_cache": 0.5, "state": 0.125}
+    assert {name: plan["padding"][name] for name in costs} == pytest.approx(costs)
+    assert "50% to a token's KV cache, and 12% to linear attention's state." in report.text(plan)
 
-    from vlm_tp_patch.harness.checkpoints import own_models
 
-    own_models.qwen3_vl(folder)
-    text = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 96}
-    text.update(linear_num_key_heads=2, linear_num_value_heads=6, linear_key_head_dim=32, linear_value_head_dim=32)
-    text.update(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
-    vision = {"depth": 1, "out_hidden_size": 96, "deepstack_visual_indexes": []}
-    more = {"architectures": ["Qwen3_5ForConditionalGeneration"], **own_models.QWEN_TOKEN_IDS}
-    hf.Qwen3_5Config(text_config=text, vision_config=vision, **more).save_pretrained(folder)
+def _save_with_a_norm_over_all_heads(folder):
+    decoder("Olmo2", folder, **heads(6, 3, hidden_size=384))
 
 
 def test_the_layer_and_the_count_at_fault_are_named_and_only_the_table_lists_sizes(tmp_path):
-    process.call(_save_hybrid, tmp_path)
-    found = process.call(planning.try_sizes, str(tmp_path), [1, 2, 3, 4], [], env={environment.RECORDS: ""}).value
-    stock, patched = ({size: result["cause"] for size, result in side.items()} for side in found)
-    assert [size for size, cause in patched.items() if not cause] == [1]  # though its counts fit 3 and 6
-    assert "TP=3 does not divide num_heads=16 in visual.blocks.0.attn" in stock[3]
-    assert re.match(r"TP=3 .*=320 in \S*layers.0.linear_attn\S* .* linear_num_key_heads=2", patched[3])
-    assert re.match(r"TP=2 does not divide total_num_kv_heads=3 in \S*layers.1.self_attn", stock[2])
-    assert patched[2].startswith(stock[2]) and "can't pad it, because" in patched[2]
+    causes = []
+    for name, save in ("hybrid", MODELS["qwen3.5"].save), ("norm", _save_with_a_norm_over_all_heads):
+        process.call(save, tmp_path / name)
+        found = process.call(planning._try_sizes, str(tmp_path / name), [1, 3, 4], [], env={environment.RECORDS: ""})
+        causes += [{size: result["cause"] for size, result in side.items()} for side in found.value]
+    stock_hybrid, _, stock, patched = causes
+    assert "TP=3 does not divide output_size=256 in visual.merger.linear_fc1" in stock_hybrid[3]
     assert stock[4].startswith("in the language model: Total number of attention heads (6)")
-    assert "6 query heads" in patched[4] and not any("sizes" in cause for cause in patched.values())
+    assert "6 query heads" in patched[4] and "can't pad it, because" in patched[4] and "sizes" not in patched[4]

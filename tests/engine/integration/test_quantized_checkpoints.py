@@ -82,10 +82,11 @@ def _save_cases(folder):
     def add(name, scheme, **options):
         cases[name] = save_decoder(folder / name, scheme, **options), scheme
 
-    for name, scheme in FORMATS.items():
-        if not scheme.get("desc_act"):
-            add(name, scheme)
-            add(f"{name} heads", scheme, heads=3, kv_heads=1)
+    for name in "awq", "gptq", "fp8-block", "ct-w4a16":
+        add(name, FORMATS[name])
+        add(f"{name} heads", FORMATS[name], heads=3, kv_heads=1)
+    add("one scale for a tensor", FP8, heads=3, kv_heads=1)
+    add("a scale for each channel", FORMATS["ct-fp8-channel"], heads=3, kv_heads=1)
     add("fused", FORMATS["gptq"], heads=3, kv_heads=3, kind="Phi3")
     add("fits", {**awq, "group_size": 64})
     add("plain MLP", {**awq, "modules_to_not_convert": ["mlp"]}, layers="attn.._proj$")
@@ -97,7 +98,8 @@ def test_each_format_is_padded_only_where_stock_stops(tmp_path):
     cases = process.call(_save_cases, tmp_path, env=OFF).value
     for found in process.call(on_ranks, 2, _errors, cases, timeout=300).value:
         for name, outcome in found.items():
-            assert outcome[0] == (192 if name in ("fits", "plain MLP") else 256) and outcome[1] < 3e-3, (name, outcome)
+            fits = name in ("fits", "plain MLP") or "scale" in name
+            assert outcome[0] == (192 if fits else 256) and outcome[1] < 3e-3, (name, outcome)
 
 
 @pytest.mark.vllm("0.9.2")
@@ -157,7 +159,7 @@ def _messages(cases):
 def _save_unfit(folder):
     gptq = FORMATS["gptq"]
     return {
-        "not in groups": save_decoder(folder / "a", FP8, heads=3, kv_heads=1),
+        "changed the output": save_decoder(folder / "a", FORMATS["ct-w8a16-channel"], heads=3, kv_heads=1),
         "groups lie across": save_decoder(folder / "b", gptq, heads=6, width=256, head_dim=64),
         "LoRA": {**save_decoder(folder / "c", gptq), "enable_lora": True},
     }

@@ -17,7 +17,7 @@ def run(
     model: str, tp: int, words: Sequence[str], progress: Callable[[str], None], sizes: Sequence[int] = SIZES
 ) -> dict[str, Any]:
     progress(f"building {model} without weights, at each TP size")
-    job = try_sizes, model, sorted({1, tp, *sizes}), list(words)
+    job = _try_sizes, model, sorted({1, tp, *sizes}), list(words)
     try:
         stock, patched = process.call(*job, env={environment.RECORDS: ""}).value
     except process.RunFailed as failure:
@@ -27,6 +27,7 @@ def run(
         "model": model,
         "vllm": environment.version("vllm"),
         "tp": tp,
+        "padding_by_size": {size: found["padding"] for size, found in patched.items() if found.get("padding")},
         "model_class": next(found["model_class"] for found in (at_tp, *patched.values()) if found["starts"]),
         **{name: at_tp.get(name, empty) for name, empty in OF_THE_SHIM.items()},
         **{
@@ -39,7 +40,7 @@ def run(
     }
 
 
-def try_sizes(model: str, sizes: list[int], words: list[str]) -> list[dict[int, dict[str, Any]]]:
+def _try_sizes(model: str, sizes: list[int], words: list[str]) -> list[dict[int, dict[str, Any]]]:
     """Return stock's result at each size, and the shim's. It needs a process of its own."""
     from . import build
 

@@ -104,7 +104,7 @@ class _Builder:
             is_cut = refusal.cut_heads(self.build.model_config, self.size)
             raise Unsupported("its quantization's groups lie across the ranks' heads" if is_cut else NOT_A_KNOWN_COUNT)
         try:
-            return plan.make(self.build, changes, self.size)
+            return plan.make(self.build, changes, self.size, self.group.coordinator.device)
         except Unsupported:
             raise
         except Exception as error:

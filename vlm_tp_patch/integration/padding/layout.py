@@ -95,7 +95,7 @@ def read(original: nn.Module, padded: nn.Module) -> Layout:
                 block = block_of(original, path)
                 lengths = _lengths(module, after[path], name, before[block], after[block])
                 sections = tuple(_section(*pair, before[block], after[block]) for pair in lengths)
-                layout[f"{path}.{name}"] = _of_tensor(sections, param, shape)
+                layout[f"{path}.{name}"] = of_tensor(sections, param, shape)
     return layout
 
 
@@ -181,7 +181,8 @@ def _section(before: int, after: int, block: nn.Module, padded_block: nn.Module)
     return Section(before, after)
 
 
-def _of_tensor(sections: tuple[Section, ...], param: torch.Tensor, shape: tuple[int, ...]) -> TensorPadding:
+def of_tensor(sections: tuple[Section, ...], param: torch.Tensor, shape: tuple[int, ...]) -> TensorPadding:
+    """Return the padding that takes `param` to `shape`, or raise Unsupported."""
     dim = next(dim for dim, (old, new) in enumerate(zip(param.shape, shape)) if old != new)
     padding = TensorPadding(sections, dim, max(1, sum(s.before for s in sections) // param.shape[dim]), shape)
     line = [param.shape[dim] if axis == dim else 1 for axis in range(param.dim())]

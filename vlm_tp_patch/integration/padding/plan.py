@@ -44,7 +44,7 @@ def with_widths(build: ModelBuild, head_changes: Changes, size: int) -> Changes:
     return changes
 
 
-def make(build: ModelBuild, changes: Changes, size: int) -> Plan:
+def make(build: ModelBuild, changes: Changes, size: int, device: torch.device) -> Plan:
     """Return the validated plan for these changes, or raise Unsupported."""
     original, padded = trial.on_meta(build, {}), trial.on_meta(build, changes)
     paddings = layout.read(original, padded)
@@ -60,9 +60,7 @@ def make(build: ModelBuild, changes: Changes, size: int) -> Plan:
         before, after = ({field: dict.fromkeys(changes[field], n) for field in widths} for n in VALIDATED_WIDTHS)
         original, padded = (trial.on_meta(build, own, quantized=False) for own in (before, {**changes, **after}))
     with single_rank_group():
-        validation.check(
-            original, padded, build.config.get("device_config.device") or torch.empty(0).device, not_zeroed
-        )
+        validation.check(original, padded, device, not_zeroed)
     return Plan(changes, paddings, cost)
 
 

@@ -121,7 +121,9 @@ def _run(block: nn.Module, original: nn.Module, padded: nn.Module) -> torch.Tens
 def _hidden_states(original: nn.Module, padded: nn.Module) -> torch.Tensor:
     """Return a block's input, [tokens, hidden size]. That size is the outputs of the layer whose inputs are padded."""
     pairs: Any = [(old.weight, new.weight) for old, new in zip(original.modules(), padded.modules()) if is_linear(old)]
-    last = next(old for old, new in pairs if old.shape[layout.INPUTS] != new.shape[layout.INPUTS])
+    last = next((old for old, new in pairs if old.shape[layout.INPUTS] != new.shape[layout.INPUTS]), None)
+    if last is None:
+        raise Unsupported("the width of its output projection does not go by that count")
     return noise([TOKENS, len(last)], last.dtype, last.device)
 
 
