@@ -1,6 +1,6 @@
 """Compare the encoder of each of vLLM's multimodal architectures with stock's, on two CPU ranks.
 
-Exits with 1 if any is wrong. docs/architectures.md describes the method.
+Exits with 1 if any is wrong. docs/reference/architectures.md describes the method.
 """
 
 from __future__ import annotations
@@ -10,14 +10,14 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGE = ROOT / "docs/architectures.md"
+PAGE = ROOT / "docs/reference/architectures.md"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="only these, named as in the table or as in vLLM")
     parser.add_argument("--mode", default="auto", choices=("auto", "data", "weights"), help="VLM_TP_PATCH_MODE")
-    parser.add_argument("--write", action="store_true", help="rewrite the tables in docs/architectures.md")
+    parser.add_argument("--write", action="store_true", help="rewrite the tables in docs/reference/architectures.md")
     parser.add_argument(
         "--keep", type=Path, metavar="FOLDER", help="keep results and logs there; run only those named, or missing"
     )

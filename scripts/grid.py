@@ -1,7 +1,7 @@
 """Time the default mode's choice beside each fixed split and stock, on one GPU that plays the busiest rank.
 
 python scripts/grid.py measure cells.json    # about four minutes on an H100
-python scripts/grid.py write cells.json      # rewrites docs/grid.md
+python scripts/grid.py write cells.json      # rewrites docs/reference/grid.md
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/grid.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/reference/grid.md"
 MARKER = "<!-- The rest is written by scripts/grid.py. -->"
 COUNTS = (1, 2, 3, 8, 9)
 SECONDS_PER_FIGURE = 0.12

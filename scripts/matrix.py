@@ -1,4 +1,4 @@
-"""Run `status` and `verify` on real wheels, release by release, and rewrite the tables in docs/compatibility.md.
+"""Run `status` and `verify` on real wheels, release by release, and rewrite docs/reference/compatibility.md.
 
 Name releases to run only those; the others keep their last results, which are stored in .venvs/matrix/.
 An environment that this script makes is removed again, so it needs disk space for one at a time.
@@ -15,7 +15,11 @@ from typing import Any
 
 from environments import HOME, RELEASES, ROOT, create
 
-RESULTS, PAGE, MARK = HOME / "matrix", ROOT / "docs/compatibility.md", "<!-- scripts/matrix.py writes the rest -->\n"
+RESULTS, PAGE, MARK = (
+    HOME / "matrix",
+    ROOT / "docs/reference/compatibility.md",
+    "<!-- scripts/matrix.py writes the rest -->\n",
+)
 IN_EVERY_RUN = ("rank-check", "load-check")  # not `processes`: the stand-in forks its workers, which so have the shim
 
 

@@ -1,10 +1,10 @@
-"""Rewrite the table in docs/patches.md from the patches' declarations."""
+"""Rewrite the table in docs/reference/patches.md from the patches' declarations."""
 
 from pathlib import Path
 
 from vlm_tp_patch.integration.catalog import PATCHES
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/patches.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/reference/patches.md"
 MARK = "<!-- scripts/patch_table.py writes the rest -->\n"
 
 

@@ -1,6 +1,6 @@
 """Compare parallelize() with the unsplit model on tiny versions of timm's and Transformers' vision towers.
 
-Exits with 1 if any is wrong. docs/sweep.md describes the method.
+Exits with 1 if any is wrong. docs/reference/sweep.md describes the method.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGE = ROOT / "docs/sweep.md"
+PAGE = ROOT / "docs/reference/sweep.md"
 
 
 def main() -> int:
@@ -21,7 +21,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="of the sample")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results, with each call's shares")
     parser.add_argument("--before", type=Path, metavar="FILE", help="compare with an earlier run's JSON")
-    parser.add_argument("--write", action="store_true", help="rewrite the tables in docs/sweep.md")
+    parser.add_argument("--write", action="store_true", help="rewrite the tables in docs/reference/sweep.md")
     parser.add_argument("--time-limit", type=float, metavar="SECONDS", help="after which a silent rank counts as hung")
     options = parser.parse_args()
     if options.write and (options.only or options.sample is not None):

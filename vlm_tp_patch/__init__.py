@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from . import settings as _settings
+from .build_id import VERSION as _VERSION
 from .integration.catalog import PATCHES as _PATCHES
 from .patching.patch import Status
 from .patching.registry import registry as _registry
@@ -14,7 +15,7 @@ from .telemetry import records as _records
 from .telemetry.counters import tally as _tally
 from .telemetry.log import log as _log
 
-__version__ = "0.2.0"
+__version__ = _VERSION
 __all__ = ["Status", "install", "parallelize", "register_plan", "status", "uninstall"]
 
 

@@ -13,7 +13,7 @@ from faults import inject
 from native_models import qwen
 from outcomes import part, short_video
 
-from vlm_tp_patch.harness import environment, images, process, runners, serving
+from vlm_tp_patch.harness import environment, images, process, runners, serving, vllm_serve
 from vlm_tp_patch.harness.bench.requests import server, sides, stages, traffic
 from vlm_tp_patch.harness.cases import QWEN_IMAGE
 
@@ -77,7 +77,7 @@ def served(is_patched, tp=1, **changes):
     """Return the answers in turn and of the burst, the encoders' inputs, and the shortcuts. The cache holds 2 items."""
     args = _args(**{"mm_processor_cache_gb": 0.02, "enable_scale_out": True, **changes})
     words = [
-        server._option(name, value).replace('"', "") if type(value) is str else server._option(name, value)
+        vllm_serve._option(name, value).replace('"', "") if type(value) is str else vllm_serve._option(name, value)
         for name, value in args.items()
         if name != "model"
     ]

@@ -19,6 +19,6 @@ def begin(*packages: str) -> Callable[[str], None]:
             signal.signal(number, lambda *_: sys.exit(CANNOT_RUN))  # unwinds, which ends the child processes
     for package in packages:
         if source_path(package) is None:
-            raise ValueError(f"{package} is not installed; `pip install 'vlm-tp-patch[vllm]'` brings it")
+            raise ValueError(f"{package} is not installed; run this command in the environment that has your vLLM")
     start = time.monotonic()
     return lambda text: print(f"[{time.monotonic() - start:4.0f} s] {text}", file=sys.stderr, flush=True)

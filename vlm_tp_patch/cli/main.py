@@ -8,7 +8,8 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from .. import __version__, install
+from .. import install
+from ..build_id import build_id
 from . import deployment
 from .options import bench, plan, verify
 
@@ -53,7 +54,7 @@ def _refuse(unknown: list[str], command: str) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("vlm-tp-patch", description="Tensor-parallel fixes for VLMs in stock vLLM.")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=build_id())
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     made = {}
     for name, action, summary in (
@@ -69,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         made[name].set_defaults(action=action)
         if name in ("status", "plan", "verify", "bench"):
             made[name].add_argument("--json", action="store_true", help="print JSON")
+    made["run"].add_argument("--cpu", action="store_true", help="try `vllm serve` on the CPU stand-in, without a GPU")
     for name, options in TAKE_A_MODEL.items():
         options.add_to(made[name])
         deployment.add_to(made[name])

@@ -11,6 +11,7 @@ import sys
 import textwrap
 
 from .. import __version__, settings
+from ..build_id import build_id
 from ..harness import environment
 from ..patching import startup
 from ..patching.modules import is_untested, target_of
@@ -25,14 +26,14 @@ def command(args: argparse.Namespace) -> int:
     vllm, untested = environment.version("vllm"), is_untested()
     chosen = registry.settings
     if args.json:
-        report = {"version": __version__, "vllm": vllm, "untested": untested, "switch": switch}
+        report = {"version": __version__, "build": build_id(), "vllm": vllm, "untested": untested, "switch": switch}
         report.update(mode=chosen.mode, strict=chosen.strict)
         edits = [{"patch": edit.owner, "target": edit.target} for edit in registry.edits()]
         patches = [record._asdict() for record in records]
         print(json.dumps({**report, "settings": chosen.facts(), "patches": patches, "edits": edits}, indent=2))
     else:
         print(
-            f"vlm_tp_patch {__version__}, vLLM {vllm or 'not installed'}, mode {chosen.mode}"
+            f"vlm_tp_patch {build_id()}, vLLM {vllm or 'not installed'}, mode {chosen.mode}"
             + ", strict" * chosen.strict
         )
         if untested:
@@ -64,7 +65,7 @@ def _print_table(records: list[Status], broken: list[str]) -> None:
         start = f"{record.name:<{width}}{record.state:<13}"
         print(textwrap.fill(record.reason, 120, initial_indent=start, subsequent_indent=" " * len(start)))
     if broken:
-        print(f"\nvLLM runs without {', '.join(broken)}. For those, use a release in docs/compatibility.md.")
+        print(f"\nvLLM runs without {', '.join(broken)}. For those, use a release in docs/reference/compatibility.md.")
         print(f"To do without them and silence the warnings, set {settings.SKIP}={','.join(broken)}.")
 
 

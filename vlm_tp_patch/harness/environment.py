@@ -57,15 +57,22 @@ def gpu_count() -> int:
 
 
 def variables(on_gpu: bool = False) -> dict[str, str]:
-    env = {**os.environ, **QUIET, **{name: str(scratch() / name.lower()) for name in CACHES}}
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, **booting(), **{name: str(scratch() / name.lower()) for name in CACHES}}
     env.update(TMPDIR=str(scratch()), VLLM_RPC_BASE_PATH=str(scratch()))
     env.pop("VLLM_LOGGING_CONFIG_PATH", None)  # the cause of a crash is read from the output
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, importing vLLM takes three times as long
-    if not on_gpu:
-        env.update(CUDA_VISIBLE_DEVICES="-1", OMP_NUM_THREADS="1", TORCHDYNAMO_DISABLE="1")
-        env.update(VLLM_WORKER_MULTIPROC_METHOD="fork", VLLM_CPU_KVCACHE_SPACE="1")
-        env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind" if release() >= (0, 12) else "|".join(["all"] * 16)
-        if version("vllm"):
-            env["VLM_TP_HARNESS_CPU"] = "1"
+    return env if on_gpu else {**env, **on_the_stand_in()}
+
+
+def booting() -> dict[str, str]:
+    """Return the variables that make a new Python run the harness's sitecustomize, and keep vLLM on loopback."""
+    return {**QUIET, "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")]))}
+
+
+def on_the_stand_in() -> dict[str, str]:
+    env = {"CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+    env.update(VLLM_WORKER_MULTIPROC_METHOD="fork", VLLM_CPU_KVCACHE_SPACE="1")
+    env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind" if release() >= (0, 12) else "|".join(["all"] * 16)
+    if version("vllm"):
+        env["VLM_TP_HARNESS_CPU"] = "1"
     return env

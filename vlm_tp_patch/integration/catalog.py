@@ -1,4 +1,4 @@
-"""The declaration of every patch. `status`, docs/patches.md and the harness read this table.
+"""The declaration of every patch. `status`, docs/reference/patches.md and the harness read this table.
 
 The code of a patch is imported only when its target is.
 """

@@ -60,7 +60,9 @@ def serving(folder, model, *options, env, before=(), tp=2):
     server = Server(timeout=400)
     server.log, server.work = folder / "server.log", folder / "work"
     command = [*before, VLLM, "serve", model, *server.server_options, f"-tp={tp}", *STANDIN, *options]
-    env = variables({**env, "WORK": server.work, "VLLM_LOG_STATS_INTERVAL": "0.5"})
+    if "--cpu" in before:  # which has to bring the stand-in by itself
+        command = [*before, "vllm", "serve", model, *server.server_options, f"-tp={tp}", *options]
+    env = variables({**env, "WORK": server.work, "VLLM_LOG_STATS_INTERVAL": "0.5"}, standin="--cpu" not in before)
     with server.log.open("w") as file, started(command, env, stdout=file, stderr=file, cwd=folder) as child:
         assert server.wait_for(lambda: child.poll() is None, 400), server.log.read_text()[-8000:]
         work.begin(server.work)
@@ -131,7 +133,7 @@ def ask_smolvlm(folder, tp, *options, photographs=2):
     prompts, wanted = smolvlm_case(photographs)
     options += ("--max-model-len=1024", "--max-num-seqs=2", "--limit-mm-per-prompt.image=1")
     options += ("--mm-processor-kwargs", json.dumps(SMALL_TILES), "--skip-mm-profiling")
-    with serving(folder, smolvlm(), *options, env={"VLM_TP_PATCH": "1"}, tp=tp) as server:
+    with serving(folder, smolvlm(), *options, env={}, before=[COMMAND, "run", "--cpu", "--"], tp=tp) as server:
         answers = [server.chat([picture(p.images[0]), {"type": "text", "text": "What is this?"}]) for p in prompts]
     assert answers == [like(answer) for answer in wanted]
     return server.work

@@ -1,4 +1,4 @@
-"""A few rows of docs/architectures.md, and that its command can tell right from wrong."""
+"""A few rows of docs/reference/architectures.md, and that its command can tell right from wrong."""
 
 import os
 import sys

@@ -24,6 +24,7 @@ from vlm_tp_patch.harness.cases import CASES
         (["verify", "--junit", "pipe"], "--junit pipe can't be written"),
         (["bench", "--requests"], "needs --model"),
         (["bench", "--image", "a.png"], "need --requests"),
+        (["run", "--cpu", "--", "python", "serve.py"], "run --cpu -- vllm serve MODEL"),
         (["status", "--", "--json"], "takes no arguments"),
     ],
 )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ... import __version__
+from ...build_id import build_id
 from ...patching.edits import Edits, need
 from ...patching.modules import source_path
 from ...patching.patch import Absent
@@ -31,7 +31,7 @@ def apply(module: ModuleType, edits: Edits) -> None:
 
 
 def _with_our_facts(stock: Any) -> Any:
-    ours = repr((__version__, registry.settings.model_facts()))
+    ours = repr((build_id(), registry.settings.model_facts()))
     if isinstance(stock, dict):
         return {**stock, "vlm_tp_patch": ours}
     return hashlib.sha256((stock + ours).encode()).hexdigest()[: len(stock)]

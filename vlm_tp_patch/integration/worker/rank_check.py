@@ -10,7 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ... import __version__, settings
+from ... import settings
+from ...build_id import build_id
 from ...encoder.inspect.plans import PLANS
 from ...patching.edits import Edits, need
 from ...patching.modules import version
@@ -66,7 +67,7 @@ def _first_mismatch(store: Any, local: dict[str, str], ranks: list[int]) -> str 
 
 def _facts() -> dict[str, str]:
     facts = {
-        "vlm_tp_patch version": __version__,
+        "vlm_tp_patch version": build_id(),
         **registry.settings.rank_facts(),
         "load-check": "off" if registry.state("load-check") in (FAILED, UNSUPPORTED) else "on",
         "registered plans": repr(sorted(PLANS.items())),

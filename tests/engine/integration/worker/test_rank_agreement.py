@@ -1,6 +1,7 @@
 """Ranks that differ or fail stop with a reason; they never wait for ever."""
 
 import os
+import shutil
 import sys
 import time
 
@@ -9,12 +10,12 @@ import torch.distributed as dist
 from support import call, engine_args, reference, towers_of
 
 import vlm_tp_patch
+from vlm_tp_patch import build_id
 from vlm_tp_patch.encoder import tower
 from vlm_tp_patch.encoder.fused import patch_embed
 from vlm_tp_patch.harness import RunFailed, compare_logprobs, model_level, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.ranks import on_ranks
-from vlm_tp_patch.integration.worker import rank_check
 
 CASE = "deepseek-vl2"
 
@@ -27,8 +28,13 @@ def without_the_shim():
     vlm_tp_patch.uninstall()
 
 
-def another_version():
-    rank_check.__version__ = "9.9"
+def another_build():
+    """The same version, with one line more in one module."""
+    copy = shutil.copytree(os.path.dirname(vlm_tp_patch.__file__), f"{os.environ['TMPDIR']}/build-{os.getpid()}")
+    with open(f"{copy}/settings.py", "a") as file:
+        file.write("# changed\n")
+    build_id.__file__ = f"{copy}/build_id.py"
+    build_id.build_id.cache_clear()
 
 
 def another_mode():
@@ -64,7 +70,7 @@ def _start_with_an_odd_worker(args, change, rank):
     [
         pytest.param(without_the_shim, 1, "rank 0 runs vlm_tp_patch, but rank 1 does not", marks=pytest.mark.slow),
         (without_the_shim, 0, "rank 1 runs vlm_tp_patch, but rank 0 does not"),
-        (another_version, 1, "ranks differ in vlm_tp_patch version"),
+        (another_build, 1, "ranks differ in vlm_tp_patch version"),
         (another_mode, 0, "ranks differ in VLM_TP_PATCH_MODE"),
         (another_timm, 1, "ranks differ in timm version"),
     ],

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.metadata
-import json
+import importlib
 import os
 import secrets
 import sys
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 from .... import settings
 from ....patching.modules import source_path
 from ....preprocess import cores
-from ... import causes, environment, process, runners, serving
+from ... import causes, environment, process, serving, vllm_serve
 from . import stages
 from .session import Session
 from .sides import Side
@@ -114,10 +113,4 @@ def prepare_process() -> None:
 
 def _serve(model: str, words: Sequence[str]) -> None:
     prepare_process()
-    defaults = [_option(name, value) for name, value in runners.engine_defaults().items()]
-    sys.argv = ["vllm", "serve", model, *defaults, *words]
-    next(entry for entry in importlib.metadata.distribution("vllm").entry_points if entry.name == "vllm").load()()
-
-
-def _option(name: str, value: Any) -> str:
-    return f"--{name.replace('_', '-')}" + ("" if value is True else f"={json.dumps(value)}")
+    vllm_serve.serve(model, words)
