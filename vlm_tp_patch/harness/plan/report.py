@@ -30,9 +30,10 @@ def text(plan: dict[str, Any]) -> str:
     ]
     lines += [table(("", "starts", "weights/rank, MB", "TP sizes that work"), cells), ""]
     lines += [f"{side} does not start: {result['cause']}" for side, result in sides.items() if not result["starts"]]
-    lines += [f"{name}: {action}" for name, action in plan["patches"].items()]
-    if plan["padding"]:
-        lines.append(f"{Padded(plan['tp'], **plan['padding']).cost()}.")
+    for name, action in plan["patches"].items():
+        lines.append(f"{name}: {action}")
+        if name == "head-padding" and plan["padding"]:
+            lines.append(f"  {Padded(plan['tp'], **plan['padding']).cost()}.")
     if plan["why_unsplit"]:
         lines.append(f"{'No tower is split' if plan['patches'] else 'Nothing to do'}, because {plan['why_unsplit']}.")
     for tower in plan["towers"]:
