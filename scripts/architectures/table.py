@@ -34,7 +34,8 @@ def rewrite(page: Path, results: list[Result], mode: str) -> None:
         groups: dict[tuple, list[str]] = {}
         for result in results:
             if result.verdict == verdict:
-                cells = (_shares(result), _cell(result.remarks))[verdict in (WRONG, NOT_TRIED) :]
+                remarks = result.remarks.partition(": ")[0] if verdict == NOT_TRIED else result.remarks
+                cells = (_shares(result), _cell(remarks))[verdict in (WRONG, NOT_TRIED) :]
                 groups.setdefault(cells, []).append(short(result.name))
         if groups:
             header = ["Architectures", *(["Why"] if verdict in (WRONG, NOT_TRIED) else ["Busiest rank", "Remarks"])]
@@ -48,6 +49,6 @@ def _shares(result: Result) -> str:
 
 
 def _cell(text: str) -> str:
-    """Without the inputs and temporary paths that errors quote."""
-    text = re.sub(r" on data=[^;]*| \[type=[^;]*|'/\S+'", "", text)
+    """Without the exceptions behind what was not tried, which the command prints."""
+    text = re.sub(r"(not tried with [^:]*):[^;]*", r"\1", text)
     return text.replace("|", "\\|").replace("<", "&lt;")
