@@ -90,6 +90,7 @@ def quantized_experts(scheme, width, changes):
 
 
 MOE = heads(32, 4, moe_intermediate_size=160)
+SHARED_EXPERT = {**own_models.EXPERTS, "shared_expert_intermediate_size": 101}
 HYBRID = heads(24, 4, head_dim=128, linear_num_key_heads=16, linear_num_value_heads=48, **WIDE_LINEAR_HEADS)
 HYBRID_CHANGES = "key heads 16 to 18, linear-attention value heads 48 to 54"
 MODELS = {
@@ -144,6 +145,14 @@ MODELS = {
         2,
         "query heads 3 to 4, expert width 75 to 80",
     ),
+    "a shared expert on the Transformers backend": text_only(
+        "Qwen2Moe",
+        heads(3, 1, hidden_size=192, **SHARED_EXPERT),
+        2,
+        "query heads 3 to 4, shared expert width 101 to 112",
+    ),
+    "dropout in attention": text_only("SeedOss", heads(3, 1, head_dim=64), 2, "query heads 3 to 4."),
+    "a constructor that reads a tensor": text_only("Apertus", heads(3, 1, hidden_size=192), 2, "query heads 3 to 4."),
     "interleaved linear attention": text_only(
         "Qwen3Next",
         heads(2, 2, head_dim=64, layer_types=["linear_attention", "full_attention"], **own_models.EXPERTS)

@@ -222,7 +222,7 @@ PATCHES = (
         "head-padding-build",
         _MODEL_BUILD,
         f"{_HERE}.padding.build:apply",
-        fault="As for head-padding.",
+        fault="As for head-padding. On the Transformers backend, an unsharded shared expert counts once for each rank.",
         remedy="builds the language model with those heads and zero columns, and pads its weights as they load",
     ),
     Patch(

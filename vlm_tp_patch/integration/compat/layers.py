@@ -81,5 +81,17 @@ def cuts_a_group(layer: torch.nn.Module) -> bool:
     return bool(group and group > 0 and inputs and inputs != lookup(layer, "input_size") and inputs % group)
 
 
+def sums_a_whole_shared_expert(layer: torch.nn.Module) -> bool:
+    """Return whether this layer of experts adds up the ranks' outputs of a shared expert that each computes in full.
+
+    The Transformers backend replicates an MLP whose width TP does not divide, and so counts it once for each rank.
+    """
+    shared = lookup(layer, "_shared_experts._layer")
+    if type(shared).__name__ != "SharedExpertMLP" or ".models.transformers." not in type(shared).__module__:
+        return False
+    is_partial = any(hasattr(part, "input_is_parallel") and not part.reduce_results for part in shared.modules())
+    return not is_partial and not lookup(layer, "moe_config.is_sequence_parallel")
+
+
 def is_timm_model(module: torch.nn.Module) -> bool:
     return type(module).__module__.startswith("timm.") and hasattr(type(module), "forward_features")

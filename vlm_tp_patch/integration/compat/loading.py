@@ -40,10 +40,10 @@ def count_as_compiled(edits: Edits) -> None:
 
 
 def keep_scalars_readable(edits: Edits) -> None:
-    """Keep on the CPU what constructors read back: drop-path rates from `linspace`, and lengths in 0-d tensors."""
+    """Keep on the CPU what constructors read back: drop-path rates from `linspace`, and numbers in 0-d tensors."""
 
     def tensor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_number = len(args) == 1 and isinstance(args[0], int)
+        is_number = len(args) == 1 and isinstance(args[0], (int, float))
         return original(*args, **{"device": "cpu", **kwargs} if is_number else kwargs)
 
     edits.wrap(torch, "linspace", lambda original, *args, **kwargs: original(*args, **{"device": "cpu", **kwargs}))

@@ -45,7 +45,7 @@ def of(model: nn.Module, config: VllmConfigView, world_size: int, notes: Mapping
         if registry.state(patch.name) == APPLIED:
             actions[patch.name] = [patch.remedy]
     if _is_multimodal(model) and thread_count.is_switched_on():
-        actions[thread_count.PATCH] = ["prepares images on spare cores"]
+        actions[thread_count.PATCH] = ["preprocesses images on the GPU or on spare cores, where it can"]
 
     remarks = [text for name, texts in notes.items() if name not in actions for text in texts]
     return ModelBuilt(

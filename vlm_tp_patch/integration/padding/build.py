@@ -115,7 +115,7 @@ class _Builder:
         model = None
         try:
             model = construct()
-            trial.check_groups(model)
+            trial.check_shards(model, self.size)
             return model
         except fault.SHAPE_ERRORS as error:
             is_in_a_layer = model is not None or fault.is_in_a_constructor(error)

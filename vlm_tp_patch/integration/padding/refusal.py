@@ -82,6 +82,7 @@ def widths_at_fault(model_config: Any, size: int, changes: counts.Changes) -> li
 
 
 def does_not_divide(size: int, faults: list[str]) -> str:
+    faults = list(dict.fromkeys(faults))  # a config may hold one count under two names
     listed = " or ".join(filter(None, [", ".join(faults[:-1]), faults[-1]]))
     return f"TP={size} does not divide the language model's {listed}"
 

@@ -18,7 +18,7 @@ from ...patching.registry import registry
 from ..compat import tower_marks
 from ..compat.collectives import pretended_group, single_rank_group
 from ..compat.introspection import arguments, lookup
-from ..compat.layers import cuts_a_group
+from ..compat.layers import cuts_a_group, sums_a_whole_shared_expert
 from ..compat.loading import keep_scalars_readable
 from ..model_build import rebuild
 from ..model_build.stages import ModelBuild, without_stages
@@ -39,22 +39,25 @@ def on_meta(build: ModelBuild, changes: Changes, size: int = 1, quantized: bool 
     parts = {name: _replace(copy.copy(build.config.get(name)), **fields) for name, fields in changed.items()}
     parts["quant_config"] = copy.deepcopy(build.config.get("quant_config")) if quantized else None
     with _isolated(), pretended_group(size), building_padded(build, model_config, changes, towers_on_one_rank=True):
-        return build.with_configs(model_config=model_config, **parts).call_vllm()
+        return build.with_configs(model_config=model_config, **parts).call_vllm().eval()
 
 
 def failure(build: ModelBuild, changes: Changes, size: int) -> Exception | None:
     """Return why the model can't be built for `size` ranks with these counts, if it can't."""
     try:
-        check_groups(on_meta(build, changes, size))
+        check_shards(on_meta(build, changes, size), size)
     except Exception as error:
         return error
     return None
 
 
-def check_groups(model: nn.Module) -> None:
+def check_shards(model: nn.Module, size: int) -> None:
+    """Raise for what vLLM builds without an error, but computes wrongly on `size` ranks."""
     for name, layer in model.named_modules():
         if cuts_a_group(layer):
             raise ValueError(f"a rank would get part of a quantization group of {name}")
+        if size > 1 and sums_a_whole_shared_expert(layer):
+            raise ValueError(f"the shared expert of {name} is not sharded, and would count {size} times")
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from padded_models import MODELS
+from padded_models import MODELS, SHARED_EXPERT, heads, text_only
 from quantized import use_plain_kernels
 from support import OFF
 
@@ -37,3 +37,14 @@ def test_the_tokens_are_those_of_one_rank(name, tmp_path):
     with pytest.raises(RunFailed) as failure:  # with vLLM's data mode, no tower is to blame
         process.call(_generate, model, {**args, "mm_encoder_tp_mode": "data"}, env={**ENV, **OFF}, timeout=200)
     assert re.search(r"divisible|assert .*%|shape .* is invalid", failure.value.log) and not failure.value.hung
+
+
+def test_a_shared_expert_that_stock_counts_once_for_each_rank(tmp_path):
+    model = text_only("Qwen2Moe", heads(2, 2, **SHARED_EXPERT), 2, ": shared expert width 101 to 112.")
+    args, wanted = process.call(_save_and_generate, model, tmp_path, env={**ENV, **OFF}, timeout=200).value
+    args = {**args, "tensor_parallel_size": model.tp}
+    patched, stock = (process.call(_generate, model, args, env=env, timeout=200) for env in (ENV, {**ENV, **OFF}))
+    compare_logprobs(wanted, patched.value)
+    assert model.changes in patched.log
+    with pytest.raises(AssertionError):
+        compare_logprobs(wanted, stock.value, 0.05)
