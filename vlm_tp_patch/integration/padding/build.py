@@ -108,7 +108,8 @@ class _Builder:
         except Unsupported:
             raise
         except Exception as error:
-            raise Unsupported(f"it can't be built to find what to pad ({summary_of(error)[:200]})") from error
+            text = summary_of(error) if str(error) else fault.locate(error, 1)
+            raise Unsupported(f"it can't be built to find what to pad ({text[:200]})") from error
 
     def _attempt(self, construct: Callable[[], nn.Module], changes: Changes) -> nn.Module:
         """Return `construct()`. Raise _ShardingFault if it fails as it would on every rank, for want of padding."""
@@ -127,5 +128,7 @@ class _Builder:
             return model  # it is a tower's group, which padding is not for
 
     def _sizes_that_work(self) -> list[int]:
+        if trial.failure(self.build, {}, 1):  # some constructors can't run on the meta device
+            return refusal.sizes_that_divide(self.build.model_config)
         sizes = (size for size in refusal.LISTED_SIZES if not refusal.heads_at_fault(self.build.model_config, size))
         return [size for size in sizes if size == 1 or size != self.size and not trial.failure(self.build, {}, size)]

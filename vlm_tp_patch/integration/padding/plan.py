@@ -47,6 +47,8 @@ def with_widths(build: ModelBuild, head_changes: Changes, size: int) -> Changes:
 def make(build: ModelBuild, changes: Changes, size: int, device: torch.device) -> Plan:
     """Return the validated plan for these changes, or raise Unsupported."""
     original, padded = trial.on_meta(build, {}), trial.on_meta(build, changes)
+    if any(layout.is_experts(m) and not hasattr(m, "hidden_size") for m in original.modules()):
+        raise Unsupported("experts on this old vLLM drop the columns that TP does not divide, without an error")
     paddings = layout.read(original, padded)
     layers = {path: original.get_submodule(path) for name in paddings for path in [name.rpartition(".")[0]]}
     group = quantization.group_size(build.model_config)

@@ -12,6 +12,8 @@ STATE_SPACE = heads(2, 2, mamba_n_heads=3, mamba_d_head=64, mamba_d_ssm=192, mam
 IN_A_WORKER = {
     "Olmo2": (NINE_HEADS, "9 query heads or 3 KV heads", "changed the output of model.layers.*.self_attn", "1, 3."),
     "GptOss": (NINE_HEADS | {"num_local_experts": 4}, "9 query heads", "sinks", "1, 3."),
+    "Bloom": (heads(3, 3, hidden_size=192, intermediate_size=768), "3 query heads", "can't be built", "1, 3."),
+    "Falcon": (heads(3, 3, hidden_size=192), "3 query heads", "(FalconAttention): assert", "1, 3."),
     "FalconH1": (STATE_SPACE, "mamba_n_heads=3", "it pads only", "1."),
 }
 
@@ -45,6 +47,16 @@ def test_every_rank_refuses_what_its_layers_rule_out(tmp_path):
         for message in messages:
             assert message.startswith(f"{tmp_path / kind} does not start: TP=2 does not divide")
             assert count in message and reason in message and message.endswith(f"fit its counts: {sizes}"), message
+
+
+def _mixtral_in_workers(folder):
+    return on_ranks(2, _refusal, _load, _without_weights(folder, "Mixtral", NINE_HEADS | {"intermediate_size": 99}))
+
+
+@pytest.mark.vllm("0.5.4")
+def test_experts_that_would_lose_columns_are_refused(tmp_path):
+    for message in process.call(_mixtral_in_workers, tmp_path).value:
+        assert "drop the columns" in message and message.endswith("fit its counts: 1, 3, 9."), message
 
 
 def _in_the_configuration(folder):
