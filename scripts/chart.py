@@ -7,6 +7,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 STAGES = {"decoding": "0.45", "preparation": "tab:orange", "prefill": "tab:blue", "queue": "0.8", "other": "0.8"}
+LABELS = {"decoding": "image decoding", "preparation": "preprocessing", "prefill": "encoder and prefill"}
 SIDES = {"stock": "stock", "patched": "patched", "best-flags": "stock with flags"}  # a row need not have the last
 
 results = [json.loads(Path(file).read_text(encoding="utf-8")) for file in sys.argv[1:]]
@@ -18,7 +19,7 @@ for place, (_, row) in enumerate(rows):
         offset, end, stages = 0.28 * (number - 1), 0, row[side]["stages_ms"]
         for stage, colour in STAGES.items():
             width = 100 * stages.get(stage, 0) / sum(row["stock"]["stages_ms"].values())
-            label = stage if (place, side) == (0, "stock") and stage != "queue" else None
+            label = LABELS.get(stage, stage) if (place, side) == (0, "stock") and stage != "queue" else None
             panel.barh(place + offset, width, 0.25, end, color=colour, label=label)
             end += width
         text = f"{SIDES[side]}, {row[side]['first_token_ms']:.0f} ms"

@@ -70,6 +70,7 @@ def summary(report: Report) -> list[str]:
         first = f"  {verdicts:<30} "
         indents = {"initial_indent": first, "subsequent_indent": " " * len(first)}
         lines += textwrap.wrap(", ".join(names), 120, **indents, break_on_hyphens=False)
+    lines.append("A case is run in each mode. own-* are vLLM's own encoders; the others are timm's or Transformers'.")
     lines += [*report["errors"], *(f"{file} differs from its wheel" for file in report["changed_files"])]
     return [*lines, f"{sum(row['holds'] for row in report['rows'])} of {len(report['rows'])} patched runs are right."]
 
@@ -81,6 +82,8 @@ def main(python: Path, words: list[str]) -> int:
     print("", *lines, "", *summary(cases), sep="\n")
     if cases["exit_code"]:
         print(f"For the causes, run {python.with_name('vlm-tp-patch')} verify --case NAME")
+    else:
+        print("To serve a model, go on with docs/deploying.md.")
     return 1 if 1 in (code, cases["exit_code"]) else max(code, cases["exit_code"])
 
 

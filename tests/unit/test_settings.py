@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -72,4 +73,5 @@ def test_status_shows_every_setting():
     assert json.loads(output(COMMAND, "status", "--json", env=env))["settings"] == facts
     text = output(COMMAND, "status", env=env)
     assert "concurrent-preprocessing-offline  " in text  # the longest name
+    assert re.fullmatch(r"Of (\d+) patches: \1 skipped\.", text.splitlines()[-1])
     assert all(f"{variable}={value}" in text for variable, value in facts.items())

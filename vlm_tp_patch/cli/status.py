@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import textwrap
+from collections import Counter
 
 from .. import __version__, settings
 from ..build_id import build_id
@@ -64,8 +65,10 @@ def _print_table(records: list[Status], broken: list[str]) -> None:
     for record in sorted(records, key=lambda record: record.state):
         start = f"{record.name:<{width}}{record.state:<13}"
         print(textwrap.fill(record.reason, 120, initial_indent=start, subsequent_indent=" " * len(start)))
+    totals = Counter(record.state for record in records)
+    print(f"\nOf {len(records)} patches: " + ", ".join(f"{totals[state]} {state}" for state in sorted(totals)) + ".")
     if broken:
-        print(f"\nvLLM runs without {', '.join(broken)}. For those, use a release in docs/reference/compatibility.md.")
+        print(f"vLLM runs without {', '.join(broken)}. For those, use a release in docs/reference/compatibility.md.")
         print(f"To do without them and silence the warnings, set {settings.SKIP}={','.join(broken)}.")
 
 

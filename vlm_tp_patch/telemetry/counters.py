@@ -28,6 +28,7 @@ _NOT_PARALLEL_LABELS = {
     records.ONE_ITEM: "one_item",
     records.NO_ITEM: "no_item",
     records.TOO_SLOW: "not_faster",
+    records.FIRST_CALL: "first_call",
 }
 _SHORTCUTS_OF_SPLIT = {
     records.DATA_PARALLEL: (shortcuts.DATA_PARALLEL,),

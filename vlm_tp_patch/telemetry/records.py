@@ -13,6 +13,7 @@ MIXED = "mixed"  # some items sequence-parallel, and the others data-parallel
 # Why a call is not split, where nothing has failed.
 ONE_RANK, ONE_ITEM, NO_ITEM = "it has one rank", "it has one item", "it has no item"
 TOO_SLOW = "splitting it would take longer"
+FIRST_CALL = "the first call of each modality runs as on stock, to measure the encoder"
 # How the consequence of a Fallback ends.
 RUNS_UNSPLIT, NO_SEQUENCE_PARALLELISM, NO_GRAPHS = (
     "runs unsplit",

@@ -18,6 +18,7 @@ import work
 from support import COMMAND, OFF, SMALL_TILES, call, reference, smolvlm, smolvlm_case, started, variables
 
 from vlm_tp_patch import __version__
+from vlm_tp_patch.build_id import build_id
 from vlm_tp_patch.harness import Prompt, process, runners
 from vlm_tp_patch.harness.cases import CASES
 from vlm_tp_patch.harness.images import pattern
@@ -104,7 +105,7 @@ def test_deepseek_vl2(mode, tmp_path):
     shortcut = "data_parallel" if mode == "data" else "tensor_parallel"
     assert counts["shortcut_calls_total", shortcut] > 0 and counts["shortcut_calls_total", "fused_kernels"] > 0
     assert counts["preparations_total", "one"] == 3 and counts["encoder_seconds_total",] > 0
-    assert [{__version__, "weights"} <= set(key) for key in before if key[0] == "info"] == [True]
+    assert [{__version__, build_id(), "weights"} <= set(key) for key in before if key[0] == "info"] == [True]
     assert answers == [like(answer) for answer in reference(case.name)]
     work.assert_divided(server.work, case.name, mode)
     assert "mm-encoder-tp-mode data" not in server.log.read_text()

@@ -5,7 +5,7 @@ import sys
 from support import run
 
 from vlm_tp_patch.telemetry.counters import METRICS, Counters
-from vlm_tp_patch.telemetry.records import ONE_ITEM, CallRecord, Fallback, GaveUp
+from vlm_tp_patch.telemetry.records import FIRST_CALL, ONE_ITEM, CallRecord, Fallback, GaveUp
 
 SAY = "from vlm_tp_patch.telemetry.log import log; log().info('quiet'); log().error('loud')"
 
@@ -34,14 +34,16 @@ def test_labels_hold_no_text_of_a_record_and_each_count_is_handed_over_once():
         tally.add(CallRecord(f"tower {number}", "forward", "none", 1, 1, f"KeyError: secret {number}"))
         tally.add(Fallback("a patch", "tower", f"method{number} runs unsplit", f"secret {number}"))
     tally.add(CallRecord("tower", "forward", "none", 1, 1, ONE_ITEM))
+    tally.add(CallRecord("tower", "forward", "none", 2, 2, FIRST_CALL))
     tally.add(GaveUp("a patch", "failed", "secret"))
     counts = tally.take()
     assert sorted(counts) == [
-        ("encoder_calls", ("none",), 101),
-        ("encoder_items", ("none",), 101),
+        ("encoder_calls", ("none",), 102),
+        ("encoder_items", ("none",), 103),
         ("fallbacks", ("patch_failed",), 1),
         ("fallbacks", ("runs_whole",), 100),
         ("undivided_calls", ("fallback",), 100),
+        ("undivided_calls", ("first_call",), 1),
         ("undivided_calls", ("one_item",), 1),
     ]
     assert all(len(labels) == len(METRICS[name][0]) for name, labels, _ in counts) and tally.take() == []

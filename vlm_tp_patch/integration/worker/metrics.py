@@ -16,6 +16,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ... import __version__
+from ...build_id import build_id
 from ...patching.edits import Edits, need
 from ...patching.patch import Absent
 from ...patching.registry import registry
@@ -108,8 +109,8 @@ def _metrics() -> dict[str, Any]:
     from prometheus_client import Counter, Gauge
 
     facts = {name.removeprefix("VLM_TP_PATCH").strip("_").lower(): v for name, v in registry.settings.facts().items()}
-    facts = {"version": __version__, **{name: value for name, value in facts.items() if name}}
-    info = Gauge(f"{PREFIX}info", "The version and the settings", list(facts), multiprocess_mode="max")
+    facts = {"version": __version__, "build": build_id(), **{name: value for name, value in facts.items() if name}}
+    info = Gauge(f"{PREFIX}info", "The version, the build and the settings", list(facts), multiprocess_mode="max")
     info.labels(**facts).set(1)
     return {"info": info, **{name: Counter(PREFIX + name, text, labels) for name, (labels, text) in METRICS.items()}}
 

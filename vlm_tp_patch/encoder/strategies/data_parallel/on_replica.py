@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ....distributed.sync import Retry, Unsupported, all_gather_values, cause, run_or_fall_back
+from ....telemetry.records import FIRST_CALL
 from ...batch import Batch
 from ...cuda_graph.pause import paused
 from ...replica import Replica
@@ -35,7 +36,7 @@ class OnReplica:
         if self.lacks_memory and batch.device.type != "cpu":
             raise not_applicable(self.lacks_memory)
         if batch.cost_key not in self.state.cost_models.profiled:
-            raise not_applicable("the cost model is learnt from the first call of each modality")
+            raise not_applicable(FIRST_CALL)
         if (calls := self._calls_since_mismatch) is not None:  # it may be down to dummy weights, soon to be replaced
             self._calls_since_mismatch = calls + 1
             if calls < FIRST_RECHECKS or calls % RECHECK_EVERY == 0:

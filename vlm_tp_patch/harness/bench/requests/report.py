@@ -95,9 +95,10 @@ def _filled(cells: Sequence[Sequence[str]]) -> list[Sequence[str]]:
 
 
 def _method(result: dict[str, Any]) -> Iterator[str]:
-    if result["rounds"] == 1:
+    has_ratios = any(row.get("ratios") for row in result["rows"])
+    if has_ratios and result["rounds"] == 1:
         yield "Above 1x is faster. One round shows no spread, so any ratio may be noise."
-    else:
+    elif has_ratios:
         yield f"Above 1x is faster. In brackets: the 95% interval from {result['rounds']} rounds; noise if it holds 1."
     yield "In a round, a time is the requests' median, and a stage is their mean."
     if result["basis"] == "projected":
