@@ -43,9 +43,15 @@ STOCK = {
         **dict.fromkeys(["llava-3-heads", "internvl", "pixtral"], ("crashes", "")),
         **dict.fromkeys(["own-llava", "own-qwen2.5-vl", "own-qwen3-vl"], ("right", "")),
         **dict.fromkeys(["own-gemma3", "own-internvl", "own-qwen2-audio"], ("right", "")),
+        **dict.fromkeys(["own-qwen3-vl-moe", "own-qwen3.5"], ("right", "")),
     },
 }.get(environment.version("vllm"), {})
-SLOW = [name for name in ("own-qwen3-vl-moe", "own-qwen3.5") if not CASES[name].obstacle()]
+# CI runs these on another release, or has a case that covers the same patches.
+SLOW = {
+    "0.5.4": ["chameleon-1-kv-head", "chameleon-dtype"],
+    "0.9.2": ["chameleon", "medusa", "llava-onevision"],
+    "0.36.0": ["own-qwen3-vl-moe", "own-qwen3.5"],
+}.get(environment.version("vllm"), [])
 # The command, without the cases that are too slow for CI.
 WITHOUT_SLOW = f"""
 from vlm_tp_patch.cli.main import main
@@ -62,7 +68,7 @@ def default_run():
     home = environment.scratch() / "home"
     home.mkdir(exist_ok=True)
     env = {"HOME": home, "XDG_CACHE_HOME": None, "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-c", WITHOUT_SLOW] if SLOW else [COMMAND]
+    command = sys.executable, "-c", WITHOUT_SLOW
     done = run(*command, "verify", "--json", "--junit", home / "reports/junit.xml", env=env, timeout=850)
     return done, json.loads(done.stdout), home
 
@@ -72,10 +78,19 @@ def result():
     return default_run()
 
 
-@pytest.mark.parametrize("case", STOCK)
-def test_case(case, result):
-    rows = [row for row in result[1]["rows"] if row["case"] == case]
-    assert rows, result[1]["errors"]
+@functools.cache
+def report_with(case):
+    return json.loads(output(COMMAND, "verify", "--case", case, "--json")) if case in SLOW else default_run()[1]
+
+
+def with_marks(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in names]
+
+
+@pytest.mark.parametrize("case", with_marks(STOCK))
+def test_case(case):
+    rows = [row for row in report_with(case)["rows"] if row["case"] == case]
+    assert rows, report_with(case)["errors"]
     for row in rows:
         assert row["patched"]["verdict"] == "right", row["patched"]
         assert row["stock"]["verdict"] in STOCK[case][0] and STOCK[case][1] in row["stock"]["detail"], row["stock"]
@@ -89,17 +104,17 @@ def test_case(case, result):
 def test_reports(result):
     done, report, home = result
     assert done.returncode == report["exit_code"] == 0 and report["changed_files"] == []
-    assert {row["case"] for row in report["rows"]} == set(STOCK) and "patched" in done.stderr
+    assert {row["case"] for row in report["rows"]} == STOCK.keys() - SLOW and "patched" in done.stderr
     suite = ElementTree.parse(home / "reports/junit.xml").getroot()
     assert (suite.get("tests"), suite.get("failures")) == (str(len(report["rows"]) + 1), "0")
-    assert report["fails_at_tp_1"] == [] and set(report["not_applicable"]) == set(CASES) - {*STOCK, *SLOW}
+    assert report["fails_at_tp_1"] == [] and set(report["not_applicable"]) == set(CASES) - set(STOCK)
     assert list(home.glob(".*/vllm")) == []  # the user's caches are left alone
 
 
 def test_the_list_names_the_cases_that_run_by_default():
     cases = json.loads(output(COMMAND, "verify", "--list", "--json"))["cases"]
-    assert {case["name"] for case in cases if case["applies"] and case["by_default"]} == {*STOCK, *SLOW}
+    assert {case["name"] for case in cases if case["applies"] and case["by_default"]} == set(STOCK)
 
 
 def test_checkpoints_are_built_once_for_the_whole_run(result):
-    assert all((environment.checkpoints() / case).is_dir() for case in STOCK)
+    assert all((environment.checkpoints() / case).is_dir() for case in STOCK.keys() - SLOW)

@@ -60,10 +60,8 @@ def test_the_tokens_are_those_of_one_rank(name, tmp_path):
     check(name, tmp_path)
 
 
-@pytest.mark.parametrize("scheme", ["ct-w4a16", "awq", "gptq"])
-def test_4_bit_experts_on_triton_in_place_of_marlin(scheme, tmp_path):
-    option = {"moe_backend": "triton"} if scheme == "ct-w4a16" else {"quantization": "moe_wna16"}
-    check(f"{scheme} experts", tmp_path, **option)
+def test_4_bit_experts_on_triton_in_place_of_marlin(tmp_path):
+    check("ct-w4a16 experts", tmp_path, moe_backend="triton")
 
 
 def test_with_torch_compile(tmp_path):

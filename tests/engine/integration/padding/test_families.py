@@ -48,3 +48,14 @@ def test_a_shared_expert_that_stock_counts_once_for_each_rank(tmp_path):
     assert model.changes in patched.log
     with pytest.raises(AssertionError):
         compare_logprobs(wanted, stock.value, 0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl-moe", "a shared expert on the Transformers backend"])
+def test_compiled(name, tmp_path):
+    model = MODELS[name]
+    args, wanted = process.call(_save_and_generate, model, tmp_path, env={**ENV, **OFF}, timeout=200).value
+    args = {**args, "tensor_parallel_size": model.tp, "enforce_eager": False, "compilation_config": {"mode": 3}}
+    finished = process.call(_generate, model, args, env={**ENV, "TORCHDYNAMO_DISABLE": "0"}, timeout=600)
+    compare_logprobs(wanted, finished.value)
+    assert model.changes in finished.log and "saved AOT compiled function" in finished.log
