@@ -38,6 +38,8 @@ PYDANTIC_ITEM = re.compile(
     r"^(?:(\S+)\n)?  (?:Value error, |Assertion failed, )?(\S(?s:.*?)) \[type=(\w+), input_value=(.*), input_type=.*\]",
     re.MULTILINE,
 )
+# Padding's refusal. All workers raise it at once, so on old releases their tracebacks are interleaved past reading.
+REFUSAL = re.compile(r"Refusal: .*? does not start: .*? fit its counts: [\d, ]+\.")
 SILENT_DEATH = "a process of the engine ended without an error, as when the system kills it for lack of memory"
 
 
@@ -63,6 +65,8 @@ def explain(raised: str, log: str) -> str:
 
     if refusal := _usage_error(lines):
         return refusal
+    if refused := REFUSAL.search(log):
+        return refused[0]
     for error in real:
         if error.level == "CRITICAL" or FATAL.search(error.intro):
             return _describe(error)

@@ -16,7 +16,7 @@ from PIL import Image
 from support import COMMAND, OFF, call, engine_args, eventually, reference, run, started, variables
 
 from vlm_tp_patch.cli.main import main
-from vlm_tp_patch.harness import RunFailed, VllmRunner, compare_logprobs, images, runners
+from vlm_tp_patch.harness import RunFailed, VllmRunner, compare_logprobs, images, process, runners
 from vlm_tp_patch.harness.cases import CASES
 
 CASE = "llava-3-heads"
@@ -87,8 +87,23 @@ def test_text_alone_divides_no_tower_though_the_engines_start_does():
 @pytest.mark.vllm("0.5.4")
 def test_a_size_that_can_not_work_is_no_regression(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
-    done = verify("--model", tmp_path, "--tp", "5")
-    assert done.returncode == 2 and "TP=5 can't work: Total number of attention heads" in done.stderr.splitlines()[0]
+    done = verify("--model", tmp_path, "--tp", "5", "--", "--enable-lora")
+    assert done.returncode == 2 and re.search("TP=5 can't work: .* 12 query heads", done.stderr.splitlines()[0])
+
+
+def _save_gpt2(folder):
+    from padded_models import decoder
+
+    decoder("GPT2", folder, hidden_size=192, num_attention_heads=3, num_key_value_heads=3)
+
+
+@pytest.mark.vllm("0.5.4")
+def test_nor_is_a_size_that_the_workers_refuse(tmp_path):
+    process.call(_save_gpt2, tmp_path)
+    done = verify("--model", tmp_path, "--tp", "2", "--prompt", "Once upon a time")
+    assert done.returncode == 2 and re.search("TP=2 can't work: .* 3 query heads.* counts: 1, 3", done.stderr), (
+        done.stderr
+    )
 
 
 def test_the_log_goes_where_vllms_does(tmp_path):

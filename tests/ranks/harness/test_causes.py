@@ -92,3 +92,14 @@ def test_a_signal_or_an_exit_code_is_named():
     assert causes.cause(failure_of(_after_harmless_errors, _killed)).startswith("the process was killed by SIGKILL")
     assert causes.cause(failure_of(os._exit, 3)) == "the process exited with code 3"
     assert "rank 0: it died; its process was killed by SIGKILL" in causes.cause(failure_of(on_ranks, 1, _killed))
+
+
+def test_a_refusal_is_found_among_interleaved_tracebacks():
+    refusal = "Refusal: m does not start: TP=3 does not divide its 8 query heads. These TP sizes fit its counts: 1, 2."
+    log = f"""(VllmWorker rank=0 pid=1) (VllmWorker rank=2 pid=3) ERROR 12-31 20:40:46 [executor.py:4]     raise it
+ERROR 12-31 20:40:46 [executor.py:4] vlm_tp_patch.integration.padding.refusal.{refusal}
+Traceback (most recent call last):
+  File "core.py", line 1, in start
+RuntimeError: Engine core initialization failed. See root cause above.
+"""
+    assert causes.in_log(log) == refusal

@@ -11,7 +11,7 @@ from ... import settings
 from ...patching.registry import registry
 from .. import environment, model_level, process, runners
 from ..cases import Case
-from ..causes import cause
+from ..causes import REFUSAL, cause
 from . import exercised, judge
 from .exercised import Exercised
 from .judge import CRASHES, HANGS, NOT_SPLIT, RIGHT, WRONG, Outcome
@@ -171,6 +171,8 @@ class Comparison:
         if _alike(alone, *subjects):
             reason = f"stock fails on it at TP=1 too: {alone.detail}"
             raise CannotRun(f"{self.name}: {reason}") if self.is_users else NotApplicable(reason)
+        if self.is_users and all(REFUSAL.search(each.detail) for each in subjects):
+            raise CannotRun(f"TP={self.tp} can't work: {subjects[0].detail.partition('Refusal: ')[2]}")
         if self.is_users and runs.patched and _alike(stock, *subjects):
             raise CannotRun(f"{self.name}: TP={self.tp} works neither as stock nor with the shim: {stock.detail}")
 
