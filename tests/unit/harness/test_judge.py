@@ -71,6 +71,9 @@ def test_a_crash_is_excused_only_if_stock_has_the_same_at_tp_1():
     crash = RunFailed("KeyError: 'a'", "")
     with pytest.raises(NotApplicable):
         rows_of(crash, crash, crash)
+    printed = RunFailed("AttributeError: no 'a'. Did you mean: 'b'?", "")  # as read from a worker's traceback
+    with pytest.raises(NotApplicable):
+        rows_of(printed, printed, RunFailed("AttributeError: no 'a'", ""))
     assert not rows_of(RunFailed("KeyError: 'b'", ""), crash, crash)[0].holds
 
 

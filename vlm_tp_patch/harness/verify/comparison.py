@@ -211,8 +211,8 @@ class Comparison:
 
 
 def _alike(*outcomes: Outcome) -> bool:
-    """Return whether the outcomes have one cause. Sizes and addresses in its text differ from run to run."""
-    return len({re.sub(r"0x\w+|\d+", "", outcome.detail) for outcome in outcomes}) == 1
+    """Return whether the outcomes have one cause. Sizes, addresses and Python's suggestions in its text may differ."""
+    return len({re.sub(r"0x\w+|\d+|\. Did you mean: \S+", "", outcome.detail) for outcome in outcomes}) == 1
 
 
 def comparison_of(
