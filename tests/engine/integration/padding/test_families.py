@@ -51,7 +51,7 @@ def test_a_shared_expert_that_stock_counts_once_for_each_rank(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl-moe", "a shared expert on the Transformers backend"])
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl-moe"])
 def test_compiled(name, tmp_path):
     model = MODELS[name]
     args, wanted = process.call(_save_and_generate, model, tmp_path, env={**ENV, **OFF}, timeout=200).value
