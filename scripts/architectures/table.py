@@ -49,6 +49,7 @@ def _shares(result: Result) -> str:
 
 
 def _cell(text: str) -> str:
-    """Without the exceptions behind what was not tried, which the command prints."""
+    """Without the inputs and paths that errors quote, or the exceptions behind what was not tried."""
+    text = re.sub(r" on data=[^;]*| \[type=[^;]*|'/\S+'", "", text)
     text = re.sub(r"(not tried with [^:]*):[^;]*", r"\1", text)
     return text.replace("|", "\\|").replace("<", "&lt;")
