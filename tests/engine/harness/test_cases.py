@@ -46,7 +46,7 @@ STOCK = {
         **dict.fromkeys(["own-qwen3-vl-moe", "own-qwen3.5"], ("right", "")),
     },
 }.get(environment.version("vllm"), {})
-# CI runs these on another release, or has a case that covers the same patches.
+# Left to --slow and the release matrix, for the sake of time.
 SLOW = {
     "0.5.4": ["chameleon-1-kv-head", "chameleon-dtype"],
     "0.9.2": ["chameleon", "medusa", "llava-onevision"],

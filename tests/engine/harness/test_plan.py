@@ -133,4 +133,5 @@ def test_the_layer_and_the_count_at_fault_are_named_and_only_the_table_lists_siz
     stock_hybrid, _, stock, patched = causes
     assert "TP=3 does not divide output_size=256 in visual.merger.linear_fc1" in stock_hybrid[3]
     assert stock[4].startswith("in the language model: Total number of attention heads (6)")
-    assert "6 query heads" in patched[4] and "can't pad it, because" in patched[4] and "sizes" not in patched[4]
+    assert "6 query heads" in patched[4] and "can't pad it, because" in patched[4]
+    assert not any("sizes" in cause for cause in patched.values())

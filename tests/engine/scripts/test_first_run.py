@@ -12,7 +12,8 @@ def first_run(env=None):
     done = run(sys.executable, "-c", MAIN, "--case", "llava-3-heads", "--mode", "data", env=env, timeout=850)
     assert done.returncode == 0, done.stderr
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
-    assert {"stock crashes, patched right: llava-3-heads", "1 of 1 patched runs are right."} <= set(lines[-4:])
+    case, _, verdict, _ = lines[-4:]
+    assert (case, verdict) == ("stock crashes, patched right: llava-3-heads", "1 of 1 patched runs are right.")
     return "\n".join(lines)
 
 

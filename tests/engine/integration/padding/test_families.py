@@ -11,6 +11,7 @@ from vlm_tp_patch.harness import RunFailed, compare_logprobs, process, runners
 
 ENV = {"VLM_TP_HARNESS_KV_MB": "64", "VLM_TP_PATCH_STRICT": "1"}
 IN_CI = ("qwen2.5-vl", "qwen3-vl-moe", "qwen3.5", "gemma4-31b", "ct-w4a16")
+IN_CI += ("dropout in attention", "a constructor that reads a tensor")
 
 
 def _generate(model, args):

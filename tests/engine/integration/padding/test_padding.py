@@ -117,3 +117,19 @@ def _mlp_widths(args):
 
 def test_a_projector_that_is_as_wide_as_the_decoders_mlp_is_not_padded(tmp_path):
     assert process.call(_nvlms_widths, tmp_path, timeout=120).value == [(104, 120)] * 3
+
+
+def _save_gemma4(folder):
+    """As in the 31B, a global layer has wider heads than a sliding one, and fewer KV heads."""
+    torch.manual_seed(0)
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
+    heads = {"head_dim": 64, "global_head_dim": 128, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
+    config = hf.Gemma4TextConfig(**{**TEXT, **layers, **heads, "num_attention_heads": 4, "num_key_value_heads": 4})
+    roughen(hf.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return {"model": str(folder), "dtype": "float32", "max_model_len": 128, "max_num_seqs": 4}
+
+
+def test_counts_that_vary_by_layer(tmp_path):
+    args = process.call(_save_gemma4, tmp_path, env=OFF).value
+    compare_logprobs(generate(args, 1, OFF).value[0], generate(args, 2, {"VLM_TP_PATCH_STRICT": "1"}).value[0])

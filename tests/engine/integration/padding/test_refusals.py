@@ -5,6 +5,7 @@ from padded_models import MODELS, decoder, heads
 
 from vlm_tp_patch.harness import model_level, process, runners
 from vlm_tp_patch.harness.ranks import on_ranks
+from vlm_tp_patch.integration.padding import refusal
 
 NINE_HEADS = heads(9, 3, hidden_size=576, intermediate_size=96)
 STATE_SPACE = heads(2, 2, mamba_n_heads=3, mamba_d_head=64, mamba_d_ssm=192, mamba_d_state=16, head_dim=64)
@@ -95,3 +96,8 @@ def _with_a_broken_layer(folder):
 
 def test_a_failure_that_is_not_about_sharding_stays_stocks(tmp_path):
     assert process.call(_with_a_broken_layer, tmp_path).value == ["no such norm"] * 2
+
+
+def test_a_count_under_two_names_is_named_once():
+    text = refusal.does_not_divide(3, ["4 query heads", "MLP width of 256", "MLP width of 256"])
+    assert text == "TP=3 does not divide the language model's 4 query heads or MLP width of 256"
