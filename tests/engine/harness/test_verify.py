@@ -211,13 +211,14 @@ def shared_memory_of(pids):
     return found
 
 
-def _chameleon_in_bfloat16(folder, prompt, cast):
+def _chameleon_in_float64(folder, prompt, cast):
+    """Not in bfloat16, whose convolutions take minutes in this torch on a CPU without AVX-512."""
     from vlm_tp_patch.harness import HfRunner
 
     def to_dtype(inputs):
-        return {**inputs, "pixel_values": inputs["pixel_values"].bfloat16()}
+        return {**inputs, "pixel_values": inputs["pixel_values"].double()}
 
-    return HfRunner(folder, "bfloat16", postprocess_inputs=to_dtype if cast else None).generate([prompt], 2)
+    return HfRunner(folder, "float64", postprocess_inputs=to_dtype if cast else None).generate([prompt], 2)
 
 
 @pytest.mark.vllm("0.5.4")
@@ -225,7 +226,7 @@ def test_the_python_api():
     args, prompts = engine_args("chameleon"), CASES["chameleon"].prompts()
     answers = VllmRunner(args["model"], tp=2, dtype="float32", max_model_len=2048).generate(prompts)
     assert compare_logprobs(reference("chameleon"), answers) < 1e-3
-    [half] = call("chameleon", _chameleon_in_bfloat16, args["model"], prompts[1], True).value
-    assert type(answers[0].token_ids) is type(half.token_ids) is list
+    [cast] = call("chameleon", _chameleon_in_float64, args["model"], prompts[1], True).value
+    assert type(answers[0].token_ids) is type(cast.token_ids) is list
     with pytest.raises(RunFailed, match="should be the same"):
-        call("chameleon", _chameleon_in_bfloat16, args["model"], prompts[1], False)
+        call("chameleon", _chameleon_in_float64, args["model"], prompts[1], False)
