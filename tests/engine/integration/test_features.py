@@ -41,7 +41,7 @@ def test_pipeline_parallelism(case, tmp_path):
     work.assert_divided(tmp_path / "work", case, "weights")
 
 
-@pytest.mark.parametrize("case", [TIMM, BACKEND])
+@pytest.mark.parametrize("case", [TIMM, pytest.param(BACKEND, marks=pytest.mark.slow)])
 def test_the_default_mode_divides_the_odd_tile_on_a_fast_link(case, tmp_path):
     job = work.counting, work.generate, engine_args(case, max_num_seqs=1), CASES[case].prompts()
     compare_logprobs(reference(case), call(case, *job, env={"LINK": "free", "WORK": f"{tmp_path}/work"}).value)

@@ -32,7 +32,7 @@ TOWERS = [
     ("fast-kernels", NATIVE, "integration/encoders/fast_kernels.py:FastKernels._find_modules"),
     ("deepseek-vl2", TIMM, "integration/encoders/build.py:plan"),
     ("deepseek-vl2", TIMM, "encoder/strategies/data_parallel/tower.py:TowerDataParallel.run_items"),
-    ("transformers-towers", BACKEND, "integration/encoders/build.py:plan"),
+    pytest.param("transformers-towers", BACKEND, "integration/encoders/build.py:plan", marks=pytest.mark.slow),
     ("transformers-towers", BACKEND, "encoder/executor.py:_Selection._best"),
     pytest.param("openvla", "openvla", "integration/encoders/build.py:plan", marks=pytest.mark.slow),
 ]

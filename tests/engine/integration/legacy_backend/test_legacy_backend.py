@@ -24,7 +24,8 @@ def test_real_smolvlm_on_wide_and_tall_photographs(tp, tmp_path):
     work.assert_images_are_shared(tmp_path / "work", tp, most=1 if tp == 1 else 0.7)
 
 
-@pytest.mark.parametrize("case", [CASE, "pixtral"])  # Pixtral has text tokens among an image's
+# Pixtral has text tokens among an image's.
+@pytest.mark.parametrize("case", [pytest.param(CASE, marks=pytest.mark.slow), "pixtral"])
 def test_chunked_prefill_cuts_through_images(case):
     finished = generate(case, max_num_batched_tokens=24, enable_chunked_prefill=True, timeout=60)
     compare_logprobs(reference(case), finished.value)
