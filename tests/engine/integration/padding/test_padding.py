@@ -4,31 +4,31 @@ import functools
 
 import pytest
 import torch
-import transformers as hf
+from padded_models import decoder, heads
 from safetensors.torch import load_file, save_file
 from support import OFF
 
 from vlm_tp_patch.harness import Prompt, RunFailed, compare_logprobs, model_level, process, runners
-from vlm_tp_patch.harness.checkpoints.common import TEXT, roughen, tokenizer
 from vlm_tp_patch.harness.ranks import on_ranks
 
 PROMPTS = [Prompt("Once upon a time"), Prompt("1, 2, 3,")]
 SMALL_CACHE = {"VLM_TP_HARNESS_KV_MB": "64"}
 
 
-def _save(folder, kind, heads, kv_heads, width):
+def _save(folder, kind, queries, kv_heads, width):
     torch.manual_seed(0)
-    counts = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "intermediate_size": width}
-    config = getattr(hf, f"{kind}Config")(**{**TEXT, **counts, "hidden_size": 64 * heads})
-    roughen(hf.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    decoder(kind, folder, **heads(queries, kv_heads, intermediate_size=width, hidden_size=64 * queries))
     return runners.generate_with_hf(str(folder), {}, PROMPTS)
+
+
+def _engine_args(folder):
+    return {"model": str(folder), "dtype": "float32", "max_model_len": 128, "max_num_seqs": 4}
 
 
 def saved(folder, *counts):
     """The engine's arguments, and Hugging Face's answers."""
     wanted = process.call(_save, folder, *counts, env=OFF).value
-    return {"model": str(folder), "dtype": "float32", "max_model_len": 128, "max_num_seqs": 4}, wanted
+    return _engine_args(folder), wanted
 
 
 def _generate(args):
@@ -48,9 +48,9 @@ def generate(args, tp, env=None):
 def test_biases_and_a_derived_head_width(tmp_path):
     args, wanted = saved(tmp_path, "Qwen2", 9, 3, 101)
     finished = generate(args, 2)
-    answers, heads = finished.value
+    answers, queries = finished.value
     compare_logprobs(wanted, answers)
-    assert heads == 9 and "query heads 9 to 12, KV heads 3 to 4, MLP width 101 to 112" in finished.log
+    assert queries == 9 and "query heads 9 to 12, KV heads 3 to 4, MLP width 101 to 112" in finished.log
     with pytest.raises(RunFailed, match="must be divisible"):
         generate(args, 2, OFF)
 
@@ -123,11 +123,9 @@ def _save_gemma4(folder):
     """As in the 31B, a global layer has wider heads than a sliding one, and fewer KV heads."""
     torch.manual_seed(0)
     layers = {"layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 0}
-    heads = {"head_dim": 64, "global_head_dim": 128, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
-    config = hf.Gemma4TextConfig(**{**TEXT, **layers, **heads, "num_attention_heads": 4, "num_key_value_heads": 4})
-    roughen(hf.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
-    return {"model": str(folder), "dtype": "float32", "max_model_len": 128, "max_num_seqs": 4}
+    counts = heads(4, 4, head_dim=64, global_head_dim=128, num_global_key_value_heads=2, attention_k_eq_v=True)
+    decoder("Gemma4Text", folder, **layers, **counts)
+    return _engine_args(folder)
 
 
 def test_counts_that_vary_by_layer(tmp_path):
