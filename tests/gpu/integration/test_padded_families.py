@@ -32,10 +32,15 @@ def _shorten_start_up():
 
 
 def _engine(args, prompts, port, changes):
+    from vllm.compilation.cuda_graph import CUDAGraphWrapper
+
     _shorten_start_up()
     llm = start_engine(args, port, dtype=args["dtype"], kernel_config={"enable_jit_warmup": False}, **changes)
     [(padding, kernels)] = llm.apply_model(lambda model: (padding_of(model), _kernels(model)))
-    return runners.ask(llm, prompts), padding and padding.describe(), kernels
+    answers = runners.ask(llm, prompts)
+    # Dynamo's cache keeps vLLM's piecewise graphs, and NCCL's shutdown would wait for them for ever, on stock too.
+    CUDAGraphWrapper.clear_all_graphs()
+    return answers, padding and padding.describe(), kernels
 
 
 def check(name, folder, **changes):
