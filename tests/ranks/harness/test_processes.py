@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 
 import pytest
@@ -34,6 +35,18 @@ def _leave_the_others_waiting(how):
 def test_the_rank_that_failed_first_is_named(how, message):
     with pytest.raises(RunFailed, match=message):
         process.call(on_ranks, 3, _leave_the_others_waiting, how, timeout=60)
+
+
+def _write_a_line_in_two_parts():
+    for stream in sys.stdout, sys.stderr:
+        stream.write("(Worker pid=1) ")
+        os.write(stream.fileno(), b"another process's line\n")
+        stream.write("its own line\n")
+
+
+def test_a_workers_name_stays_with_its_line_in_the_log():
+    lines = process.call(_write_a_line_in_two_parts).log.splitlines()
+    assert lines[-4:] == ["another process's line", "(Worker pid=1) its own line"] * 2
 
 
 @pytest.mark.thorough

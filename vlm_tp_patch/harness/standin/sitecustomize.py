@@ -3,6 +3,7 @@
 import faulthandler
 import importlib.machinery
 import importlib.util
+import io
 import os
 import signal
 import sys
@@ -10,6 +11,10 @@ import sys
 import record_file  # noqa: F401
 
 faulthandler.register(signal.SIGUSR2)  # how the harness asks a hung process for its stack
+# vLLM writes a worker's name and its line apart. Unbuffered, another process's output could come between them.
+for _stream in sys.stdout, sys.stderr:
+    if isinstance(_stream, io.TextIOWrapper):
+        _stream.reconfigure(write_through=False, line_buffering=True)
 if os.environ.get("VLM_TP_HARNESS_CPU"):
     import cpu_standin  # noqa: F401
 if os.environ.get("VLM_TP_HARNESS_TINY"):
