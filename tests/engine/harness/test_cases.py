@@ -49,8 +49,17 @@ STOCK = {
 # Left to --slow and the release matrix, for the sake of time.
 SLOW = {
     "0.5.4": ["chameleon-1-kv-head", "chameleon-dtype"],
-    "0.9.2": ["chameleon", "medusa", "llava-onevision", "pixtral"],
-    "0.36.0": ["llava-onevision", "own-qwen3-vl-moe", "own-qwen3.5"],
+    "0.9.2": [
+        "chameleon",
+        "medusa",
+        "llava-onevision",
+        "pixtral",
+        "deepseek-vl2",
+        "minicpm-v",
+        "internvl",
+        "own-llava",
+    ],
+    "0.36.0": ["llava-onevision", "gemma3", "own-llava", "own-qwen2.5-vl", "own-qwen3-vl-moe", "own-qwen3.5"],
 }.get(environment.version("vllm"), [])
 # The command, without the cases that are too slow for CI.
 WITHOUT_SLOW = f"""

@@ -145,7 +145,7 @@ def random_towers(seed):
     return results
 
 
-@pytest.mark.parametrize("size", [1, 2, *thorough(3, 4, 6)])
+@pytest.mark.parametrize("size", [1, 2, *thorough(3, 4), pytest.param(6, marks=pytest.mark.slow)])
 def test_split_equals_unsplit_for_seeded_random_shapes(size):
     assert [r for results in ranks(size, random_towers, size) for r in results if not r[0] <= 1] == []
 
